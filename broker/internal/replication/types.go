@@ -1,0 +1,83 @@
+package replication
+
+import (
+	"time"
+
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+// Entry is a committed proposal, as a [Machine] sees it.
+type Entry struct {
+	Index, Term uint64
+	Time        int64 // the leader's clock when it appended the entry, in Unix milliseconds
+	Command     uint8
+	Position    int64  // of Data[0] in the local log
+	Data        []byte // valid only during Apply
+}
+
+// Machine is the deterministic state that the log drives. Its methods are never called at once.
+type Machine[R any] interface {
+	// Apply runs one command. Its result goes to the proposer, if that is on this node.
+	// An error stops the node.
+	Apply(Entry) (R, error)
+	// Snapshot encodes the state after the last Apply.
+	Snapshot() []byte
+	// Restore replaces the state: at start, and whenever the store was reset to a checkpoint.
+	// A nil state is the empty one. Queues taken from the engine earlier are stale.
+	Restore(store *engine.Engine, state []byte) error
+}
+
+// MaxCommand is the highest command that a [Proposal] may carry. The rest belong to this package.
+const MaxCommand = 239
+
+// Proposal is a command to be appended to the log.
+type Proposal struct {
+	// Command is from 1 to MaxCommand.
+	Command uint8
+	// Data is stored verbatim and may be empty. It is not referenced once Propose has returned,
+	// unless the error is OutcomeUnknown.
+	Data []byte
+	// Sync makes each replica flush the entry before it counts towards the majority.
+	Sync bool
+	// Roll makes the entry start a new segment.
+	Roll bool
+	// Term, if set, refuses the proposal unless the node leads in that term. The check is made
+	// before the entry is queued, so a Machine that needs certainty must compare Entry.Term.
+	Term uint64
+}
+
+// Role is what a node is doing in its group.
+type Role string
+
+// The roles of a node.
+const (
+	Leader    Role = "leader"
+	Follower  Role = "follower"
+	Candidate Role = "candidate"
+	// Recovering is a member that may have lost entries, and neither votes nor leads until it has
+	// caught up.
+	Recovering Role = "recovering"
+	// Joining is a node that is not a voter: it waits to be added, or for its founding peers.
+	Joining Role = "joining"
+)
+
+// Status is one node's view of its group.
+type Status struct {
+	Role                Role
+	Term                uint64
+	Leader              string // node id; empty if none is known
+	LeaderClientAddress string
+	LastIndex, Applied  uint64
+	Members             []Member // sorted by Node
+}
+
+// Member is one replica. Only the leader knows the progress of others: elsewhere Match,
+// LagEntries, LastContact and Recovering are set for the node itself alone.
+type Member struct {
+	Node, PeerAddress, ClientAddress string
+	Voter                            bool
+	Match                            uint64    // the last index known to be on the replica
+	LagEntries                       uint64    // the leader's last index minus Match
+	LastContact                      time.Time // zero if it never answered this leader
+	Recovering                       bool
+}
