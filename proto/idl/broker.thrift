@@ -1,0 +1,255 @@
+// The broker's service for clients. Only a group's leader serves it, except Status and ForceRecover.
+// Times are Unix milliseconds. A `cluster_id` other than the broker's gets WrongCluster.
+namespace go wire
+
+include "common.thrift"
+
+struct OpenProducerRequest {
+    1: i32 cluster_id
+}
+
+// A producer's session with one broker group.
+struct ProducerSession {
+    1: i64 producer
+}
+
+struct SendRequest {
+    1: i32 cluster_id
+    // Envelopes, end to end (docs/format/batch.md). They become one Raft entry as they are.
+    2: binary envelopes
+}
+
+// Where a batch went. A repeat of a producer's last batch on a queue gets the first result again.
+struct SendResult {
+    1: optional common.Failure failure
+    // Offset and ordinal of the first message.
+    2: i64 offset
+    3: i64 ordinal
+    4: i64 epoch
+    5: i64 time
+}
+
+struct SendResponse {
+    // One for each envelope.
+    1: list<SendResult> results
+}
+
+// A place in a queue.
+struct Cursor {
+    1: i64 topic_id
+    2: i32 queue
+    // The next offset to read. A negative one means the first retained, and no gap is reported.
+    3: i64 offset
+    // The epoch of the message before `offset`, as a pull gave it; zero if unknown. Offsets are used
+    // again after a group loses its tail, and this tells the broker whether the reader is affected.
+    4: i64 epoch
+    // Empty for the queue itself. Otherwise a side queue with its own offsets, such as a consumer
+    // group's retries.
+    5: string lane
+}
+
+// Both parts must match. An empty part matches everything.
+struct Filter {
+    1: list<string> tags
+    2: string sql
+}
+
+struct TopicFilter {
+    1: i64 topic_id
+    2: Filter filter
+}
+
+struct PullRequest {
+    1: i32 cluster_id
+    // Served in this order until the reply is full, so a fair reader rotates them.
+    2: list<Cursor> cursors
+    // A soft limit: one batch is returned whatever its size. Zero means 1 MiB; 8 MiB at most.
+    3: i32 max_bytes
+    // How long to wait for news, 30 s at most.
+    4: i32 wait_ms
+    // Lanes are not filtered.
+    5: list<TopicFilter> filters
+}
+
+// A batch as its producer encoded it, or the messages picked from one.
+struct StoredBatch {
+    // Offset and ordinal of the first message of the batch as stored. It may lie before the cursor.
+    1: i64 offset
+    2: i64 ordinal
+    // The Raft term in which it was stored.
+    3: i64 epoch
+    // When it was stored.
+    4: i64 time
+    5: binary data
+    // If set, `data` holds only some of the stored messages, and this is the index that each had.
+    6: optional list<i32> picks
+}
+
+enum GapCause {
+    // Retention deleted [first, end) before the reader came to it.
+    Expired = 1
+    // The group lost [first, end), which the reader has passed. Those offsets now hold other messages.
+    Lost = 2
+}
+
+struct Gap {
+    1: GapCause cause
+    2: i64 first
+    3: i64 end
+}
+
+struct Pulled {
+    // An index into the request's cursors.
+    1: i32 cursor
+    2: optional common.Failure failure
+    // If set, reading went on from the gap's end (Expired) or its first offset (Lost).
+    3: optional Gap gap
+    4: list<StoredBatch> batches
+    // How far the broker scanned: the next cursor.
+    5: i64 next_offset
+    6: i64 next_epoch
+    // The queue's end.
+    7: i64 end
+}
+
+struct PullResponse {
+    // Only the cursors with news.
+    1: list<Pulled> queues
+}
+
+struct QueueRangesRequest {
+    1: i32 cluster_id
+    2: i64 topic_id
+    3: optional i64 time
+}
+
+struct QueueRange {
+    1: i32 queue
+    // Retained offsets are [start, end).
+    2: i64 start
+    3: i64 end
+    // The epoch of a cursor at `end`.
+    4: i64 end_epoch
+    // The first offset stored at or after the request's time, else `end`.
+    5: i64 at_time
+}
+
+struct QueueRangesResponse {
+    // The topic's queues on this broker group.
+    1: list<QueueRange> queues
+}
+
+struct FindRequest {
+    1: i32 cluster_id
+    2: i64 topic_id
+    // A key or look-up key. Empty: every message in the time range.
+    3: string key
+    // Both inclusive. A zero `until` has no end.
+    4: i64 since
+    5: i64 until
+    // From 1 to 10,000.
+    6: i32 limit
+}
+
+struct FindByIDRequest {
+    1: i32 cluster_id
+    2: i64 topic_id
+    3: i64 epoch
+    4: i64 ordinal
+}
+
+struct Found {
+    1: i32 queue
+    2: StoredBatch batch
+}
+
+struct FindResponse {
+    // Oldest first.
+    1: list<Found> found
+    // More messages match than the limit, or 8 MiB, let through.
+    2: bool truncated
+}
+
+struct CreateTopicRequest {
+    1: string name
+    // Zero means the default, 8.
+    2: i32 queues
+    // The broker groups to spread the queues over; at least one.
+    3: list<string> groups
+    // Made by a send: refused unless the broker allows it, and an existing topic is no error.
+    4: bool auto
+    // Random. A repeat of a request whose outcome was unknown then gets the first result.
+    5: i64 token
+}
+
+struct DeleteTopicRequest {
+    1: string name
+    // The generation to delete, so that a repeat cannot delete a successor.
+    2: i64 id
+}
+
+struct TopicChange {
+    1: common.Topic topic
+    // Hosting groups that had not applied the change in time. They do so when they return.
+    2: list<string> pending
+}
+
+struct MemberStatus {
+    1: string node
+    2: string address
+    3: string peer_address
+    4: bool voter
+    // These three are known only to the leader.
+    5: i64 lag_entries
+    6: i64 silent_ms
+    7: bool recovering
+}
+
+struct BrokerStatus {
+    1: string group
+    2: string node
+    // leader, follower, candidate, recovering or joining.
+    3: string role
+    4: i64 term
+    5: string leader
+    6: i64 last_index
+    7: i64 applied_index
+    8: list<MemberStatus> members
+    9: i64 log_bytes
+    10: i64 disk_total
+    11: i64 disk_free
+    // Why a send would be refused now. Absent on a leader that takes writes.
+    12: optional common.Failure refusal
+    13: i64 catalog_version
+    14: i64 heap_bytes
+}
+
+struct ReplicaRequest {
+    1: string node
+    // For AddReplica.
+    2: string peer_address
+}
+
+service Broker {
+    ProducerSession OpenProducer(1: OpenProducerRequest req) throws (1: common.Failure failure)
+    common.Empty CloseProducer(1: ProducerSession req) throws (1: common.Failure failure)
+    SendResponse Send(1: SendRequest req) throws (1: common.Failure failure)
+
+    PullResponse Pull(1: PullRequest req) throws (1: common.Failure failure)
+    QueueRangesResponse QueueRanges(1: QueueRangesRequest req) throws (1: common.Failure failure)
+    FindResponse Find(1: FindRequest req) throws (1: common.Failure failure)
+    FindResponse FindByID(1: FindByIDRequest req) throws (1: common.Failure failure)
+
+    // Only the home group serves these two.
+    TopicChange CreateTopic(1: CreateTopicRequest req) throws (1: common.Failure failure)
+    TopicChange DeleteTopic(1: DeleteTopicRequest req) throws (1: common.Failure failure)
+
+    BrokerStatus Status(1: common.Empty req) throws (1: common.Failure failure)
+    // Returns once the replica has caught up and votes. Safe to repeat.
+    common.Empty AddReplica(1: ReplicaRequest req) throws (1: common.Failure failure)
+    common.Empty RemoveReplica(1: ReplicaRequest req) throws (1: common.Failure failure)
+    // An empty node means the best follower.
+    common.Empty TransferLeadership(1: ReplicaRequest req) throws (1: common.Failure failure)
+    // Lets this replica vote although it may have lost its tail. Acknowledged messages may be lost.
+    common.Empty ForceRecover(1: common.Empty req) throws (1: common.Failure failure)
+}

@@ -1,0 +1,101 @@
+namespace go wire
+
+include "common.thrift"
+
+// What a broker says of itself.
+struct BrokerInfo {
+    1: string cluster
+    // Zero until the broker has a catalog.
+    2: i32 cluster_id
+    // The home group, from the catalog or else from the broker's settings.
+    3: string home
+    4: string address
+    5: string peer_address
+    // True while the broker leads its group and serves. Of two claims, the higher term holds.
+    6: bool leader
+    7: i64 term
+    8: i32 max_body
+    9: bool auto_create
+    // The NameServers it reports to. Clients learn of added ones this way.
+    10: list<string> name_servers
+}
+
+// A registration, or a heartbeat that carries only what changed.
+struct HeartbeatRequest {
+    1: string group
+    2: string node
+    // Random for each run of the broker.
+    3: i64 instance
+    // Rises with each change of `info`.
+    4: i64 revision
+    // Absent if this NameServer has acknowledged `revision`.
+    5: optional BrokerInfo info
+    6: optional common.CatalogDelta catalog
+}
+
+struct HeartbeatResponse {
+    // False: the NameServer lacks this revision, and asks for the whole of `info`.
+    1: bool registered
+    // The catalog that the NameServer now holds, and so the base of the next delta.
+    2: i64 catalog_version
+}
+
+struct BrokerRef {
+    1: string group
+    2: string node
+    3: i64 instance
+}
+
+struct WatchRegistrationRequest {
+    1: BrokerRef broker
+    2: i32 wait_ms
+}
+
+struct Replica {
+    1: string node
+    2: string address
+    3: string peer_address
+}
+
+struct BrokerGroup {
+    1: string name
+    // The leading node; empty if none is known.
+    2: string leader
+    3: i64 term
+    // The registered brokers, by node.
+    4: list<Replica> replicas
+    5: i32 max_body
+}
+
+struct Cluster {
+    1: string name
+    2: i32 id
+    3: string home
+    4: i64 catalog_version
+    // Groups with a registered broker, by name.
+    5: list<BrokerGroup> groups
+    // A producer may create the topic that it sends to.
+    6: bool auto_create
+    7: list<string> name_servers
+}
+
+struct RouteRequest {
+    1: list<string> topics
+    // Every topic, instead of those named.
+    2: bool all
+}
+
+struct RouteResponse {
+    1: Cluster cluster
+    // Those that exist, by name.
+    2: list<common.Topic> topics
+}
+
+service NameServer {
+    HeartbeatResponse Heartbeat(1: HeartbeatRequest req) throws (1: common.Failure failure)
+    // Held while the broker is registered, so that it learns at once when the NameServer restarts.
+    HeartbeatResponse WatchRegistration(1: WatchRegistrationRequest req) throws (1: common.Failure failure)
+    common.Empty Unregister(1: BrokerRef req) throws (1: common.Failure failure)
+    // Fails with NoBroker until a broker with a catalog has registered.
+    RouteResponse Route(1: RouteRequest req) throws (1: common.Failure failure)
+}

@@ -1,0 +1,72 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/cloudwego/kitex/client/callopt"
+	"github.com/cloudwego/kitex/pkg/kerrors"
+	"github.com/cloudwego/kitex/pkg/remote"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// Method is a method of a generated stub.
+type Method[Request, Response any] = func(context.Context, Request, ...callopt.Option) (Response, error)
+
+// Call calls method, whose stub was made with a Pool's Options, on the server at address.
+//
+// It runs on the caller's goroutine. When ctx ends the connection is closed and Call returns, so no
+// buffer of the request is in use afterwards. Every error is an *errcode.Error: the server's own,
+// Unreachable if nothing was sent, or OutcomeUnknown if no reply came. Those two wrap their cause.
+func Call[Request, Response any](ctx context.Context, address string, method Method[Request, Response], request Request) (Response, error) {
+	// Given a context that can end, Kitex runs the call on another goroutine and abandons it there.
+	call := &outgoing{Context: context.WithoutCancel(ctx), caller: ctx, address: address}
+	response, err := method(call, request)
+	if err != nil {
+		return response, call.explain(err)
+	}
+	return response, nil
+}
+
+// outgoing is the context that Kitex sees. It tells the pool where to connect and when to give up.
+type outgoing struct {
+	context.Context
+	caller    context.Context
+	address   string
+	connected bool
+}
+
+type outgoingKey struct{}
+
+func (c *outgoing) Value(key any) any {
+	if key == (outgoingKey{}) {
+		return c
+	}
+	return c.Context.Value(key)
+}
+
+func (c *outgoing) explain(err error) *errcode.Error {
+	if failure, ok := errors.AsType[*wire.Failure](err); ok {
+		return errcode.From(failure)
+	}
+	if refusal, ok := errors.AsType[*errcode.Error](err); ok && refusal.Code == errcode.TooLarge {
+		return refusal
+	}
+	if trans, ok := errors.AsType[*remote.TransError](err); ok && trans.TypeID() == remote.UnknownService {
+		return errcode.New(errcode.Unsupported, "the server at %s does not offer this call; check that the address is of the right kind of server (%s)",
+			c.address, trans.Error())
+	}
+	if detailed, ok := errors.AsType[*kerrors.DetailedError](err); ok && detailed.Unwrap() != nil {
+		err = detailed.Unwrap()
+	}
+	if c.caller.Err() != nil {
+		err = c.caller.Err()
+	}
+	if !c.connected {
+		return errcode.Wrap(errcode.Unreachable, fmt.Errorf("cannot reach %s: %w", c.address, err))
+	}
+	return errcode.Wrap(errcode.OutcomeUnknown, fmt.Errorf("no reply from %s: %w", c.address, err))
+}

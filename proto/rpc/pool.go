@@ -1,0 +1,163 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/cloudwego/gopkg/bufiox"
+	"github.com/cloudwego/kitex/client"
+	"github.com/cloudwego/kitex/pkg/remote"
+	"github.com/cloudwego/kitex/pkg/remote/trans/gonet"
+	"github.com/cloudwego/kitex/pkg/stats"
+	"github.com/cloudwego/kitex/transport"
+)
+
+const (
+	dialTimeout = 3 * time.Second
+	// maxIdle is how many connections to one address are kept between calls.
+	maxIdle = 32
+	// An idle connection may have been closed by its peer. One that rested this long is probed before use,
+	// because a request written to it would have an unknown outcome.
+	probeAfter = 5 * time.Millisecond
+)
+
+// Pool holds a client's connections. Each carries one call at a time.
+//
+// They are Go's own connections, on Kitex's gonet transport: a reply is read straight into its frame,
+// a call can be stopped by closing its connection, and an application gets no poller threads.
+type Pool struct {
+	mu     sync.Mutex
+	idle   map[string][]*conn
+	closed bool
+}
+
+// NewPool returns an empty pool.
+func NewPool() *Pool { return &Pool{idle: make(map[string][]*conn)} }
+
+// Options returns the options for a generated NewClient. One stub serves every address, through Call.
+func (p *Pool) Options() []client.Option {
+	return []client.Option{
+		client.WithHostPorts("127.0.0.1:0"), // Kitex insists on an address; Call supplies the real one
+		client.WithTransportProtocol(transport.TTHeader),
+		client.WithTransHandlerFactory(gonet.NewCliTransHandlerFactory()),
+		client.WithConnPool(kitexPool{p}),
+		client.WithCodec(newFrameCodec()),
+		client.WithPayloadCodec(newPayloadCodec()),
+		client.WithStatsLevel(stats.LevelDisabled),
+	}
+}
+
+// Close closes the idle connections, and the others as their calls return. Later calls fail.
+func (p *Pool) Close() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closed = true
+	for _, conns := range p.idle {
+		for _, c := range conns {
+			c.Close()
+		}
+	}
+	clear(p.idle)
+	return nil
+}
+
+func (p *Pool) get(ctx context.Context, address string) (*conn, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	for {
+		c, err := p.takeIdle(address)
+		if err != nil {
+			return nil, err
+		}
+		if c == nil {
+			break
+		}
+		if time.Since(c.lastUsed) < probeAfter || stillOpen(c.TCPConn) {
+			return c, nil
+		}
+		c.Close()
+	}
+	dialer := net.Dialer{Timeout: dialTimeout}
+	raw, err := dialer.DialContext(ctx, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	tcp := raw.(*net.TCPConn)
+	return &conn{TCPConn: tcp, address: address, reader: bufiox.NewDefaultReader(tcp), writer: bufiox.NewDefaultWriter(tcp)}, nil
+}
+
+func (p *Pool) takeIdle(address string) (*conn, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return nil, net.ErrClosed
+	}
+	conns := p.idle[address]
+	if len(conns) == 0 {
+		return nil, nil
+	}
+	last := len(conns) - 1
+	p.idle[address] = conns[:last]
+	return conns[last], nil
+}
+
+func (p *Pool) put(c *conn) {
+	c.lastUsed = time.Now()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed || len(p.idle[c.address]) >= maxIdle {
+		c.Close()
+		return
+	}
+	p.idle[c.address] = append(p.idle[c.address], c)
+}
+
+// conn is a connection as the gonet transport wants it.
+type conn struct {
+	*net.TCPConn
+	address  string
+	reader   *bufiox.DefaultReader
+	writer   *bufiox.DefaultWriter
+	lastUsed time.Time
+	// unwatch parts the connection from its call's context. It returns false if that has closed it.
+	unwatch func() bool
+}
+
+func (c *conn) Reader() *bufiox.DefaultReader { return c.reader }
+func (c *conn) Writer() *bufiox.DefaultWriter { return c.writer }
+
+// kitexPool is a Pool as Kitex sees it.
+type kitexPool struct{ pool *Pool }
+
+func (k kitexPool) Get(ctx context.Context, _, _ string, _ remote.ConnOption) (net.Conn, error) {
+	call, ok := ctx.Value(outgoingKey{}).(*outgoing)
+	if !ok {
+		return nil, errors.New("a stub was called without rpc.Call")
+	}
+	c, err := k.pool.get(call.caller, call.address)
+	if err != nil {
+		return nil, err
+	}
+	call.connected = true
+	c.unwatch = context.AfterFunc(call.caller, func() { c.Close() })
+	return c, nil
+}
+
+func (k kitexPool) Put(nc net.Conn) error {
+	if c := nc.(*conn); c.unwatch() {
+		k.pool.put(c)
+	}
+	return nil
+}
+
+func (k kitexPool) Discard(nc net.Conn) error {
+	nc.(*conn).unwatch()
+	return nc.Close()
+}
+
+// Close does nothing: Kitex calls it when a stub is collected, and stubs share the pool.
+func (kitexPool) Close() error { return nil }

@@ -1,0 +1,3 @@
+module github.com/perigeemq/perigee/sdk-go
+
+go 1.26.0

@@ -1,0 +1,3 @@
+module github.com/perigeemq/perigee/tools/lab
+
+go 1.26.0
