@@ -1,0 +1,203 @@
+// Messages that wait outside their queue: delayed ones, transactions' half messages, retries and dead
+// letters. All are *parked* on a broker group, whose leader serves these calls. Times are Unix
+// milliseconds on the broker's clock. docs/scheduling.md lists the limits.
+namespace go wire
+
+include "common.thrift"
+
+// Names a parked message in its broker group. A group that loses its tail uses numbers again, but never
+// in the same epoch.
+struct ParkedID {
+    1: i64 epoch
+    2: i64 number
+}
+
+// A delayed message or a half message.
+struct Parcel {
+    1: i64 topic_id
+    // The queue to enter, which must be on this broker group. Negative: that of the message's key, by
+    // the layout of the moment it enters.
+    2: i32 queue
+    // When a delayed message enters its queue.
+    3: i64 due
+    // Set for a half message, which enters its queue when it is committed.
+    4: string producer_group
+    // A batch of one message.
+    5: binary message
+}
+
+struct ParkRequest {
+    1: i32 cluster_id
+    // A writer picks a random id other than zero, and has one request in flight at a time, each with a
+    // higher sequence. A repeat of its last request within 10 minutes gets the first result.
+    2: i64 writer
+    3: i64 sequence
+    // At most 4,096.
+    4: list<Parcel> parcels
+}
+
+// The failure of one item of a request.
+struct ItemFailure {
+    // An index into the request's list.
+    1: i32 item
+    2: common.Failure failure
+}
+
+struct ParkResponse {
+    // The id of the first parcel that was accepted. The other accepted ones have the numbers after it.
+    1: ParkedID first
+    // In order of item.
+    2: list<ItemFailure> failures
+}
+
+struct CancelTimerRequest {
+    1: i32 cluster_id
+    2: ParkedID id
+}
+
+struct EndTransactionRequest {
+    1: i32 cluster_id
+    2: ParkedID id
+    // False rolls back.
+    3: bool commit
+}
+
+struct PollChecksRequest {
+    1: i32 cluster_id
+    2: string producer_group
+    // From 1 to 256.
+    3: i32 limit
+    // 30 s at most.
+    4: i32 wait_ms
+}
+
+// Asks a producer how a transaction ended. It answers with EndTransaction, or not at all.
+struct TransactionCheck {
+    1: ParkedID id
+    2: string topic
+    // When the half message was stored.
+    3: i64 time
+    // From 1. A new leader counts from 1 again.
+    4: i32 check
+    // A batch of one message.
+    5: binary message
+}
+
+struct PollChecksResponse {
+    1: list<TransactionCheck> checks
+}
+
+// A stored message that a consumer group could not handle.
+struct FailedMessage {
+    // Where it was read. The lane is empty or the group's name.
+    1: i64 topic_id
+    2: i32 queue
+    3: string lane
+    4: i64 offset
+    // The epoch of its batch, as the pull gave it. Zero: not checked.
+    5: i64 epoch
+    // The number of the delivery that failed. Zero: the message's `perigee.attempt` header, else 1.
+    6: i32 attempt
+    // Cut to 1,024 bytes.
+    7: string error
+    // How long until it returns, a year at most.
+    8: i64 delay_ms
+    // Make it a dead letter now, instead.
+    9: bool dead
+}
+
+// A message returns in the lane named after the group, beside the same queue, with its key, tag, headers,
+// time and body, and these headers more:
+//
+//   perigee.attempt        the number of the coming delivery, in decimal
+//   perigee.origin_id      the id that it was first stored under, as text
+//   perigee.origin_offset  its offset in the queue itself, in decimal
+//   perigee.origin_time    when it was first stored, in decimal
+struct HandBackRequest {
+    1: i32 cluster_id
+    2: string group
+    // At most 1,024.
+    3: list<FailedMessage> messages
+    // Random, and the same when the same list is sent again after an unknown outcome, which then parks
+    // nothing twice (among the broker group's last 16,384 hand-backs). Zero turns that off.
+    4: i64 token
+}
+
+struct HandBackResponse {
+    // In order of item; the others are parked. MessageNotFound means that retention or a loss has taken
+    // the message, so that asking again is of no use.
+    1: list<ItemFailure> failures
+}
+
+// Whose dead letters are meant.
+struct DeadLetterBox {
+    1: string group
+    // The group is a producer group, and the letters are transactions that no check-back settled.
+    2: bool transactions
+}
+
+struct ListDeadLettersRequest {
+    1: i32 cluster_id
+    2: DeadLetterBox box
+    // Zero: every topic.
+    3: i64 topic_id
+    // The lowest number to list.
+    4: i64 first
+    // From 1 to 1,000. A page also ends at about 4 MiB.
+    5: i32 limit
+}
+
+struct DeadLetter {
+    1: ParkedID id
+    2: string topic
+    // Negative for a transaction that is routed by its key.
+    3: i32 queue
+    // When it was parked, and when it will be dropped.
+    4: i64 time
+    5: i64 expires
+    // Failed deliveries.
+    6: i32 attempts
+    7: string error
+    // A batch of one message. A consumer group's has the origin headers of HandBackRequest.
+    8: binary message
+}
+
+struct ListDeadLettersResponse {
+    // In order of number.
+    1: list<DeadLetter> letters
+    // The next page's `first`. Absent after the last.
+    2: optional i64 next
+    // How many the box holds, on all pages.
+    3: i64 total
+}
+
+struct SettleDeadLettersRequest {
+    1: i32 cluster_id
+    2: DeadLetterBox box
+    // At most 1,000.
+    3: list<ParkedID> ids
+    // A resent letter returns to its group as attempt 1, and a resent transaction is committed. False
+    // drops the letters, or rolls the transactions back.
+    4: bool resend
+}
+
+struct SettleDeadLettersResponse {
+    // In order of item.
+    1: list<ItemFailure> failures
+}
+
+// Every call is safe to repeat after an unknown outcome.
+service Schedule {
+    ParkResponse Park(1: ParkRequest req) throws (1: common.Failure failure)
+    // AlreadyDecided if the timer has fired.
+    common.Empty CancelTimer(1: CancelTimerRequest req) throws (1: common.Failure failure)
+
+    // The first decision stands: a repeat of it succeeds, and the opposite is AlreadyDecided.
+    common.Empty EndTransaction(1: EndTransactionRequest req) throws (1: common.Failure failure)
+    // Waits for open transactions of the producer group whose check is due.
+    PollChecksResponse PollChecks(1: PollChecksRequest req) throws (1: common.Failure failure)
+
+    HandBackResponse HandBack(1: HandBackRequest req) throws (1: common.Failure failure)
+    ListDeadLettersResponse ListDeadLetters(1: ListDeadLettersRequest req) throws (1: common.Failure failure)
+    SettleDeadLettersResponse SettleDeadLetters(1: SettleDeadLettersRequest req) throws (1: common.Failure failure)
+}
