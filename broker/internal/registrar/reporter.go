@@ -1,0 +1,144 @@
+package registrar
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+const (
+	callTimeout       = 5 * time.Second
+	unregisterTimeout = time.Second
+	// watchWait also bounds how long a NameServer whose machine vanished, closing nothing, goes unnoticed.
+	watchWait = 5 * time.Second
+	// maxBackoff is how long a restarted NameServer may have to wait for this broker.
+	minBackoff, maxBackoff = 50 * time.Millisecond, 500 * time.Millisecond
+	// maxRounds is enough to learn that the NameServer has restarted, to register, and to send the catalog.
+	maxRounds = 4
+)
+
+// reporter reports to one NameServer.
+type reporter struct {
+	*Registrar
+	address string
+	logger  *slog.Logger
+
+	// acknowledged is the revision that the NameServer holds. Zero means none, and catalogVersion unknown.
+	acknowledged   int64
+	catalogVersion int64
+	// contacted is set once a heartbeat may have arrived.
+	contacted bool
+}
+
+func (p *reporter) run(ctx context.Context) {
+	defer p.unregister(ctx)
+	var lost chan struct{} // closed when the watch ends; nil while there is none
+	backoff := minBackoff
+	for last := errcode.Code(-1); ; {
+		changed := *p.changed.Load()
+		err := p.report(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		if code := errcode.Of(err); code != last {
+			last = code
+			p.logOutcome(err)
+		}
+		if err != nil {
+			sleep(ctx, backoff)
+			backoff = min(2*backoff, maxBackoff)
+			continue
+		}
+		backoff = minBackoff
+		if lost == nil {
+			lost = p.watch(ctx)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-changed:
+		case <-time.After(p.config.Interval):
+		case <-lost:
+			lost = nil
+			sleep(ctx, minBackoff)
+		}
+	}
+}
+
+func (p *reporter) logOutcome(err error) {
+	switch code := errcode.Of(err); {
+	case err == nil:
+		p.logger.Info("registered with a NameServer")
+	case code.Retriable() || code.Uncertain():
+		p.logger.Warn("a NameServer does not answer; still trying", "error", err)
+	default:
+		p.logger.Error("a NameServer refuses this broker; still trying", "error", err)
+	}
+}
+
+// report sends a heartbeat, and more until the NameServer lacks nothing.
+func (p *reporter) report(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	for round := range maxRounds {
+		revision, info := p.current()
+		req := &wire.HeartbeatRequest{Group: p.self.Group, Node: p.self.Node, Instance: p.self.Instance, Revision: revision}
+		if revision != p.acknowledged {
+			req.Info = info
+		}
+		if p.acknowledged != 0 {
+			req.Catalog = p.config.Catalog(p.catalogVersion)
+		}
+		if round > 0 && req.Info == nil && req.Catalog == nil {
+			break
+		}
+		response, err := rpc.Call(ctx, p.address, p.stub.Heartbeat, req)
+		p.contacted = p.contacted || !errors.Is(err, errcode.Unreachable)
+		if err != nil {
+			p.acknowledged = 0
+			return err
+		}
+		p.acknowledged, p.catalogVersion = 0, response.CatalogVersion
+		if response.Registered {
+			p.acknowledged = revision
+		}
+	}
+	if p.acknowledged == 0 {
+		return errcode.New(errcode.Busy, "the NameServer keeps forgetting this broker")
+	}
+	return nil
+}
+
+// watch returns a channel that is closed when the NameServer stops, or no longer knows this broker.
+func (p *reporter) watch(ctx context.Context) chan struct{} {
+	lost := make(chan struct{})
+	req := &wire.WatchRegistrationRequest{Broker: p.self, WaitMs: int32(watchWait.Milliseconds())}
+	p.running.Go(func() {
+		defer close(lost)
+		for {
+			ctx, cancel := context.WithTimeout(ctx, watchWait+time.Second)
+			response, err := rpc.Call(ctx, p.address, p.stub.WatchRegistration, req)
+			cancel()
+			if err != nil || !response.Registered {
+				return
+			}
+		}
+	})
+	return lost
+}
+
+func (p *reporter) unregister(ended context.Context) {
+	if !p.contacted || !errors.Is(context.Cause(ended), errClosed) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ended), unregisterTimeout)
+	defer cancel()
+	if _, err := rpc.Call(ctx, p.address, p.stub.Unregister, p.self); err != nil {
+		p.logger.Debug("cannot unregister; the registration will expire", "error", err)
+	}
+}
