@@ -1,0 +1,329 @@
+// Consumer groups. Each broker group keeps its own members, leases and offsets for the queues that it
+// hosts, and only its leader serves these calls. docs/format/groups.md has the protocol.
+namespace go wire
+
+include "common.thrift"
+include "broker.thrift"
+
+enum Allocation {
+    Average = 0
+    RoundRobin = 1
+    ConsistentHash = 2
+}
+
+struct GroupRef {
+    1: i32 cluster_id
+    2: string group
+}
+
+struct MemberRef {
+    1: i32 cluster_id
+    2: string group
+    // Random for each run of a consumer.
+    3: i64 instance
+}
+
+struct QueueRef {
+    1: i64 topic_id
+    2: i32 queue
+}
+
+// The offsets [first, end), of which the last was stored in `epoch`. A span says nothing of a message
+// from a later epoch: that one took the place of a lost one.
+struct Span {
+    1: i64 first
+    2: i64 end
+    3: i64 epoch
+}
+
+// A message that its owner is retrying in place.
+struct Failing {
+    1: i64 offset
+    2: i32 attempts
+    // 1 KiB at most.
+    3: string error
+}
+
+// How far a group has come in one queue or lane.
+struct Progress {
+    // Everything before it is finished.
+    1: i64 offset
+    // As in a Cursor.
+    2: i64 epoch
+    // What is finished beyond `offset`: in order, not overlapping, 2,048 at most.
+    3: list<Span> done
+    // The first such message, if any.
+    4: optional Failing failing
+}
+
+struct QueueOffset {
+    1: i32 queue
+    2: i64 offset
+}
+
+// A place in each queue of a topic.
+struct Place {
+    // The first message stored at or after this time; zero is the first retained.
+    1: i64 time
+    // The end of each queue, instead of `time`.
+    2: bool latest
+    // One queue's place. A seek then leaves the others alone; a subscription starts them by `time`.
+    3: optional QueueOffset one
+}
+
+struct MemberTopic {
+    1: i64 topic_id
+    2: broker.Filter filter
+    // A higher version replaces the group's filter while other members still run.
+    3: i32 filter_version
+    // Used only if the group has no offsets for the topic here.
+    4: Place start
+}
+
+struct JoinGroupRequest {
+    1: MemberRef member
+    2: string name
+    3: bool ordered
+    4: bool broadcast
+    // The name was made up, so a broadcast member's offsets need not outlive it.
+    5: bool unnamed
+    // The latest member to join chooses for all.
+    6: Allocation allocation
+    // 256 at most.
+    7: list<MemberTopic> topics
+}
+
+// Where a group started on a topic. Never `latest`: that is stored as the time it then was.
+struct TopicStart {
+    1: i64 topic_id
+    2: Place start
+}
+
+struct GroupStartsRequest {
+    1: GroupRef group
+    // For a broadcast group, the member's name.
+    2: string reader
+}
+
+struct GroupStarts {
+    1: list<TopicStart> topics
+}
+
+struct JoinGroupResponse {
+    1: list<TopicStart> topics
+    // Stored settings and filters that this member replaced, in words.
+    2: list<string> changes
+}
+
+// A member's heartbeat. It renews the member's leases, and is held until there is news.
+struct SyncGroupRequest {
+    1: MemberRef member
+    // Of the last view that the member got.
+    2: i64 revision
+    3: i64 topic_version
+    // Queues that the member allocated to itself by that view and does not hold. Each is leased to it
+    // when it comes free.
+    4: list<QueueRef> want
+}
+
+// What a member needs to allocate a topic's queues on one broker group.
+struct TopicView {
+    1: i64 topic_id
+    // In order. Empty if the topic was deleted.
+    2: list<i32> queues
+    // Which member, modulo their number, gets the first queue.
+    3: i64 stagger
+    // The names of those who share the queues, in order.
+    4: list<string> members
+    // This member's index in `members`; negative if the group has moved on to another filter.
+    5: i32 me
+}
+
+struct Lease {
+    1: QueueRef queue
+    2: i64 token
+    3: Progress progress
+    // In the queue's lane that is named after the group.
+    4: Progress retries
+    // Messages that an operator dead-lettered, and that count as finished.
+    5: list<Span> skipped
+    6: list<Span> skipped_retries
+    // The member is to finish what it has begun, commit and release.
+    7: bool recalled
+    // A seek has moved the offset. Implies `recalled`; commits of `progress` are ignored.
+    8: bool overruled
+}
+
+struct GroupView {
+    1: i64 revision
+    2: i64 topic_version
+    3: Allocation allocation
+    4: list<TopicView> topics
+    // All that this member holds.
+    5: list<Lease> leases
+}
+
+struct SyncGroupResponse {
+    // No lease is revoked within this time of the request's arrival. The call is held a fifth of it.
+    1: i32 lease_ms
+    // Absent if nothing has changed.
+    2: optional GroupView view
+}
+
+struct QueueCommit {
+    1: QueueRef queue
+    2: i64 token
+    3: optional Progress progress
+    4: optional Progress retries
+    // Ends the lease.
+    5: bool release
+}
+
+struct CommitOffsetsRequest {
+    1: MemberRef member
+    // Rises with each request of the member, so that one which was overtaken changes nothing.
+    2: i64 sequence
+    3: list<QueueCommit> queues
+}
+
+struct CommitOffsetsResponse {
+    // Indexes of the commits that were ignored because their token is not the lease's.
+    1: list<i32> refused
+}
+
+// Why a queue's messages are not being delivered.
+enum Hold {
+    None = 0
+    Paused = 1
+    // No member subscribes to the topic with the group's filter.
+    NoMember = 2
+    // Between two owners.
+    Moving = 3
+    // A message is being retried in place.
+    Failing = 4
+}
+
+struct GroupMember {
+    1: string name
+    2: i64 instance
+    3: i64 joined
+    4: list<string> topics
+    // Topics for which it has an older filter than the group, and so gets no queue.
+    5: list<string> outdated
+}
+
+struct GroupQueue {
+    1: i32 queue
+    // The owner's instance; zero if there is none.
+    2: i64 owner
+    3: i64 offset
+    // Retained offsets are [start, end).
+    4: i64 start
+    5: i64 end
+    // Retained messages that are not finished, whether or not they pass the filter.
+    6: i64 lag
+    7: i64 retry_lag
+    8: Hold hold
+    9: optional Failing failing
+}
+
+struct GroupSubscription {
+    1: string topic
+    // In a broadcast group, the name of the member whose offsets these are.
+    2: string reader
+    3: broker.Filter filter
+    4: i32 filter_version
+    5: list<GroupQueue> queues
+}
+
+struct GroupDescription {
+    1: string name
+    2: bool ordered
+    3: bool broadcast
+    4: bool paused
+    5: Allocation allocation
+    // Rises with each seek.
+    6: i64 generation
+    7: list<GroupMember> members
+    8: list<GroupSubscription> subscriptions
+}
+
+struct ListGroupsRequest {
+    1: i32 cluster_id
+}
+
+struct GroupSummary {
+    1: string name
+    2: bool ordered
+    3: bool broadcast
+    4: bool paused
+    5: i32 members
+    6: list<string> topics
+    7: i64 lag
+}
+
+struct ListGroupsResponse {
+    1: list<GroupSummary> groups
+}
+
+struct SeekGroupRequest {
+    1: GroupRef group
+    2: i64 topic_id
+    3: Place to
+    // In a broadcast group, the one member to move. Empty: all.
+    4: string reader
+    5: bool dry_run
+}
+
+struct OffsetMove {
+    1: i32 queue
+    2: string reader
+    3: i64 before
+    4: i64 after
+}
+
+struct SeekGroupResponse {
+    1: list<OffsetMove> moves
+}
+
+struct PauseGroupRequest {
+    1: GroupRef group
+    // False resumes.
+    2: bool paused
+}
+
+struct SkipMessageRequest {
+    1: GroupRef group
+    2: QueueRef queue
+    // In a broadcast group, the member's name.
+    3: string reader
+    // Absent: the message that the queue's owner reported as failing.
+    4: optional i64 offset
+}
+
+struct SkipMessageResponse {
+    1: i64 offset
+    // The offset is one of the retry lane.
+    2: bool retry
+}
+
+service Groups {
+    // Empty for an unknown group. A member asks before it joins, so that a broker group which missed the
+    // first subscription starts where the others did.
+    GroupStarts GetGroupStarts(1: GroupStartsRequest req) throws (1: common.Failure failure)
+    // Creates the group if need be. Safe to repeat.
+    JoinGroupResponse JoinGroup(1: JoinGroupRequest req) throws (1: common.Failure failure)
+    // LeaseLost: the member is not known, has no lease, and must join again.
+    SyncGroupResponse SyncGroup(1: SyncGroupRequest req) throws (1: common.Failure failure)
+    CommitOffsetsResponse CommitOffsets(1: CommitOffsetsRequest req) throws (1: common.Failure failure)
+    common.Empty LeaveGroup(1: MemberRef req) throws (1: common.Failure failure)
+
+    ListGroupsResponse ListGroups(1: ListGroupsRequest req) throws (1: common.Failure failure)
+    GroupDescription DescribeGroup(1: GroupRef req) throws (1: common.Failure failure)
+    // These two wait, for 2 s at most, until the owners have let go.
+    SeekGroupResponse SeekGroup(1: SeekGroupRequest req) throws (1: common.Failure failure)
+    common.Empty PauseGroup(1: PauseGroupRequest req) throws (1: common.Failure failure)
+    SkipMessageResponse SkipMessage(1: SkipMessageRequest req) throws (1: common.Failure failure)
+    // Refused while the group has members.
+    common.Empty DeleteGroup(1: GroupRef req) throws (1: common.Failure failure)
+}
