@@ -222,6 +222,9 @@ struct BrokerStatus {
     12: optional common.Failure refusal
     13: i64 catalog_version
     14: i64 heap_bytes
+    // Look-ups in the read cache since the broker started.
+    15: i64 cache_hits
+    16: i64 cache_misses
 }
 
 struct ReplicaRequest {

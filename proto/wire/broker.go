@@ -1369,6 +1369,9 @@ type BrokerStatus struct {
 	Refusal        *Failure `thrift:"refusal,12,optional" frugal:"12,optional,Failure" json:"refusal,omitempty"`
 	CatalogVersion int64    `thrift:"catalog_version,13" frugal:"13,default,i64" json:"catalog_version"`
 	HeapBytes      int64    `thrift:"heap_bytes,14" frugal:"14,default,i64" json:"heap_bytes"`
+	// Look-ups in the read cache since the broker started.
+	CacheHits   int64 `thrift:"cache_hits,15" frugal:"15,default,i64" json:"cache_hits"`
+	CacheMisses int64 `thrift:"cache_misses,16" frugal:"16,default,i64" json:"cache_misses"`
 }
 
 func NewBrokerStatus() *BrokerStatus {
@@ -1438,6 +1441,14 @@ func (p *BrokerStatus) GetCatalogVersion() (v int64) {
 func (p *BrokerStatus) GetHeapBytes() (v int64) {
 	return p.HeapBytes
 }
+
+func (p *BrokerStatus) GetCacheHits() (v int64) {
+	return p.CacheHits
+}
+
+func (p *BrokerStatus) GetCacheMisses() (v int64) {
+	return p.CacheMisses
+}
 func (p *BrokerStatus) SetGroup(val string) {
 	p.Group = val
 }
@@ -1480,6 +1491,12 @@ func (p *BrokerStatus) SetCatalogVersion(val int64) {
 func (p *BrokerStatus) SetHeapBytes(val int64) {
 	p.HeapBytes = val
 }
+func (p *BrokerStatus) SetCacheHits(val int64) {
+	p.CacheHits = val
+}
+func (p *BrokerStatus) SetCacheMisses(val int64) {
+	p.CacheMisses = val
+}
 
 func (p *BrokerStatus) IsSetRefusal() bool {
 	return p.Refusal != nil
@@ -1507,6 +1524,8 @@ var fieldIDToName_BrokerStatus = map[int16]string{
 	12: "refusal",
 	13: "catalog_version",
 	14: "heap_bytes",
+	15: "cache_hits",
+	16: "cache_misses",
 }
 
 type ReplicaRequest struct {

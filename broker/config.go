@@ -1,0 +1,146 @@
+package broker
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/names"
+)
+
+// Config configures a broker. The zero value of a field means the default that its help text gives.
+// The replicas of a group should differ only in Dir, Node and their addresses.
+type Config struct {
+	Dir     string `toml:"dir" help:"data directory (required)"`
+	Cluster string `toml:"cluster" help:"name of the cluster (default perigee)"`
+	Group   string `toml:"group" help:"name of this broker group (default a)"`
+	Node    string `toml:"node" help:"name of this replica, unique in its group (default n1)"`
+	Home    string `toml:"home" help:"the broker group that founds the cluster and decides changes to topics; the same on every broker (default a)"`
+
+	Listen        string   `toml:"listen" help:"address to serve clients on (default 127.0.0.1:7871)"`
+	Advertise     string   `toml:"advertise" help:"address that clients are told to use (default: that of listen)"`
+	PeerListen    string   `toml:"peer_listen" help:"address to serve other brokers on (default 127.0.0.1:7872)"`
+	PeerAdvertise string   `toml:"peer_advertise" help:"address that other brokers are told to use (default: this node's in peers, else that of peer_listen)"`
+	Peers         []string `toml:"peers" help:"the founding replicas of the group as NODE=HOST:PORT, this one included (default: a group of one)"`
+	Join          bool     `toml:"join" help:"with an empty data directory, wait to be added to a running group"`
+	NameServers   []string `toml:"nameserver" help:"NameServers to register with (default 127.0.0.1:7870)"`
+
+	Flush              string        `toml:"flush" help:"async acknowledges from a majority's page cache, sync from its disks (default async)"`
+	FlushInterval      time.Duration `toml:"flush_interval" help:"how often async mode flushes (default 500ms)"`
+	MaxUnflushed       int64         `toml:"max_unflushed" unit:"bytes" help:"sends wait once this much is not yet flushed (default 1GiB)"`
+	SegmentSize        int64         `toml:"segment_size" unit:"bytes" help:"size of a commit log file, at least 64KiB (default 1GiB)"`
+	Retention          time.Duration `toml:"retention" help:"how long messages are kept, consumed or not (default 72h)"`
+	RetentionBytes     int64         `toml:"retention_bytes" unit:"bytes" help:"the oldest segments are deleted once the log is larger (default: no limit)"`
+	DiskReserve        int64         `toml:"disk_reserve" unit:"bytes" help:"sends are refused while less than this is free (default: 5% of the disk, at most 1GiB)"`
+	CheckpointInterval time.Duration `toml:"checkpoint_interval" help:"bounds how much of the log a restart replays (default 10s)"`
+
+	MaxBody          int           `toml:"max_body" unit:"bytes" help:"largest message body, at most 12MiB (default 4MiB)"`
+	AutoCreateTopics bool          `toml:"auto_create_topics" help:"create a topic on its first send; read by the home group"`
+	ReadCache        int64         `toml:"read_cache" unit:"bytes" help:"memory for decompressed and filtered batches (default 64MiB)"`
+	ProducerTimeout  time.Duration `toml:"producer_timeout" help:"how long an idle producer is remembered for de-duplication (default 1h)"`
+
+	ElectionTimeout   time.Duration `toml:"election_timeout" help:"how long followers wait for a leader that is silent but not dead (default 2s)"`
+	HeartbeatInterval time.Duration `toml:"heartbeat_interval" help:"how often the broker reports to NameServers when nothing changes (default 30s)"`
+
+	// Logger defaults to slog's.
+	Logger *slog.Logger `toml:"-"`
+}
+
+const minSegmentSize = 64 << 10
+
+// withDefaults fills in the defaults that the broker's own packages do not have.
+func (c Config) withDefaults() Config {
+	c.Cluster, c.Group, c.Node, c.Home = cmp.Or(c.Cluster, "perigee"), cmp.Or(c.Group, "a"), cmp.Or(c.Node, "n1"), cmp.Or(c.Home, "a")
+	c.Listen, c.PeerListen = cmp.Or(c.Listen, "127.0.0.1:7871"), cmp.Or(c.PeerListen, "127.0.0.1:7872")
+	c.NameServers = nameServersOrDefault(c.NameServers)
+	c.Flush = cmp.Or(c.Flush, "async")
+	c.Retention = cmp.Or(c.Retention, 72*time.Hour)
+	c.MaxBody = cmp.Or(c.MaxBody, batch.DefaultMaxBody)
+	c.ReadCache = cmp.Or(c.ReadCache, 64<<20)
+	c.ProducerTimeout = cmp.Or(c.ProducerTimeout, time.Hour)
+	c.Logger = cmp.Or(c.Logger, slog.Default()).With("group", c.Group, "node", c.Node)
+	return c
+}
+
+func nameServersOrDefault(addresses []string) []string {
+	if len(addresses) == 0 {
+		return []string{"127.0.0.1:7870"}
+	}
+	return slices.Clone(addresses)
+}
+
+// check returns every fault of a config that has its defaults.
+func (c *Config) check() error {
+	faults := []error{
+		names.Cluster.Check(c.Cluster), names.BrokerGroup.Check(c.Group), names.Node.Check(c.Node), names.BrokerGroup.Check(c.Home),
+		checkAddresses("nameserver", c.NameServers...),
+	}
+	require := func(ok bool, format string, args ...any) {
+		if !ok {
+			faults = append(faults, fmt.Errorf(format, args...))
+		}
+	}
+	require(c.Dir != "", "dir is not set; name a data directory")
+	require(c.Flush == "async" || c.Flush == "sync", "flush is %q; use async or sync", c.Flush)
+	require(c.MaxBody > 0 && c.MaxBody <= batch.HighestMaxBody, "max_body is %d; use from 1 to %d bytes", c.MaxBody, batch.HighestMaxBody)
+	require(c.SegmentSize == 0 || c.SegmentSize >= minSegmentSize, "segment_size is %d; use %d bytes or more", c.SegmentSize, minSegmentSize)
+	require(!c.Join || len(c.Peers) == 0, "join and peers are both set; a replica either founds its group or joins it")
+	for _, setting := range []struct {
+		key   string
+		value int64
+	}{
+		{"flush_interval", int64(c.FlushInterval)}, {"max_unflushed", c.MaxUnflushed}, {"retention", int64(c.Retention)},
+		{"retention_bytes", c.RetentionBytes}, {"disk_reserve", c.DiskReserve}, {"checkpoint_interval", int64(c.CheckpointInterval)},
+		{"read_cache", c.ReadCache}, {"producer_timeout", int64(c.ProducerTimeout)},
+		{"election_timeout", int64(c.ElectionTimeout)}, {"heartbeat_interval", int64(c.HeartbeatInterval)},
+	} {
+		require(setting.value >= 0, "%s is negative", setting.key)
+	}
+	return errors.Join(faults...)
+}
+
+// checkAddresses refuses an address that others could not connect to.
+func checkAddresses(key string, addresses ...string) error {
+	for _, address := range addresses {
+		host, port, err := net.SplitHostPort(address)
+		if err != nil || port == "" || port == "0" || host == "" || net.ParseIP(host).IsUnspecified() {
+			return fmt.Errorf("%s is %q; set it to a HOST:PORT that others can connect to", key, address)
+		}
+	}
+	return nil
+}
+
+func (c *Config) peers() ([]replication.Peer, error) {
+	var peers []replication.Peer
+	for _, text := range c.Peers {
+		node, address, ok := strings.Cut(text, "=")
+		if !ok {
+			return nil, fmt.Errorf("peers has %q; write each as NODE=HOST:PORT", text)
+		}
+		if err := cmp.Or(names.Node.Check(node), checkAddresses("the address of "+node+" in peers", address)); err != nil {
+			return nil, err
+		}
+		if slices.ContainsFunc(peers, func(p replication.Peer) bool { return p.Node == node || p.Address == address }) {
+			return nil, fmt.Errorf("peers repeats the node or the address of %q", text)
+		}
+		peers = append(peers, replication.Peer{Node: node, Address: address})
+	}
+	if len(peers) > 0 && addressOf(peers, c.Node) == "" {
+		return nil, fmt.Errorf("peers does not name this node, %s", c.Node)
+	}
+	return peers, nil
+}
+
+func addressOf(peers []replication.Peer, node string) string {
+	if i := slices.IndexFunc(peers, func(p replication.Peer) bool { return p.Node == node }); i >= 0 {
+		return peers[i].Address
+	}
+	return ""
+}

@@ -1,0 +1,23 @@
+// What the home group serves to the leaders of other broker groups, on its peer listener.
+namespace go homewire
+
+include "common.thrift"
+
+struct WatchCatalogRequest {
+    1: string cluster
+    // Zero until the caller has a catalog.
+    2: i32 cluster_id
+    3: string group
+    // The version that the caller's group has applied. This is also its acknowledgement.
+    4: i64 version
+    5: i32 wait_ms
+}
+
+struct WatchCatalogResponse {
+    // Absent if nothing changed during the wait.
+    1: optional common.CatalogDelta delta
+}
+
+service Home {
+    WatchCatalogResponse WatchCatalog(1: WatchCatalogRequest req) throws (1: common.Failure failure)
+}

@@ -1,0 +1,72 @@
+// The core's commands, as the log holds them, and its state, as checkpoints hold it.
+// docs/format/commands.md lists which command carries which.
+namespace go records
+
+include "common.thrift"
+
+struct FoundCluster {
+    1: i32 cluster_id
+    2: string home
+}
+
+struct ExpireSessions {
+    // Unix milliseconds.
+    1: i64 idle_since
+}
+
+struct Trim {
+    1: i64 through
+    // The term in which the leader carried forward what was pending. In another term the command is void.
+    2: i64 term
+}
+
+struct PartState {
+    // The first command of the part's range.
+    1: i16 part
+    2: binary state
+}
+
+struct MachineState {
+    1: i64 time
+    2: list<PartState> parts
+}
+
+struct Lane {
+    1: i64 topic_id
+    2: i32 queue
+    3: string name
+}
+
+struct CreationToken {
+    1: i64 topic_id
+    2: i64 token
+}
+
+struct TopicsState {
+    1: optional common.CatalogDelta catalog
+    2: list<Lane> lanes
+    3: list<CreationToken> tokens
+}
+
+// A producer's last batch on one queue, and where it went.
+struct LastBatch {
+    1: i64 topic_id
+    2: i32 queue
+    3: i32 producer_epoch
+    4: i64 sequence
+    5: i64 offset
+    6: i64 ordinal
+    7: i64 epoch
+    8: i64 time
+}
+
+struct Session {
+    1: i64 producer
+    2: i64 active
+    3: list<LastBatch> queues
+}
+
+struct SessionsState {
+    // The longest idle first.
+    1: list<Session> sessions
+}

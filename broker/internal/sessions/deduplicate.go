@@ -1,0 +1,5 @@
+//go:build !faults
+
+package sessions
+
+const deduplicate = true

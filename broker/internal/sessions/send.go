@@ -1,0 +1,106 @@
+package sessions
+
+import (
+	"errors"
+
+	"github.com/perigeemq/perigee/broker/internal/records"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+func (t *Table) send(e replication.Entry) (*wire.SendResponse, error) {
+	var results []wire.SendResult
+	for rest := e.Data; len(rest) > 0; {
+		envelope, data, after, err := batch.NextEnvelope(rest)
+		if err != nil {
+			return nil, err
+		}
+		rest = after
+		result, err := t.store(e, &envelope, data)
+		if refusal, ok := errors.AsType[*errcode.Error](err); ok {
+			result.Failure = errcode.ToWire(refusal)
+		} else if err != nil {
+			return nil, err
+		}
+		results = append(results, result)
+	}
+	response := &wire.SendResponse{Results: make([]*wire.SendResult, len(results))}
+	for i := range results {
+		response.Results[i] = &results[i]
+	}
+	return response, nil
+}
+
+// store appends one batch, unless it is a repeat or out of turn.
+func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte) (wire.SendResult, error) {
+	key := queueKey{envelope.TopicID, envelope.Queue}
+	var s *session
+	var last *records.LastBatch
+	if envelope.Producer != 0 {
+		element := t.byProducer[envelope.Producer]
+		if element == nil {
+			return wire.SendResult{}, errcode.New(errcode.SessionExpired, "the producer's session has expired")
+		}
+		t.byIdleness.MoveToBack(element)
+		s = element.Value.(*session)
+		s.active, last = e.Time, s.last[key]
+		// Before the layout's checks: a batch that was stored stays stored, whatever has changed since.
+		if isRepeat(last, envelope) && deduplicate {
+			return resultOf(last), nil
+		}
+	}
+	q, err := t.topics.Destination(envelope)
+	if err != nil {
+		return wire.SendResult{}, err
+	}
+	if s != nil && !isRepeat(last, envelope) {
+		if err := checkTurn(last, envelope); err != nil {
+			return wire.SendResult{}, err
+		}
+	}
+	entry, err := t.topics.Append(q, e, data)
+	if err != nil {
+		return wire.SendResult{}, err
+	}
+	stored := records.LastBatch{
+		TopicID: key.topicID, Queue: key.queue,
+		ProducerEpoch: int32(envelope.ProducerEpoch), Sequence: int64(envelope.Sequence),
+		Offset: int64(entry.Offset), Ordinal: int64(entry.Ordinal), Epoch: int64(e.Term), Time: e.Time,
+	}
+	if s != nil {
+		if last == nil {
+			last = new(records.LastBatch)
+			s.last[key] = last
+			t.remembered++
+		}
+		*last = stored
+	}
+	return resultOf(&stored), nil
+}
+
+func resultOf(b *records.LastBatch) wire.SendResult {
+	return wire.SendResult{Offset: b.Offset, Ordinal: b.Ordinal, Epoch: b.Epoch, Time: b.Time}
+}
+
+func isRepeat(last *records.LastBatch, e *batch.Envelope) bool {
+	return last != nil && uint32(last.ProducerEpoch) == e.ProducerEpoch && uint64(last.Sequence) == e.Sequence
+}
+
+// checkTurn refuses a batch that is not the next after last, which is nil on a queue new to the session.
+func checkTurn(last *records.LastBatch, e *batch.Envelope) error {
+	var next uint64
+	if last != nil {
+		switch epoch := uint32(last.ProducerEpoch); {
+		case e.ProducerEpoch < epoch:
+			return errcode.New(errcode.StaleProducerEpoch, "the batch is of producer epoch %d, and epoch %d has begun", e.ProducerEpoch, epoch)
+		case e.ProducerEpoch == epoch:
+			next = uint64(last.Sequence) + 1
+		}
+	}
+	if e.Sequence != next {
+		return errcode.New(errcode.OutOfSequence, "the batch has sequence %d, and the next is %d", e.Sequence, next)
+	}
+	return nil
+}

@@ -1,0 +1,166 @@
+// Package sessions is the part of the state machine that stores what producers send, once each.
+//
+// A producer has one batch in flight for each queue, so a session remembers only the last batch of each:
+// the next sequence is stored, the same one gets the first result again, and any other is refused.
+package sessions
+
+import (
+	"cmp"
+	"container/list"
+	"maps"
+	"math"
+	"slices"
+	"sync/atomic"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/records"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+// The commands of command.Sessions.
+const (
+	// Send carries envelopes whose batches have been validated, and replies a wire.SendResponse.
+	Send uint8 = 8 + iota
+	// Open and Close carry a wire.ProducerSession.
+	Open
+	Close
+	// Expire carries records.ExpireSessions.
+	Expire
+)
+
+// Beyond either limit the longest idle session expires early.
+const (
+	maxSessions = 100_000
+	// maxRemembered counts pairs of a producer and a queue.
+	maxRemembered = 500_000
+)
+
+// Table holds the producers' sessions.
+type Table struct {
+	topics     *topics.Table
+	byProducer map[int64]*list.Element
+	byIdleness list.List // of *session, the longest idle first
+	remembered int
+	oldest     atomic.Int64 // when the longest idle session was active
+}
+
+type session struct {
+	producer int64
+	active   int64
+	last     map[queueKey]*records.LastBatch
+}
+
+type queueKey struct {
+	topicID int64
+	queue   int32
+}
+
+// New returns an empty table that appends to the queues of hosted.
+func New(hosted *topics.Table) *Table {
+	t := &Table{topics: hosted}
+	t.oldest.Store(math.MaxInt64)
+	hosted.OnDrop(t.forgetTopic)
+	return t
+}
+
+// AnyIdleSince reports whether an Expire with that time would close a session. Any goroutine may call it.
+func (t *Table) AnyIdleSince(time int64) bool { return t.oldest.Load() < time }
+
+func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
+	defer t.settle()
+	switch e.Command {
+	case Send:
+		return t.send(e)
+	case Open, Close:
+		named, err := command.Decode[wire.ProducerSession](e)
+		if err != nil {
+			return nil, err
+		}
+		switch element := t.byProducer[named.Producer]; {
+		case e.Command == Open && element == nil:
+			t.open(named.Producer, e.Time)
+		case e.Command == Close && element != nil:
+			t.close(element)
+		}
+		return nil, nil
+	case Expire:
+		expire, err := command.Decode[records.ExpireSessions](e)
+		if err != nil {
+			return nil, err
+		}
+		for first := t.byIdleness.Front(); first != nil && first.Value.(*session).active < expire.IdleSince; first = t.byIdleness.Front() {
+			t.close(first)
+		}
+		return nil, nil
+	}
+	return nil, command.Unknown(e)
+}
+
+func (t *Table) open(producer, now int64) *session {
+	s := &session{producer: producer, active: now, last: make(map[queueKey]*records.LastBatch)}
+	t.byProducer[producer] = t.byIdleness.PushBack(s)
+	return s
+}
+
+func (t *Table) close(element *list.Element) {
+	s := t.byIdleness.Remove(element).(*session)
+	delete(t.byProducer, s.producer)
+	t.remembered -= len(s.last)
+}
+
+// settle enforces the limits, and publishes the age of the longest idle session.
+func (t *Table) settle() {
+	for len(t.byProducer) > maxSessions || t.remembered > maxRemembered {
+		t.close(t.byIdleness.Front())
+	}
+	oldest := int64(math.MaxInt64)
+	if first := t.byIdleness.Front(); first != nil {
+		oldest = first.Value.(*session).active
+	}
+	t.oldest.Store(oldest)
+}
+
+func (t *Table) forgetTopic(topicID int64) {
+	for _, element := range t.byProducer {
+		last := element.Value.(*session).last
+		t.remembered -= len(last)
+		maps.DeleteFunc(last, func(key queueKey, _ *records.LastBatch) bool { return key.topicID == topicID })
+		t.remembered += len(last)
+	}
+}
+
+func (t *Table) Snapshot() []byte {
+	var state records.SessionsState
+	for element := t.byIdleness.Front(); element != nil; element = element.Next() {
+		s := element.Value.(*session)
+		queues := slices.SortedFunc(maps.Values(s.last), func(a, b *records.LastBatch) int {
+			return cmp.Or(cmp.Compare(a.TopicID, b.TopicID), cmp.Compare(a.Queue, b.Queue))
+		})
+		state.Sessions = append(state.Sessions, &records.Session{Producer: s.producer, Active: s.active, Queues: queues})
+	}
+	return frame.Marshal(&state)
+}
+
+func (t *Table) Restore(_ *engine.Engine, snapshot []byte) error {
+	var state records.SessionsState
+	if len(snapshot) > 0 {
+		if err := frame.Unmarshal(snapshot, &state); err != nil {
+			return err
+		}
+	}
+	t.byProducer, t.remembered = make(map[int64]*list.Element), 0
+	t.byIdleness.Init()
+	for _, stored := range state.Sessions {
+		s := t.open(stored.Producer, stored.Active)
+		for _, last := range stored.Queues {
+			s.last[queueKey{last.TopicID, last.Queue}] = last
+		}
+		t.remembered += len(s.last)
+	}
+	t.settle()
+	return nil
+}

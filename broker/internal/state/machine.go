@@ -1,0 +1,80 @@
+// Package state is the broker's state machine: it gives each committed command to the part that owns it,
+// and joins the parts' snapshots into one.
+package state
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/records"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+// Machine implements replication.Machine. Its zero value has no parts.
+type Machine struct {
+	parts  []placed
+	owners [256]command.Part
+	time   int64 // of the last entry; never goes back, whatever the leaders' clocks do
+}
+
+type placed struct {
+	id uint8
+	command.Part
+}
+
+// Add gives part its commands. Parts are restored in the order added.
+func (m *Machine) Add(commands command.Range, part command.Part) {
+	m.parts = append(m.parts, placed{commands.First, part})
+	for number := commands.First; number <= commands.Last; number++ {
+		m.owners[number] = part
+	}
+}
+
+func (m *Machine) Apply(e replication.Entry) (command.Result, error) {
+	part := m.owners[e.Command]
+	if part == nil {
+		return command.Result{}, command.Unknown(e)
+	}
+	m.time = max(m.time, e.Time)
+	e.Time = m.time
+	reply, err := part.Apply(e)
+	if refusal, ok := errors.AsType[*errcode.Error](err); ok {
+		return command.Result{Refusal: refusal}, nil
+	}
+	return command.Result{Reply: reply}, err
+}
+
+func (m *Machine) Snapshot() []byte {
+	state := records.MachineState{Time: m.time}
+	for _, part := range m.parts {
+		state.Parts = append(state.Parts, &records.PartState{Part: int16(part.id), State: part.Snapshot()})
+	}
+	return frame.Marshal(&state)
+}
+
+func (m *Machine) Restore(store *engine.Engine, snapshot []byte) error {
+	var state records.MachineState
+	if len(snapshot) > 0 {
+		if err := frame.Unmarshal(snapshot, &state); err != nil {
+			return fmt.Errorf("read the checkpoint: %w", err)
+		}
+	}
+	var snapshots [256][]byte
+	for _, part := range state.Parts {
+		if m.owners[uint8(part.Part)] == nil {
+			return fmt.Errorf("the checkpoint has a part (%d) that this release lacks: %w", part.Part, engine.ErrNewerFormat)
+		}
+		snapshots[uint8(part.Part)] = part.State
+	}
+	m.time = state.Time
+	for _, part := range m.parts {
+		if err := part.Restore(store, snapshots[part.id]); err != nil {
+			return fmt.Errorf("restore part %d of the checkpoint: %w", part.id, err)
+		}
+	}
+	return nil
+}

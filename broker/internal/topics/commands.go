@@ -1,0 +1,125 @@
+package topics
+
+import (
+	"errors"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/records"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/internal/catalog"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// The commands of command.Topics. The first three are the home group's.
+const (
+	// FoundCluster carries records.FoundCluster, and makes the first version of the catalog.
+	FoundCluster uint8 = 16 + iota
+	// CreateTopic carries a wire.CreateTopicRequest that passed CheckCreate, and replies a wire.Topic.
+	CreateTopic
+	// DeleteTopic carries a wire.DeleteTopicRequest, and replies the wire.Topic as it was.
+	DeleteTopic
+	// FollowCatalog carries a wire.CatalogDelta from the home group.
+	FollowCatalog
+)
+
+const (
+	DefaultQueues = 8
+	// MaxQueues is for one topic. A reader names all its queues on a broker group in one request.
+	MaxQueues = 1 << 16
+	maxGroups = 1 << 10
+)
+
+// Change returns the proposal of a catalog command. It is synced to disk in every flush mode: other
+// groups act on a version once they see it, so a power cut must not take one back.
+func Change(number uint8, data frame.Struct) replication.Proposal {
+	p := command.New(number, data)
+	p.Sync = true
+	return p
+}
+
+// CheckCreate refuses a request that no catalog could take, and fills in its defaults.
+func CheckCreate(req *wire.CreateTopicRequest) error {
+	if err := names.Topic.Check(req.Name); err != nil {
+		return err
+	}
+	if req.Queues == 0 {
+		req.Queues = DefaultQueues
+	}
+	if req.Queues < 0 || req.Queues > MaxQueues {
+		return errcode.New(errcode.InvalidArgument, "a topic has from 1 to %d queues, not %d", MaxQueues, req.Queues)
+	}
+	if len(req.Groups) == 0 || len(req.Groups) > maxGroups {
+		return errcode.New(errcode.InvalidArgument, "a topic lies on from 1 to %d broker groups, not %d", maxGroups, len(req.Groups))
+	}
+	for _, group := range req.Groups {
+		if err := names.BrokerGroup.Check(group); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
+	switch e.Command {
+	case FoundCluster:
+		found, err := command.Decode[records.FoundCluster](e)
+		if err != nil || t.catalog.Version() > 0 {
+			return nil, err
+		}
+		return nil, t.advance(&wire.CatalogDelta{ClusterID: found.ClusterID, Version: 1, Home: found.Home})
+	case CreateTopic:
+		req, err := command.Decode[wire.CreateTopicRequest](e)
+		if err != nil {
+			return nil, err
+		}
+		return t.create(req, e.Time)
+	case DeleteTopic:
+		req, err := command.Decode[wire.DeleteTopicRequest](e)
+		if err != nil {
+			return nil, err
+		}
+		return t.delete(req)
+	case FollowCatalog:
+		delta, err := command.Decode[wire.CatalogDelta](e)
+		if err != nil {
+			return nil, err
+		}
+		if err = t.advance(delta); errors.Is(err, catalog.ErrGap) {
+			err = errcode.Wrap(errcode.InvalidArgument, err)
+		}
+		return nil, err
+	}
+	return nil, command.Unknown(e)
+}
+
+func (t *Table) create(req *wire.CreateTopicRequest, now int64) (*wire.Topic, error) {
+	if existing := t.catalog.Topic(req.Name); existing != nil {
+		if req.Auto || req.Token != 0 && req.Token == t.tokens[existing.ID] {
+			return existing, nil
+		}
+		return nil, errcode.New(errcode.TopicExists, "topic %s already exists, with %d queues", req.Name, len(existing.Layout.Slots))
+	}
+	if topics, queues := t.catalog.Size(); topics >= catalog.MaxTopics || queues+int(req.Queues) > catalog.MaxQueues {
+		return nil, errcode.New(errcode.LimitReached, "the cluster has %d topics with %d queues; the limits are %d and %d",
+			topics, queues, catalog.MaxTopics, catalog.MaxQueues)
+	}
+	topic := &wire.Topic{Name: req.Name, ID: t.catalog.Version() + 1, Created: now, Layout: &wire.Layout{Epoch: 1}}
+	for queue := range req.Queues {
+		// Starting from the id spreads topics with few queues over all the groups.
+		group := req.Groups[(topic.ID+int64(queue))%int64(len(req.Groups))]
+		topic.Layout.Slots = append(topic.Layout.Slots, &wire.Slot{Group: group, Queue: queue})
+	}
+	t.tokens[topic.ID] = req.Token
+	return topic, t.advance(t.catalog.Next(topic))
+}
+
+func (t *Table) delete(req *wire.DeleteTopicRequest) (*wire.Topic, error) {
+	topic := t.catalog.Topic(req.Name)
+	if topic == nil || topic.ID != req.ID {
+		return nil, errcode.New(errcode.TopicNotFound, "no such topic: %q", req.Name)
+	}
+	return topic, t.advance(t.catalog.Next(&wire.Topic{Name: topic.Name, ID: topic.ID, Deleted: true}))
+}

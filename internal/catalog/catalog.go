@@ -1,0 +1,178 @@
+// Package catalog is a copy of a cluster's list of topics.
+//
+// The home group changes the catalog, one version at a time. Every other broker group, and every
+// NameServer, keeps a copy and advances it by deltas. Versions only rise, so a group that returns with an
+// old copy cannot revive a deleted topic.
+package catalog
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// These limits keep the whole catalog within one frame.
+const (
+	MaxTopics = 20_000
+	// MaxQueues is for all topics together.
+	MaxQueues = 100_000
+	// A copy older than the oldest tombstone is sent the whole catalog.
+	maxTombstones = 4_000
+)
+
+// ErrGap means that a delta starts after the version of the copy.
+var ErrGap = errors.New("the catalog lacks the base of the delta")
+
+// Catalog is not safe for concurrent use. Its zero value is empty, and of no cluster. The topics that it
+// takes and returns are shared, and must not be changed.
+type Catalog struct {
+	clusterID  int32
+	version    int64
+	home       string
+	live       map[string]*wire.Topic
+	queues     int           // in all live topics
+	tombstones []*wire.Topic // oldest first
+	floor      int64         // tombstones up to this version, inclusive, are forgotten
+}
+
+// Change is one topic's part in a delta. Old is nil for a new topic and New for a deleted one. A topic
+// that was deleted and made again gives two changes.
+type Change struct{ Old, New *wire.Topic }
+
+func (c *Catalog) ClusterID() int32 { return c.clusterID }
+func (c *Catalog) Version() int64   { return c.version }
+func (c *Catalog) Home() string     { return c.home }
+
+// Size returns the number of topics, and of their queues.
+func (c *Catalog) Size() (topics, queues int) { return len(c.live), c.queues }
+
+// Topic returns the live topic of that name, or nil.
+func (c *Catalog) Topic(name string) *wire.Topic { return c.live[name] }
+
+// Topics returns the live topics, by name.
+func (c *Catalog) Topics() []*wire.Topic {
+	return slices.SortedFunc(maps.Values(c.live), func(a, b *wire.Topic) int { return cmp.Compare(a.Name, b.Name) })
+}
+
+// Since returns what brings a copy at version up to date.
+func (c *Catalog) Since(version int64) *wire.CatalogDelta {
+	if version < c.floor || version > c.version {
+		version = 0
+	}
+	delta := &wire.CatalogDelta{ClusterID: c.clusterID, Base: version, Version: c.version, Home: c.home, Floor: c.floor}
+	for _, topic := range c.live {
+		if topic.Version > version {
+			delta.Topics = append(delta.Topics, topic)
+		}
+	}
+	for _, tombstone := range c.tombstones {
+		if tombstone.Version > version {
+			delta.Topics = append(delta.Topics, tombstone)
+		}
+	}
+	slices.SortFunc(delta.Topics, func(a, b *wire.Topic) int { return cmp.Compare(a.Version, b.Version) })
+	return delta
+}
+
+// Next returns the delta that makes the next version, in which topic is created, changed or deleted. It
+// sets the topic's Version.
+func (c *Catalog) Next(topic *wire.Topic) *wire.CatalogDelta {
+	topic.Version = c.version + 1
+	return &wire.CatalogDelta{
+		ClusterID: c.clusterID, Base: c.version, Version: topic.Version, Home: c.home, Floor: c.floor,
+		Topics: []*wire.Topic{topic},
+	}
+}
+
+// Apply advances the catalog, and returns what changed. A delta with nothing new is ignored. After an
+// error the catalog is as it was.
+func (c *Catalog) Apply(delta *wire.CatalogDelta) ([]Change, error) {
+	switch {
+	case c.clusterID != 0 && delta.ClusterID != c.clusterID:
+		return nil, errcode.New(errcode.WrongCluster, "the catalog is of cluster %08x, not %08x", uint32(delta.ClusterID), uint32(c.clusterID))
+	case delta.Version <= c.version:
+		return nil, nil
+	case delta.Base > c.version:
+		return nil, ErrGap
+	}
+	if err := check(delta); err != nil {
+		return nil, err
+	}
+	if c.live == nil {
+		c.live = make(map[string]*wire.Topic)
+	}
+	var changes []Change
+	if delta.Base == 0 {
+		changes = c.dropAbsent(delta)
+	}
+	for _, topic := range delta.Topics {
+		if topic.Version > c.version {
+			changes = c.put(topic, changes)
+		}
+	}
+	if extra := len(c.tombstones) - maxTombstones; extra > 0 {
+		c.floor = max(c.floor, c.tombstones[extra-1].Version)
+		c.tombstones = c.tombstones[extra:]
+	}
+	c.clusterID, c.version, c.home = delta.ClusterID, delta.Version, delta.Home
+	return changes, nil
+}
+
+// dropAbsent removes the topics that a whole catalog lacks, whose tombstones may be forgotten.
+func (c *Catalog) dropAbsent(whole *wire.CatalogDelta) (changes []Change) {
+	mentioned := make(map[int64]bool, len(whole.Topics))
+	for _, topic := range whole.Topics {
+		mentioned[topic.ID] = true
+	}
+	for _, topic := range c.Topics() {
+		if !mentioned[topic.ID] {
+			c.remove(topic)
+			changes = append(changes, Change{Old: topic})
+		}
+	}
+	c.floor = max(c.floor, whole.Floor)
+	return changes
+}
+
+func (c *Catalog) put(topic *wire.Topic, changes []Change) []Change {
+	old := c.live[topic.Name]
+	if old != nil {
+		c.remove(old)
+		if topic.Deleted || topic.ID != old.ID {
+			changes, old = append(changes, Change{Old: old}), nil
+		}
+	}
+	if topic.Deleted {
+		c.tombstones = append(c.tombstones, topic)
+		return changes
+	}
+	c.live[topic.Name] = topic
+	c.queues += len(topic.Layout.Slots)
+	return append(changes, Change{Old: old, New: topic})
+}
+
+func (c *Catalog) remove(topic *wire.Topic) {
+	delete(c.live, topic.Name)
+	c.queues -= len(topic.Layout.Slots)
+}
+
+// check refuses a delta that would make a reader of the catalog fail.
+func check(delta *wire.CatalogDelta) error {
+	if delta.ClusterID == 0 || len(delta.Topics) > MaxTopics+maxTombstones {
+		return errcode.New(errcode.InvalidArgument, "a catalog of cluster %08x with %d topics", uint32(delta.ClusterID), len(delta.Topics))
+	}
+	for _, topic := range delta.Topics {
+		if err := names.Topic.Check(topic.Name); err != nil {
+			return err
+		}
+		if !topic.Deleted && (topic.Layout == nil || len(topic.Layout.Slots) == 0) {
+			return errcode.New(errcode.InvalidArgument, "topic %q has no queues", topic.Name)
+		}
+	}
+	return nil
+}
