@@ -1,0 +1,43 @@
+package perigee
+
+import (
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+// Kinds of error, as targets for errors.Is. The error itself says more: print that one.
+var (
+	// ErrOutcomeUnknown means that the request may or may not have taken effect. A send that fails without
+	// it was not stored. The error also matches whatever kept the client from finding out.
+	ErrOutcomeUnknown error = errcode.OutcomeUnknown
+
+	// ErrNoNameServer means that no NameServer answers.
+	ErrNoNameServer error = errcode.NoNameServer
+	// ErrNoBroker means that a NameServer answers, but no broker of the cluster or group is registered.
+	ErrNoBroker error = errcode.NoBroker
+	// ErrUnreachable means that a broker is registered, but its advertised address cannot be reached.
+	ErrUnreachable error = errcode.Unreachable
+	// ErrNoMajority means that too few of a broker group's replicas are up.
+	ErrNoMajority error = errcode.NoMajority
+	// ErrDiskFull means that a broker's disk is above its watermark. Sends work again once there is room.
+	ErrDiskFull error = errcode.DiskFull
+	// ErrBusy means that a broker stayed overloaded until the deadline.
+	ErrBusy error = errcode.Busy
+
+	// ErrTopicNotFound means that the topic does not exist, or was deleted.
+	ErrTopicNotFound error = errcode.TopicNotFound
+	// ErrTopicExists means that a topic of that name exists already.
+	ErrTopicExists error = errcode.TopicExists
+	// ErrMessageNotFound means that no retained message has that id or key.
+	ErrMessageNotFound error = errcode.MessageNotFound
+
+	// ErrInvalidArgument means that a name, setting or field is not allowed.
+	ErrInvalidArgument error = errcode.InvalidArgument
+	// ErrTooLarge means that a message, or a part of it, is over its limit.
+	ErrTooLarge error = errcode.TooLarge
+	// ErrLimitReached means that the cluster holds as many of something as it may.
+	ErrLimitReached error = errcode.LimitReached
+
+	// ErrClosed means that the client, producer or consumer has been closed.
+	ErrClosed = cluster.ErrClosed
+)

@@ -1,0 +1,218 @@
+// Package cluster is a client's view of a cluster: where topics live, who leads each broker group, and
+// the connections to them.
+//
+//	route, err := c.Topic(ctx, "orders")
+//	for _, group := range route.Groups {
+//		reply, err := cluster.Call(ctx, group, c.Broker.QueueRanges, request)
+//	}
+//
+// Everything here is safe for concurrent use. A Route and a *wire.Cluster never change once returned.
+// Lock order: Cluster.mu, then Group.mu.
+package cluster
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/cloudwego/kitex/client"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/proto/wire/broker"
+	"github.com/perigeemq/perigee/proto/wire/nameserver"
+)
+
+const (
+	refreshInterval = 30 * time.Second
+	// refreshGap is the least time between two refreshes that errors ask for.
+	refreshGap = 100 * time.Millisecond
+)
+
+// ErrClosed is the error of a client, producer or consumer that has been closed.
+var ErrClosed = errors.New("perigee: closed")
+
+// Config configures Connect. Zero values mean the defaults of perigee.Config.
+type Config struct {
+	NameServers []string
+	Logger      *slog.Logger
+}
+
+// Cluster is the route cache and the connections of one client.
+type Cluster struct {
+	// Broker is a stub for Call, Try and rpc.Call.
+	Broker broker.Client
+	Logger *slog.Logger
+
+	pool       *rpc.Pool
+	nameServer nameserver.Client
+	life       context.Context
+	end        context.CancelFunc
+	stale      chan struct{} // holds a token while a refresh is wanted
+	lookups    singleflight.Group
+
+	// spawning orders spawn against Close. No other lock is taken under it.
+	spawning sync.Mutex
+	workers  sync.WaitGroup
+
+	mu      sync.Mutex
+	servers []*server
+	info    *wire.Cluster // nil until a NameServer has known a broker
+	topics  map[string]*topicEntry
+	groups  map[string]*Group
+	changed chan struct{}
+	next    *refresh // the one that has not begun yet
+}
+
+// refresh is one round of the background refresh. err is set before done is closed.
+type refresh struct {
+	done chan struct{}
+	err  error
+}
+
+// Connect asks the NameServers once, and fails if none answers. A cluster without brokers is no error.
+func Connect(ctx context.Context, config Config) (*Cluster, error) {
+	c := &Cluster{
+		Logger:  config.Logger,
+		pool:    rpc.NewPool(),
+		stale:   make(chan struct{}, 1),
+		topics:  make(map[string]*topicEntry),
+		groups:  make(map[string]*Group),
+		changed: make(chan struct{}),
+		next:    &refresh{done: make(chan struct{})},
+	}
+	if c.Logger == nil {
+		c.Logger = slog.New(slog.DiscardHandler)
+	}
+	if len(config.NameServers) == 0 {
+		config.NameServers = defaultNameServers()
+	}
+	err := c.SetNameServers(config.NameServers)
+	if err != nil {
+		return nil, err
+	}
+	if c.Broker, err = broker.NewClient("broker", c.Options()...); err != nil {
+		return nil, err
+	}
+	if c.nameServer, err = nameserver.NewClient("nameserver", c.Options()...); err != nil {
+		return nil, err
+	}
+	c.life, c.end = context.WithCancel(context.Background())
+	if _, err := c.ask(ctx, &wire.RouteRequest{}, anyReply); err != nil && !errors.Is(err, errcode.NoBroker) {
+		c.Close()
+		return nil, err
+	}
+	select {
+	case <-c.stale:
+	default:
+	}
+	c.spawn(c.keepFresh)
+	return c, nil
+}
+
+// Close ends the calls that go through a Group, stops the background work and closes the connections.
+func (c *Cluster) Close() error {
+	c.spawning.Lock()
+	c.end()
+	c.spawning.Unlock()
+	c.workers.Wait()
+	return c.pool.Close()
+}
+
+// Done is closed by Close.
+func (c *Cluster) Done() <-chan struct{} { return c.life.Done() }
+
+// Options returns the options for the generated stub of another service, which then shares the
+// connections. One stub serves every address.
+func (c *Cluster) Options() []client.Option { return c.pool.Options() }
+
+// spawn runs fn, which must return soon after c.life ends, unless the cluster is closed.
+func (c *Cluster) spawn(fn func()) bool {
+	c.spawning.Lock()
+	defer c.spawning.Unlock()
+	if c.life.Err() != nil {
+		return false
+	}
+	c.workers.Go(fn)
+	return true
+}
+
+// Changed returns a channel that is closed when a cached route is next replaced or removed, or a topic is
+// added. Take it before reading the routes. A change of leader does not count: Call and Try follow that.
+func (c *Cluster) Changed() <-chan struct{} {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.changed
+}
+
+// Invalidate asks for a refresh of every cached route, and does not wait. Call it on any routing error.
+func (c *Cluster) Invalidate() {
+	select {
+	case c.stale <- struct{}{}:
+	default:
+	}
+}
+
+// Refresh is Invalidate, and waits for a refresh that began after the call.
+func (c *Cluster) Refresh(ctx context.Context) error {
+	c.mu.Lock()
+	next := c.next
+	c.mu.Unlock()
+	c.Invalidate()
+	select {
+	case <-next.done:
+		return next.err
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-c.life.Done():
+		return ErrClosed
+	}
+}
+
+func (c *Cluster) keepFresh() {
+	ticker := time.NewTicker(refreshInterval)
+	defer ticker.Stop()
+	failing := false
+	for {
+		select {
+		case <-ticker.C:
+		case <-c.stale:
+		case <-c.life.Done():
+			return
+		}
+		c.mu.Lock()
+		round := c.next
+		c.next = &refresh{done: make(chan struct{})}
+		request := &wire.RouteRequest{Topics: c.topicNames()}
+		c.mu.Unlock()
+
+		_, round.err = c.ask(c.life, request, nil)
+		close(round.done)
+		if round.err != nil && !failing && c.life.Err() == nil {
+			c.Logger.Warn("cannot refresh routes; going on with the cached ones", "error", round.err)
+		}
+		failing = round.err != nil
+		if Sleep(c.life, refreshGap) != nil {
+			return
+		}
+	}
+}
+
+// Sleep waits for d, or returns the error of ctx.
+func Sleep(ctx context.Context, d time.Duration) error {
+	if d <= 0 {
+		return ctx.Err()
+	}
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

@@ -1,0 +1,211 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+const (
+	maxNameServers = 32
+	// askTimeout is how long a NameServer has to answer.
+	askTimeout = 3 * time.Second
+	// askGrace is how long the others are waited for once one has answered.
+	askGrace = 500 * time.Millisecond
+)
+
+// server is a NameServer. Cluster.mu guards it.
+type server struct {
+	address string
+	// learned is set if a reply named it and the application did not.
+	learned bool
+	// slow is set while its last question went unanswered in time. Nobody waits for it if another answers.
+	slow   bool
+	asking int
+	// clusterID is what its last reply said; zero if that failed.
+	clusterID int32
+}
+
+func defaultNameServers() []string {
+	if list := strings.FieldsFunc(os.Getenv("PERIGEE_NAMESERVER"), func(r rune) bool { return r == ',' || r == ' ' }); len(list) > 0 {
+		return list
+	}
+	return []string{"127.0.0.1:7870"}
+}
+
+func checkAddress(address string) error {
+	host, port, err := net.SplitHostPort(address)
+	if n, badPort := strconv.ParseUint(port, 10, 16); err != nil || badPort != nil || n == 0 || strings.ContainsAny(host, "/, ") {
+		return errcode.New(errcode.InvalidArgument, "the NameServer address %.80q is not HOST:PORT, such as 127.0.0.1:7870", address)
+	}
+	return nil
+}
+
+// SetNameServers replaces the list of NameServers, learned ones included.
+func (c *Cluster) SetNameServers(addresses []string) error {
+	if len(addresses) == 0 || len(addresses) > maxNameServers {
+		return errcode.New(errcode.InvalidArgument, "%d NameServer addresses were given; give 1 to %d", len(addresses), maxNameServers)
+	}
+	var servers []*server
+	for _, address := range slices.Compact(slices.Sorted(slices.Values(addresses))) {
+		if err := checkAddress(address); err != nil {
+			return err
+		}
+		servers = append(servers, &server{address: address})
+	}
+	c.mu.Lock()
+	c.servers = servers
+	c.mu.Unlock()
+	c.Invalidate()
+	return nil
+}
+
+// NameServers returns the addresses in use, learned ones included.
+func (c *Cluster) NameServers() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	addresses := make([]string, len(c.servers))
+	for i, s := range c.servers {
+		addresses[i] = s.address
+	}
+	return addresses
+}
+
+// learnNameServers adds those that the brokers report to, and drops learned ones that they no longer do.
+func (c *Cluster) learnNameServers(listed []string) {
+	c.servers = slices.DeleteFunc(c.servers, func(s *server) bool {
+		return s.learned && s.clusterID == 0 && s.asking == 0 && !slices.Contains(listed, s.address)
+	})
+	for _, address := range listed {
+		known := slices.ContainsFunc(c.servers, func(s *server) bool { return s.address == address })
+		if !known && len(c.servers) < maxNameServers && checkAddress(address) == nil {
+			c.servers = append(c.servers, &server{address: address, learned: true})
+		}
+	}
+}
+
+type answer struct {
+	server *server
+	reply  *wire.RouteResponse
+	err    error
+}
+
+func anyReply(*wire.RouteResponse) bool { return true }
+
+// ask puts request to every NameServer at once. Each reply updates the cache, also one that comes late.
+// It returns the replies at hand once one is enough (which may be nil), or all that are worth waiting for
+// have come.
+func (c *Cluster) ask(ctx context.Context, request *wire.RouteRequest, enough func(*wire.RouteResponse) bool) ([]*wire.RouteResponse, error) {
+	answers, pending := c.question(request)
+	var (
+		replies  []*wire.RouteResponse
+		failures []error
+		grace    <-chan time.Time
+	)
+	for len(pending) > 0 && (grace == nil || c.anyPrompt(pending)) {
+		select {
+		case a := <-answers:
+			pending = slices.DeleteFunc(pending, func(s *server) bool { return s == a.server })
+			if a.err != nil {
+				failures = append(failures, a.err)
+			} else if replies = append(replies, a.reply); enough != nil && enough(a.reply) {
+				return replies, nil
+			}
+			if grace == nil && (a.err == nil || errors.Is(a.err, errcode.NoBroker)) {
+				grace = time.After(askGrace)
+			}
+		case <-grace:
+			c.mu.Lock()
+			for _, s := range pending {
+				s.slow = s.asking > 0
+			}
+			c.mu.Unlock()
+			pending = nil
+		case <-ctx.Done():
+			for _, s := range pending {
+				failures = append(failures, fmt.Errorf("no reply from %s", s.address))
+			}
+			if len(replies) > 0 {
+				return nil, ctx.Err()
+			}
+			return nil, WithCause(noRoutes(failures), ctx.Err())
+		}
+	}
+	switch {
+	case c.life.Err() != nil:
+		return nil, ErrClosed
+	case len(replies) == 0:
+		return nil, noRoutes(failures)
+	}
+	return replies, nil
+}
+
+// question starts the calls of ask, and returns whom they went to.
+func (c *Cluster) question(request *wire.RouteRequest) (<-chan answer, []*server) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	answers := make(chan answer, len(c.servers))
+	othersAnswer := slices.ContainsFunc(c.servers, func(s *server) bool { return !s.slow && s.clusterID != 0 })
+	var asked []*server
+	for _, s := range c.servers {
+		if s.slow && s.asking > 0 && othersAnswer {
+			continue // calls to a hung one must not pile up
+		}
+		if c.spawn(func() { answers <- c.askOne(s, request) }) {
+			s.asking++
+			asked = append(asked, s)
+		}
+	}
+	return answers, asked
+}
+
+func (c *Cluster) anyPrompt(servers []*server) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(servers, func(s *server) bool { return !s.slow })
+}
+
+func (c *Cluster) askOne(s *server, request *wire.RouteRequest) answer {
+	ctx, cancel := context.WithTimeout(c.life, askTimeout)
+	defer cancel()
+	reply, err := rpc.Call(ctx, s.address, c.nameServer.Route, request)
+	if err == nil && (reply.Cluster == nil || reply.Cluster.ID == 0) {
+		err = errcode.New(errcode.NoBroker, "the NameServer at %s knows no cluster", s.address)
+	}
+	if errors.Is(err, errcode.NoBroker) {
+		err = errcode.New(errcode.NoBroker, "no broker is registered with the NameServer at %s; start one that reports to it (perigee-broker), or run `perigee dev`", s.address)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s.slow, s.clusterID = ctx.Err() != nil, 0
+	if err == nil {
+		s.clusterID = reply.Cluster.ID
+		err = c.absorb(s, request, reply)
+	}
+	s.asking--
+	return answer{s, reply, err}
+}
+
+// noRoutes explains why no NameServer gave routes.
+func noRoutes(failures []error) error {
+	causes := make([]string, len(failures))
+	for i, err := range failures {
+		if errors.Is(err, errcode.NoBroker) {
+			return err
+		}
+		causes[i] = err.Error()
+	}
+	slices.Sort(causes)
+	return errcode.New(errcode.NoNameServer, "no NameServer answers (%s); check the address (--nameserver or PERIGEE_NAMESERVER), or start a cluster with `perigee dev`",
+		strings.Join(causes, "; "))
+}
