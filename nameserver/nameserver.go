@@ -1,0 +1,84 @@
+// Package nameserver runs a NameServer, which tells clients where the brokers and topics of one cluster are.
+//
+// NameServers share nothing and store nothing. Every broker reports to all of them, so any one is enough,
+// and one that restarts is complete again within a second or two.
+package nameserver
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/cloudwego/kitex/server"
+
+	"github.com/perigeemq/perigee/proto/rpc"
+	stub "github.com/perigeemq/perigee/proto/wire/nameserver"
+)
+
+// Config configures a NameServer. The zero value of each field means its default.
+type Config struct {
+	// Listen is the address to serve on; port 0 picks a free one. Default 127.0.0.1:7870.
+	Listen string `toml:"listen" help:"address to serve brokers and clients on"`
+	// ScanInterval is how often silent brokers are looked for. Default 10 s.
+	ScanInterval time.Duration `toml:"scan_interval" help:"how often to look for silent brokers"`
+	// BrokerExpiry is how long a broker may be silent before it is dropped. Keep it well above the
+	// brokers' heartbeat interval. Default 120 s.
+	BrokerExpiry time.Duration `toml:"broker_expiry" help:"how long a broker may be silent before it is dropped"`
+	// Logger defaults to one that discards.
+	Logger *slog.Logger `toml:"-"`
+}
+
+// DefaultConfig returns the defaults, spelt out.
+func DefaultConfig() Config {
+	return Config{Listen: "127.0.0.1:7870", ScanInterval: 10 * time.Second, BrokerExpiry: 120 * time.Second}
+}
+
+// Server is a running NameServer.
+type Server struct {
+	address  string
+	rpc      *rpc.Server
+	stopScan context.CancelFunc
+	scanner  sync.WaitGroup
+}
+
+// Start starts a NameServer, and returns once it serves.
+func Start(config Config) (*Server, error) {
+	defaults := DefaultConfig()
+	config.Listen = cmp.Or(config.Listen, defaults.Listen)
+	config.ScanInterval = cmp.Or(config.ScanInterval, defaults.ScanInterval)
+	config.BrokerExpiry = cmp.Or(config.BrokerExpiry, defaults.BrokerExpiry)
+	config.Logger = cmp.Or(config.Logger, slog.New(slog.DiscardHandler))
+	if config.ScanInterval < 0 || config.BrokerExpiry < 0 {
+		return nil, fmt.Errorf("scan_interval (%s) and broker_expiry (%s) must be positive", config.ScanInterval, config.BrokerExpiry)
+	}
+
+	listener, err := rpc.Listen(config.Listen)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{address: listener.Addr().String()}
+	service := newService(config.Logger)
+	s.rpc, err = rpc.Serve(listener, rpc.ServerConfig{Logger: config.Logger}, func(kitex server.Server) error {
+		return stub.RegisterService(kitex, service)
+	})
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	s.stopScan = cancel
+	s.scanner.Go(func() { service.scan(ctx, config.ScanInterval, config.BrokerExpiry) })
+	return s, nil
+}
+
+// Addr returns the address that the server listens on.
+func (s *Server) Addr() string { return s.address }
+
+// Close stops the server and frees its port. It may be called more than once.
+func (s *Server) Close() error {
+	s.stopScan()
+	s.scanner.Wait()
+	return s.rpc.Close()
+}

@@ -1,0 +1,86 @@
+package nameserver
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/perigeemq/perigee/nameserver/internal/registry"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// maxWatch is the longest that WatchRegistration is held.
+const maxWatch = 30 * time.Second
+
+// service gives the registry a clock and a lock, and implements wire.NameServer.
+type service struct {
+	mu       sync.Mutex
+	registry *registry.Registry
+	// scanned is closed and replaced after each scan for silent brokers.
+	scanned chan struct{}
+}
+
+func newService(logger *slog.Logger) *service {
+	return &service{registry: registry.New(logger), scanned: make(chan struct{})}
+}
+
+func (s *service) Heartbeat(_ context.Context, req *wire.HeartbeatRequest) (*wire.HeartbeatResponse, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.registry.Heartbeat(req, time.Now())
+}
+
+func (s *service) WatchRegistration(ctx context.Context, req *wire.WatchRegistrationRequest) (*wire.HeartbeatResponse, error) {
+	if req.Broker == nil {
+		return nil, errcode.New(errcode.InvalidArgument, "the request names no broker")
+	}
+	timer := time.NewTimer(min(time.Duration(req.WaitMs)*time.Millisecond, maxWatch))
+	defer timer.Stop()
+	for waiting := true; ; {
+		s.mu.Lock()
+		response, scanned := s.registry.Registration(req.Broker), s.scanned
+		s.mu.Unlock()
+		if !response.Registered || !waiting {
+			return response, nil
+		}
+		select {
+		case <-scanned:
+		case <-timer.C:
+			waiting = false
+		case <-ctx.Done():
+			return nil, errcode.New(errcode.Stopping, "the NameServer is stopping")
+		}
+	}
+}
+
+func (s *service) Unregister(_ context.Context, req *wire.BrokerRef) (*wire.Empty, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return &wire.Empty{}, s.registry.Unregister(req, time.Now())
+}
+
+func (s *service) Route(_ context.Context, req *wire.RouteRequest) (*wire.RouteResponse, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.registry.Route(req)
+}
+
+// scan drops silent brokers until ctx ends.
+func (s *service) scan(ctx context.Context, interval, expiry time.Duration) {
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		s.mu.Lock()
+		s.registry.Expire(time.Now().Add(-expiry))
+		close(s.scanned)
+		s.scanned = make(chan struct{})
+		s.mu.Unlock()
+	}
+}
