@@ -1,0 +1,120 @@
+package engine
+
+import (
+	"errors"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+
+	"github.com/perigeemq/perigee/storelib/internal/checkpoint"
+	"github.com/perigeemq/perigee/storelib/internal/consumequeue"
+	"github.com/perigeemq/perigee/storelib/internal/keyindex"
+	"github.com/perigeemq/perigee/storelib/internal/mapped"
+	"github.com/perigeemq/perigee/storelib/internal/vfs"
+)
+
+// maxMappings bounds the queue and index files that are mapped at once. A dozen stores in one
+// process still fit the default vm.max_map_count of 65,530.
+const maxMappings = 4096
+
+// derived is the queues and the index. Install replaces it whole.
+type derived struct {
+	engine   *Engine
+	cache    *mapped.Cache
+	queues   *consumequeue.Store
+	index    *keyindex.Index
+	unsynced vfs.Dirty // the worker's own
+	closed   atomic.Bool
+
+	mu     sync.RWMutex
+	topics map[string]map[uint32]*Queue
+
+	// The applier's own.
+	nextOrdinal uint64
+	dropped     []*consumequeue.Queue // since the last checkpoint
+}
+
+// plan is a checkpoint and the derived files that it needs.
+type plan struct {
+	at     *checkpoint.Checkpoint
+	floor  uint64 // the first retained ordinal
+	queues []consumequeue.Retained
+	index  []keyindex.File
+}
+
+func queueLayout(dir string, s status) consumequeue.Layout {
+	return consumequeue.Layout{Dir: filepath.Join(dir, queuesName), EntriesPerFile: s.entriesPerFile}
+}
+
+// planAtBase needs no file, because nothing before the oldest base is retained.
+func planAtBase(base *checkpoint.Checkpoint) plan {
+	return plan{at: base, floor: base.NextOrdinal, queues: consumequeue.Between(base.Queues, base.Queues)}
+}
+
+// planAt returns an error if a file is missing or short.
+func planAt(dir string, s status, base, at *checkpoint.Checkpoint) (p plan, err error) {
+	p = plan{at: at, floor: base.NextOrdinal, queues: consumequeue.Between(base.Queues, at.Queues)}
+	if p.index, err = keyindex.Chain(filepath.Join(dir, indexName), at.IndexMark, p.floor, at.NextOrdinal); err != nil {
+		return p, err
+	}
+	return p, queueLayout(dir, s).Check(p.queues)
+}
+
+// adopt makes a plan the present state, and removes the files that it does not need.
+func (e *Engine) adopt(p plan) (err error) {
+	d := &derived{
+		engine: e, cache: mapped.NewCache(maxMappings),
+		topics: make(map[string]map[uint32]*Queue), nextOrdinal: p.at.NextOrdinal,
+	}
+	if d.queues, err = consumequeue.Open(e.fs, queueLayout(e.dir, e.status.get()), d.cache, &d.unsynced, p.queues); err != nil {
+		return err
+	}
+	if d.index, err = keyindex.Open(e.fs, e.path(indexName), d.cache, &d.unsynced, p.index, p.floor); err != nil {
+		return err
+	}
+	for _, q := range d.queues.Queues() {
+		d.add(q)
+	}
+	e.derived.Store(d)
+	e.checkpointed.Store(p.at.Index)
+	return nil
+}
+
+// add makes the handle of a queue. The caller holds mu, or is alone.
+func (d *derived) add(q *consumequeue.Queue) *Queue {
+	if d.topics[q.ID.Topic] == nil {
+		d.topics[q.ID.Topic] = make(map[uint32]*Queue)
+	}
+	handle := &Queue{derived: d, entries: q, seed: keyindex.Seed(q.ID.Topic)}
+	d.topics[q.ID.Topic][q.ID.Queue] = handle
+	return handle
+}
+
+// buffered returns about how many bytes of memory a spill would free.
+func (d *derived) buffered() int64 {
+	return d.queues.Buffered()*consumequeue.EntrySize + d.index.Buffered()
+}
+
+func (d *derived) spill() error {
+	if err := d.queues.Spill(); err != nil {
+		return err
+	}
+	return d.index.Spill()
+}
+
+func (d *derived) close() {
+	d.closed.Store(true)
+	d.cache.Close()
+}
+
+// readError has the next Open rebuild if a read met damage.
+func (d *derived) readError(err error) error {
+	switch e := d.engine; {
+	case d.closed.Load():
+		return ErrStaleQueue
+	case errors.Is(err, ErrDerivedDamage) && !e.status.get().has(flagRebuild):
+		e.o.Logger.Error("queues and index will be rebuilt at the next start", "error", err)
+		return errors.Join(err, e.changeStatus(flagRebuild, 0))
+	}
+	return err
+}

@@ -1,0 +1,138 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/perigeemq/perigee/storelib/internal/commitlog"
+)
+
+// Header describes a record of the log.
+type Header struct {
+	Index, Term   uint64 // indexes are consecutive from 1
+	Time          int64  // Unix milliseconds; retention by age goes by it
+	Kind, Command uint8  // the caller's own
+	Sync          bool   // flush before Append returns, in any mode
+	Roll          bool   // start a new segment, unless the active one is empty
+}
+
+// Record is one entry of the log.
+type Record struct {
+	Header
+	Data []byte
+}
+
+func (r Record) internal() commitlog.Record {
+	return commitlog.Record{Header: commitlog.Header(r.Header), Data: r.Data}
+}
+
+// Append adds records with the next indexes, and does not keep their data. Readers see all of them
+// or none; a crash can keep the first few. ErrNoSpace and ErrInvalid leave the store usable.
+func (e *Engine) Append(records []Record) error {
+	e.appendMu.Lock()
+	defer e.appendMu.Unlock()
+	e.records = e.records[:0]
+	for _, r := range records {
+		e.records = append(e.records, r.internal())
+	}
+	defer clear(e.records)
+	return e.log.Append(e.records)
+}
+
+// FirstIndex returns the index of the oldest record, or 0 if there is none.
+func (e *Engine) FirstIndex() uint64 {
+	if extent := e.log.Extent(); extent.First < extent.Next {
+		return extent.First
+	}
+	return 0
+}
+
+// LastIndex returns the index of the newest record, or 0 if there is none, as after Install.
+func (e *Engine) LastIndex() uint64 {
+	if extent := e.log.Extent(); extent.First < extent.Next {
+		return extent.Next - 1
+	}
+	return 0
+}
+
+// Header returns a record's header and the size of its data, or ErrNotFound. The last 4,096 records
+// appended are answered from memory. The index just before the oldest record answers with Index and
+// Term alone.
+func (e *Engine) Header(index uint64) (h Header, size int, err error) {
+	header, size, err := e.log.Header(index)
+	return Header(header), size, export(err)
+}
+
+// Read appends a record's verified data to dst.
+func (e *Engine) Read(index uint64, dst []byte) (Header, []byte, error) {
+	h, dst, err := e.log.Read(index, dst)
+	return Header(h), dst, export(err)
+}
+
+// View calls fn with a record's data and the position of data[0], and returns its error. Recent
+// records are not copied. The data is verified, unless it is not even flushed yet.
+//
+// fn must not change data, keep it, or let another goroutine read it after fn returns. A Truncate
+// that cuts the record waits for fn. Positions are the same on every replica.
+func (e *Engine) View(index uint64, fn func(h Header, position int64, data []byte) error) error {
+	return export(e.log.View(index, func(h commitlog.Header, position int64, data []byte) error {
+		return fn(Header(h), position, data)
+	}))
+}
+
+// Truncate durably removes the records from an index on. It refuses, with ErrInvalid, to remove one
+// that a checkpoint covers.
+func (e *Engine) Truncate(from uint64) error {
+	if at := e.checkpointed.Load(); from <= at {
+		return fmt.Errorf("%w: truncate from %d, but records through %d are applied", ErrInvalid, from, at)
+	}
+	return export(e.log.Truncate(max(from, 1)))
+}
+
+// Sync makes durable every record appended so far.
+func (e *Engine) Sync() error { return e.log.Sync() }
+
+// Repair rewrites in place the damaged record, and the damaged ones next to it, from the copies that
+// fetch returns. Their data must stay valid until Repair returns. No lock is held during fetch.
+// A copy that cannot be the stored record is refused with ErrInvalid.
+func (e *Engine) Repair(d *DamageError, fetch func(index uint64) (Record, error)) error {
+	if d.Index == 0 {
+		return d
+	}
+	err := e.log.Repair(d.Index, func(index uint64) (commitlog.Record, error) {
+		r, err := fetch(index)
+		return r.internal(), err
+	})
+	if err == nil {
+		e.o.Logger.Warn("repaired the log", "file", d.File, "position", d.Position, "index", d.Index)
+	}
+	return export(err)
+}
+
+// Scrub verifies every flushed record while the store serves, reading at most bytesPerSecond, or as
+// fast as it can if that is 0. It yields each damaged run, which the loop may Repair at once, with a
+// nil error. Any other error, the context's too, ends it.
+func (e *Engine) Scrub(ctx context.Context, bytesPerSecond int64) iter.Seq2[*DamageError, error] {
+	return func(yield func(*DamageError, error) bool) {
+		for progress, err := range e.log.Scrub(0) {
+			if progress.Damage != nil && !yield(exportDamage(progress.Damage), nil) {
+				return
+			}
+			if err == nil && bytesPerSecond > 0 {
+				select {
+				case <-time.After(time.Duration(progress.Bytes) * time.Second / time.Duration(bytesPerSecond)):
+				case <-ctx.Done():
+				}
+			}
+			if err == nil {
+				err = ctx.Err()
+			}
+			if err != nil {
+				yield(nil, err)
+				return
+			}
+		}
+	}
+}

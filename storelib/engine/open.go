@@ -1,0 +1,286 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/perigeemq/perigee/storelib/internal/checkpoint"
+	"github.com/perigeemq/perigee/storelib/internal/codec"
+	"github.com/perigeemq/perigee/storelib/internal/commitlog"
+	"github.com/perigeemq/perigee/storelib/internal/consumequeue"
+	"github.com/perigeemq/perigee/storelib/internal/storeerr"
+	"github.com/perigeemq/perigee/storelib/internal/vfs"
+)
+
+// Open opens the store in dir, or makes one. It cuts a torn tail off the log, sets the queues and the
+// index to the newest usable checkpoint, and verifies the records from there on. It does not apply
+// them: see [Engine.Recovered].
+//
+// It fails with ErrLocked, ErrNewerFormat, ErrIdentity or a *DamageError, among others.
+func Open(dir string, o Options) (*Engine, error) {
+	fsys, err := fileSystem(dir)
+	if err != nil {
+		return nil, err
+	}
+	return open(fsys, dir, o)
+}
+
+func open(fsys vfs.FS, dir string, o Options) (*Engine, error) {
+	o, err := o.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	e := &Engine{dir: filepath.Clean(dir), o: o, fs: fsys}
+	e.checkpoints = checkpoint.Dir{FS: fsys, Path: e.path(checkpointName)}
+	e.failure = storeerr.NewLatch(e.onFailure)
+	if err := fsys.Mkdir(e.dir); err != nil {
+		return nil, err
+	}
+	if e.lock, err = vfs.Lock(e.dir, false); err != nil {
+		return nil, err
+	}
+	if err := e.recover(); err != nil {
+		if e.log != nil {
+			_ = e.log.Close() // the first error says more
+		}
+		_ = e.release()
+		return nil, export(err)
+	}
+	e.startWorker()
+	return e, nil
+}
+
+func (e *Engine) recover() error {
+	was, _, err := readStatus(e.path(statusName))
+	fresh := errors.Is(err, fs.ErrNotExist)
+	if fresh {
+		was, err = e.create()
+	}
+	if err != nil {
+		return err
+	}
+	if was.identity != e.o.Identity {
+		return fmt.Errorf("%w: %s holds %v, not %v", ErrIdentity, e.dir, was.identity, e.o.Identity)
+	}
+	if err := e.openSmallFiles(was); err != nil {
+		return err
+	}
+	if err := e.makeDirs(); err != nil {
+		return err
+	}
+	lost, err := e.openLog(was.has(flagFailed))
+	if err != nil {
+		return err
+	}
+	if lost {
+		if err := e.MarkSuspect(); err != nil {
+			return err
+		}
+	}
+	c, err := e.restore(was.has(flagRebuild))
+	if err != nil {
+		return err
+	}
+	e.recovered.Store(&Recovery{Index: c.Index, Term: c.Term, State: c.State, Fresh: fresh})
+	if err := e.changeStatus(0, flagFailed|flagRebuild); err != nil {
+		return err
+	}
+	e.o.Logger.Info("store opened", "dir", e.dir, "first", e.FirstIndex(), "last", e.LastIndex(),
+		"checkpoint", c.Index, "clean", was.has(flagClean), "suspect", e.Recovered().Suspect)
+	return nil
+}
+
+func (e *Engine) makeDirs() error {
+	for _, name := range [...]string{logName, queuesName, indexName, checkpointName} {
+		if err := e.fs.Mkdir(e.path(name)); err != nil {
+			return err
+		}
+	}
+	return e.fs.SyncDir(e.dir)
+}
+
+// create makes an empty store. The status comes last, so that an interrupted attempt is made again.
+func (e *Engine) create() (status, error) {
+	if err := e.makeDirs(); err != nil {
+		return status{}, err
+	}
+	log, _, err := commitlog.Open(e.path(logName), commitlog.Origin{}, e.logOptions(false))
+	if err != nil {
+		return status{}, err
+	}
+	used := log.Extent().Next > 1
+	if err := log.Close(); err != nil {
+		return status{}, err
+	}
+	if used {
+		return status{}, &DamageError{File: e.path(statusName)}
+	}
+	if _, err := os.Stat(e.path(metaName)); err != nil {
+		if err := metaFormat.Create(e.fs, e.path(metaName), metaValues{}.encode()); err != nil {
+			return status{}, err
+		}
+	}
+	// The parent may be one that this process cannot read, in which case it did not just make dir.
+	if err := e.fs.SyncDir(filepath.Dir(e.dir)); err != nil && !errors.Is(err, fs.ErrPermission) {
+		return status{}, err
+	}
+	s := status{identity: e.o.Identity, entriesPerFile: uint64(e.o.SegmentSize / consumequeue.EntrySize), flags: flagClean}
+	return s, statusFormat.Create(e.fs, e.path(statusName), s.encode())
+}
+
+// openSmallFiles opens the status, noting in it that the store is in use, and the meta values.
+func (e *Engine) openSmallFiles(was status) error {
+	now := was
+	now.bootID, now.flags = e.fs.BootID(), was.flags&^flagClean
+	if !was.has(flagClean) && (now.bootID == "" || now.bootID != was.bootID) {
+		now.flags |= flagSuspect
+	}
+	file, _, err := statusFormat.Open(e.fs, e.path(statusName))
+	if err != nil {
+		return err
+	}
+	e.status.file, e.status.status = file, now
+	if err := file.Store(now.encode()); err != nil {
+		return err
+	}
+
+	file, b, err := metaFormat.Open(e.fs, e.path(metaName))
+	if e.meta.file = file; err == nil {
+		e.meta.values, err = decodeMeta(b)
+	}
+	if errors.Is(err, codec.ErrCorrupt) || errors.Is(err, fs.ErrNotExist) {
+		return &DamageError{File: e.path(metaName)}
+	}
+	return err
+}
+
+func (e *Engine) logOptions(rewriteTail bool) commitlog.Options {
+	return commitlog.Options{
+		FS: e.fs, Failure: e.failure, SegmentSize: e.o.SegmentSize, SyncFlush: e.o.SyncFlush,
+		FlushInterval: e.o.FlushInterval, MaxUnflushed: e.o.MaxUnflushed, RewriteTail: rewriteTail,
+	}
+}
+
+// openLog opens the log, or finishes an interrupted Install.
+func (e *Engine) openLog(rewriteTail bool) (lost bool, err error) {
+	base, err := e.checkpoints.Installing()
+	if err != nil {
+		return false, err
+	}
+	if base == nil {
+		e.log, lost, err = commitlog.Open(e.path(logName), commitlog.Origin{}, e.logOptions(rewriteTail))
+		return lost, err
+	}
+	if _, err := vfs.Sweep(e.fs, e.path(logName), func(string) bool { return false }); err != nil {
+		return false, err
+	}
+	if e.log, _, err = commitlog.Open(e.path(logName), originAfter(base), e.logOptions(false)); err != nil {
+		return false, err
+	}
+	return false, e.checkpoints.FinishInstall(base.Index)
+}
+
+// restore sets the derived state to the newest checkpoint that both the log and the derived files
+// bear out, and removes the later ones, whose entries are about to be written again.
+func (e *Engine) restore(rebuild bool) (*checkpoint.Checkpoint, error) {
+	base, err := readBase(e.checkpoints, e.log.Extent().First-1)
+	if err != nil {
+		return nil, err
+	}
+	indexes, err := e.checkpoints.List()
+	if err != nil {
+		return nil, err
+	}
+	indexes = slices.DeleteFunc(indexes, func(index uint64) bool { return index < base.Index })
+	var p plan
+	for ; len(indexes) > 0 && indexes[len(indexes)-1] > base.Index; indexes = indexes[:len(indexes)-1] {
+		if p, err = e.try(base, indexes[len(indexes)-1], rebuild); err != nil {
+			return nil, err
+		} else if p.at != nil {
+			break
+		}
+	}
+	if p.at == nil {
+		p = planAtBase(base)
+		if err := e.verifyFrom(base.Index); err != nil {
+			return nil, err
+		}
+	}
+	if err := e.checkpoints.Keep(indexes); err != nil {
+		return nil, err
+	}
+	e.worker.kept = indexes
+	return p.at, e.adopt(p)
+}
+
+// try returns the plan for a checkpoint, or the zero plan if it cannot be used.
+func (e *Engine) try(base *checkpoint.Checkpoint, index uint64, rebuild bool) (plan, error) {
+	skip := func(why error) (plan, error) {
+		e.o.Logger.Warn("checkpoint is not usable", "dir", e.dir, "index", index, "reason", why)
+		return plan{}, nil
+	}
+	if index >= e.log.Extent().Next {
+		// The log was flushed before the checkpoint was written, so it has lost records.
+		if err := e.MarkSuspect(); err != nil {
+			return plan{}, err
+		}
+		return skip(errors.New("it is ahead of the log"))
+	}
+	if rebuild {
+		return plan{}, nil
+	}
+	c, _, err := e.checkpoints.Read(index)
+	if errors.Is(err, ErrNewerFormat) {
+		return plan{}, err
+	} else if err != nil {
+		return skip(err)
+	}
+	p, err := planAt(e.dir, e.status.get(), base, c)
+	if err != nil {
+		return skip(err)
+	}
+	if err := e.verifyFrom(index); err != nil {
+		return plan{}, err
+	}
+	h, _, err := e.log.Header(index)
+	if err == nil && h.Term != c.Term {
+		return skip(errors.New("its term is not the log's"))
+	}
+	return p, err
+}
+
+// readBase reads the base of the oldest segment. The one before record 1 is empty and has no file.
+func readBase(dir checkpoint.Dir, index uint64) (*checkpoint.Checkpoint, error) {
+	if index == 0 {
+		return &checkpoint.Checkpoint{}, nil
+	}
+	c, _, err := dir.Read(index)
+	if errors.Is(err, codec.ErrCorrupt) || errors.Is(err, fs.ErrNotExist) {
+		return nil, &DamageError{File: dir.File(index)}
+	}
+	return c, err
+}
+
+// verifyFrom checks the records that the caller is about to replay, and mends them if it can.
+func (e *Engine) verifyFrom(index uint64) error {
+	for progress, err := range e.log.Scrub(index) {
+		if err != nil {
+			return err
+		}
+		if progress.Damage == nil {
+			continue
+		}
+		damage := exportDamage(progress.Damage)
+		if e.o.Mend == nil {
+			return damage
+		}
+		if err := e.Repair(damage, e.o.Mend); err != nil {
+			return fmt.Errorf("%w, and could not be mended: %w", damage, err)
+		}
+	}
+	return nil
+}

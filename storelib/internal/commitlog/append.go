@@ -1,0 +1,247 @@
+package commitlog
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"github.com/perigeemq/perigee/storelib/internal/storeerr"
+	"github.com/perigeemq/perigee/storelib/internal/vfs"
+)
+
+const (
+	// A segment's reservation doubles, by at least minReserve and at most maxReserve at a time.
+	minReserve = 1 << 20
+	maxReserve = 64 << 20
+	// Data up to copyBelow is copied next to its header, which is cheaper than a part of its own.
+	copyBelow = 2 << 10
+)
+
+// run is the records of one Append that go to one segment.
+type run struct {
+	segment  *segment
+	file     vfs.File
+	from, to int // a range of the records
+	end      point
+}
+
+// writer holds the buffers that appends reuse.
+type writer struct {
+	headers []stored
+	runs    []run
+	bytes   []byte
+	slots   []byte
+	parts   [][]byte
+}
+
+// Append adds records with the next indexes, all or none. ErrNoSpace and ErrInvalid leave the log usable.
+func (l *Log) Append(records []Record) error {
+	l.appendMu.Lock()
+	defer l.appendMu.Unlock()
+	active, err := l.awaitRoom()
+	if err != nil || len(records) == 0 {
+		return err
+	}
+	w := &l.writer
+	durable, err := l.plan(active, records)
+	if err != nil {
+		return err
+	}
+	if err := l.reserve(); err != nil {
+		return err
+	}
+	for _, r := range w.runs {
+		if err := w.write(r.segment.layout, r.file, w.headers[r.from:r.to], records[r.from:r.to]); err != nil {
+			return errors.Join(l.o.Failure.Trip(err), l.abandon())
+		}
+	}
+	l.publish()
+	if durable {
+		return l.flush()
+	}
+	return nil
+}
+
+// plan splits records into runs. Where a segment rolls depends on the records alone, not on how
+// they are grouped into calls.
+func (l *Log) plan(active *segment, records []Record) (durable bool, err error) {
+	w := &l.writer
+	w.headers = w.headers[:0]
+	w.runs = append(w.runs[:0], run{segment: active, file: active.file, end: active.end})
+	for i, r := range records {
+		last := &w.runs[len(w.runs)-1]
+		if r.Index != last.end.index {
+			return false, fmt.Errorf("%w: record %d where %d is next", storeerr.ErrInvalid, r.Index, last.end.index)
+		}
+		if len(r.Data) > MaxData {
+			return false, fmt.Errorf("%w: record of %d bytes, the limit is %d", storeerr.ErrInvalid, len(r.Data), MaxData)
+		}
+		h := describe(r, last.end.position)
+		start := last.segment.start.position
+		if h.position > start && (r.Roll || h.end().position-start > l.o.SegmentSize) {
+			w.runs = append(w.runs, run{segment: l.newSegment(last.end), from: i})
+			last = &w.runs[len(w.runs)-1]
+		}
+		last.to, last.end = i+1, h.end()
+		w.headers = append(w.headers, h)
+		durable = durable || r.Sync
+	}
+	return durable || l.o.SyncFlush, nil
+}
+
+func (l *Log) newSegment(start point) *segment {
+	return &segment{
+		layout: layout{start: start, slots: uint32((l.o.SegmentSize + stride - 1) / stride)},
+		path:   filepath.Join(l.dir, segmentName(start.position)),
+		end:    start,
+	}
+}
+
+// create makes the file of a new segment. On an error the caller closes and removes it.
+func (l *Log) create(s *segment) (err error) {
+	if s.file, err = l.o.FS.Open(s.path, vfs.Create); err != nil {
+		return err
+	}
+	s.reserved = s.offset(s.start.position)
+	if err := s.file.Reserve(s.reserved); err != nil {
+		return err
+	}
+	return writeLayout(s.file, s.layout)
+}
+
+func writeLayout(f vfs.File, l layout) error {
+	if err := f.Write(0, l.encode()); err != nil {
+		return err
+	}
+	return f.Write(blockSize, l.encode())
+}
+
+// reserve gets all the space that the runs need before a byte of them is written.
+func (l *Log) reserve() error {
+	for i := range l.writer.runs {
+		r := &l.writer.runs[i]
+		var err error
+		if i > 0 {
+			err = l.create(r.segment)
+			r.file = r.segment.file
+		}
+		if err == nil {
+			err = l.grow(r.segment, r.file, r.end.position)
+		}
+		if err == nil {
+			continue
+		}
+		if !errors.Is(err, storeerr.ErrNoSpace) {
+			err = l.o.Failure.Trip(err)
+		}
+		if undoErr := l.abandon(); undoErr != nil {
+			return l.o.Failure.Trip(undoErr)
+		}
+		return err
+	}
+	return nil
+}
+
+func (l *Log) grow(s *segment, f vfs.File, end int64) error {
+	need := s.offset(end)
+	if need <= s.reserved {
+		return nil
+	}
+	step := min(max(end-s.start.position, minReserve), maxReserve)
+	size := max(need, min(need+step, s.offset(s.start.position+l.o.SegmentSize)))
+	// A step must not take the last of the disk: retention needs room for a checkpoint to free any.
+	if _, free, err := l.o.FS.Space(l.dir); err == nil && free < 4*step {
+		size = min(size, need+free/8)
+	}
+	err := f.Reserve(size)
+	if errors.Is(err, storeerr.ErrNoSpace) && size > need {
+		size = need
+		err = f.Reserve(size)
+	}
+	if err == nil {
+		s.reserved = size
+	}
+	return err
+}
+
+// abandon removes the segments made for an append that failed.
+func (l *Log) abandon() error {
+	var made []*segment
+	for _, r := range l.writer.runs[1:] {
+		r.segment.close()
+		made = append(made, r.segment)
+	}
+	return l.remove(made)
+}
+
+// remove durably deletes the files of segments, newest first.
+func (l *Log) remove(segments []*segment) error {
+	if len(segments) == 0 {
+		return nil
+	}
+	for i := len(segments) - 1; i >= 0; i-- {
+		if err := l.o.FS.Remove(segments[i].path); err != nil {
+			return err
+		}
+	}
+	return l.o.FS.SyncDir(l.dir)
+}
+
+// write writes consecutive records, and the slots that name them.
+func (w *writer) write(l layout, f vfs.File, headers []stored, records []Record) error {
+	if len(headers) == 0 {
+		return nil
+	}
+	w.bytes, w.slots, w.parts = w.bytes[:0], w.slots[:0], w.parts[:0]
+	// If bytes is reallocated, earlier parts go on pointing at the old array, which still holds them.
+	taken := 0
+	for i, h := range headers {
+		w.bytes = h.appendTo(w.bytes)
+		w.slots = l.appendSlots(w.slots, h)
+		if data := records[i].Data; len(data) <= copyBelow {
+			w.bytes = append(w.bytes, data...)
+		} else {
+			w.parts = append(w.parts, w.bytes[taken:], data)
+			taken = len(w.bytes)
+		}
+	}
+	w.parts = append(w.parts, w.bytes[taken:])
+	err := f.Write(l.offset(headers[0].position), w.parts...)
+	if err == nil && len(w.slots) > 0 {
+		err = f.Write(tableOffset+l.slotsBefore(headers[0].position)*slotSize, w.slots)
+	}
+	clear(w.parts) // the data is the caller's
+	return err
+}
+
+// publish shows the written runs to readers and to the flusher.
+func (l *Log) publish() {
+	w := &l.writer
+	for _, r := range w.runs[:len(w.runs)-1] {
+		// A segment that rolled early gives back its reservation. Failing to only wastes space.
+		if size := r.segment.offset(r.end.position); r.segment.reserved-size >= minReserve/2 && r.file.Truncate(size) == nil {
+			r.segment.reserved = size
+		}
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i, r := range w.runs {
+		if i > 0 {
+			l.segments = append(l.segments, r.segment)
+			l.open = append(l.open, r.segment)
+		}
+		if r.segment.empty() {
+			r.segment.firstTime = w.headers[r.from].Time
+		}
+		r.segment.end = r.end
+		if gap := r.end.position - l.lastStop().position; gap >= l.flushStep() || gap > 0 && i < len(w.runs)-1 {
+			l.stops = append(l.stops, r.end)
+		}
+	}
+	for _, h := range w.headers {
+		l.recent[h.Index%recentRecords] = h
+	}
+	if l.backlogOver(4) {
+		l.wakeFlusher()
+	}
+}

@@ -1,0 +1,144 @@
+package keyindex
+
+import (
+	"errors"
+	"iter"
+	"path/filepath"
+	"slices"
+
+	"github.com/perigeemq/perigee/storelib/internal/codec"
+	"github.com/perigeemq/perigee/storelib/internal/mapped"
+	"github.com/perigeemq/perigee/storelib/internal/storeerr"
+)
+
+// Query selects batches. All bounds are inclusive.
+type Query struct {
+	MinOrdinal, MaxOrdinal uint64 // of any message in the batch
+	Since, Until           int64
+	Keyed                  bool
+	Key                    Key
+}
+
+func (q Query) wantsOrdinals(first, end uint64) bool {
+	return end > q.MinOrdinal && first <= q.MaxOrdinal
+}
+
+func (q Query) wants(it Item) bool {
+	return q.wantsOrdinals(it.Ordinal, it.endOrdinal()) && it.Time >= q.Since && it.Time <= q.Until
+}
+
+// Find yields, oldest first, the retained batches that the query selects, and now and then one that
+// lacks the key. An error ends it.
+func (x *Index) Find(q Query) iter.Seq2[Item, error] {
+	return func(yield func(Item, error) bool) {
+		c := x.snapshot()
+		q := q
+		q.MinOrdinal = max(q.MinOrdinal, c.floor)
+		for _, f := range c.files {
+			if q.wantsOrdinals(f.firstOrdinal, f.endOrdinal) && !x.findInFile(f, q, yield) {
+				return
+			}
+		}
+		for _, s := range append(slices.Clone(c.sealed), sealed{stretch: c.open}) {
+			for i, it := range s.items {
+				if q.wants(it) && (!q.Keyed || slices.Contains(s.keysOf(i), q.Key)) && !yield(it, nil) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (x *Index) findInFile(f File, q Query, yield func(Item, error) bool) bool {
+	var found []Item
+	for offset := int64(blockSize); offset < f.Length; {
+		// The caller's code runs outside the mapping, after each stretch that has a match.
+		found = found[:0]
+		err := x.cache.Read(x.path(f.File), 0, f.Length, func(file []byte) error {
+			for offset < f.Length && len(found) == 0 {
+				b, err := decodeBlock(file[offset:])
+				if err == nil {
+					found, err = q.appendMatches(found, b)
+				}
+				if err != nil {
+					return err
+				}
+				if offset += b.size; b.endOrdinal > q.MaxOrdinal {
+					offset = f.Length
+				}
+			}
+			return nil
+		})
+		if errors.Is(err, codec.ErrCorrupt) || mapped.Damaged(err) {
+			if f.endOrdinal <= x.Floor() {
+				return true // retention took the file
+			}
+			err = &storeerr.DerivedError{File: x.path(f.File), Offset: offset, Cause: err}
+		}
+		if err != nil {
+			yield(Item{}, err)
+			return false
+		}
+		for _, it := range found {
+			if !yield(it, nil) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+func (q Query) appendMatches(found []Item, b block) ([]Item, error) {
+	if !q.wantsOrdinals(b.firstOrdinal, b.endOrdinal) || b.maxTime < q.Since || b.minTime > q.Until {
+		return found, nil
+	}
+	if q.Keyed {
+		if may, err := b.mayHold(q.Key); !may {
+			return found, err
+		}
+	}
+	err := b.each(func(it Item, fingerprints []byte) {
+		if q.wants(it) && (!q.Keyed || hasFingerprint(fingerprints, q.Key.fingerprint())) {
+			found = append(found, it)
+		}
+	})
+	return found, err
+}
+
+// Inspect checks every stretch of the files without changing them, and returns how many are whole.
+// Past a damaged header it cannot find the rest of that file.
+func Inspect(dir string, files []File, damage func(*storeerr.DerivedError)) (whole int64) {
+	cache := mapped.NewCache(1)
+	defer cache.Close()
+	for _, f := range files {
+		path, offset := filepath.Join(dir, fileName(f.File)), int64(blockSize)
+		err := cache.Read(path, 0, f.Length, func(file []byte) error {
+			for offset < f.Length {
+				b, err := decodeBlock(file[offset:])
+				if err != nil {
+					return err
+				}
+				if err := b.check(); err != nil {
+					damage(&storeerr.DerivedError{File: path, Offset: offset, Cause: err})
+				} else {
+					whole++
+				}
+				offset += b.size
+			}
+			return nil
+		})
+		if err != nil {
+			damage(&storeerr.DerivedError{File: path, Offset: offset, Cause: err})
+		}
+	}
+	return whole
+}
+
+func (b block) check() error {
+	for line := range b.lines() {
+		if !b.lineIsWhole(line) {
+			return codec.ErrCorrupt
+		}
+	}
+	return b.each(func(Item, []byte) {})
+}

@@ -1,0 +1,237 @@
+// Package keyindex finds batches by key, ordinal and time. docs/format/index.md gives the bytes.
+//
+// The index is a sequence of stretches. Each lists consecutive batches of all queues, with a Bloom
+// filter that rules the stretch out and 16-bit fingerprints that rule out most batches in it.
+// Adding a key costs one append; filters are built when the owner spills.
+//
+// One applier calls Add and Seal. One worker calls Spill, Advance and Reclaim. Find is safe from any
+// goroutine.
+package keyindex
+
+import (
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/perigeemq/perigee/storelib/internal/codec"
+	"github.com/perigeemq/perigee/storelib/internal/mapped"
+	"github.com/perigeemq/perigee/storelib/internal/storeerr"
+	"github.com/perigeemq/perigee/storelib/internal/vfs"
+)
+
+// A stretch is sealed when it reaches either limit. Longer ones mean fewer filters to probe, and
+// more to decode where one matches.
+const (
+	maxItems = 4096
+	maxKeys  = 64 << 10
+)
+
+// Index is an open index.
+type Index struct {
+	fs       vfs.FS
+	dir      string
+	cache    *mapped.Cache
+	unsynced *vfs.Dirty
+	buffered atomic.Int64
+
+	// The applier's own.
+	last    *Mark
+	newFile bool
+
+	mu sync.Mutex
+	contents
+
+	// The worker's own.
+	end     Mark
+	scratch []byte
+}
+
+type contents struct {
+	floor  uint64   // batches before this ordinal are trimmed
+	files  []File   // replaced, never changed in place
+	sealed []sealed // likewise
+	open   stretch
+}
+
+type sealed struct {
+	stretch
+	newFile bool
+	end     *Mark // set when it is written
+}
+
+func (s stretch) memory() int64 { return int64(len(s.items))*64 + int64(len(s.keys))*8 }
+
+// File is the part of an index file that counts. Bytes beyond Length are never read.
+type File struct {
+	Mark
+	firstOrdinal, endOrdinal uint64
+}
+
+// Chain returns, oldest first, the files before a mark that hold the ordinals from floor up to next.
+// It returns an error if one is missing or short.
+func Chain(dir string, mark Mark, floor, next uint64) ([]File, error) {
+	var files []File
+	for next > floor {
+		path := filepath.Join(dir, fileName(mark.File))
+		h, err := readFileHeader(path, mark.Length)
+		if err == nil && h.firstOrdinal >= next {
+			err = codec.ErrCorrupt
+		}
+		if err != nil {
+			return nil, &storeerr.DerivedError{File: path, Cause: err}
+		}
+		files = append(files, File{mark, h.firstOrdinal, next})
+		mark, next = h.previous, h.firstOrdinal
+	}
+	slices.Reverse(files)
+	return files, nil
+}
+
+func readFileHeader(path string, length int64) (fileHeader, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return fileHeader{}, err
+	}
+	defer f.Close()
+	b := make([]byte, blockSize)
+	if _, err := f.ReadAt(b[:1], length-1); err != nil {
+		return fileHeader{}, errors.Join(io.ErrUnexpectedEOF, err)
+	}
+	if _, err := f.ReadAt(b, 0); err != nil {
+		return fileHeader{}, err
+	}
+	return decodeFileHeader(b)
+}
+
+// Open returns an index of the given chain, and removes every other file. New stretches go to a new file.
+func Open(fsys vfs.FS, dir string, cache *mapped.Cache, unsynced *vfs.Dirty, files []File, floor uint64) (*Index, error) {
+	x := &Index{fs: fsys, dir: dir, cache: cache, unsynced: unsynced, newFile: true}
+	x.contents = contents{floor: floor, files: files}
+	needed := make(map[string]bool, len(files))
+	for _, f := range files {
+		needed[fileName(f.File)], x.end = true, f.Mark
+	}
+	x.last = new(x.end)
+	_, err := vfs.Sweep(fsys, dir, func(name string) bool { return needed[name] })
+	return x, err
+}
+
+func (x *Index) path(file int64) string { return filepath.Join(x.dir, fileName(file)) }
+
+// Buffered returns about how many bytes of memory sealed stretches take.
+func (x *Index) Buffered() int64 { return x.buffered.Load() }
+
+// Add indexes the batch with the next ordinal.
+func (x *Index) Add(it Item, seed uint64, hashes []uint64) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	s := &x.open
+	keys := slices.Grow(s.keys, len(hashes))
+	for i, hash := range hashes {
+		if i == 0 || hash != hashes[i-1] {
+			keys = append(keys, NewKey(seed, hash))
+		}
+	}
+	s.items, s.keyEnds, s.keys = append(s.items, it), append(s.keyEnds, len(keys)), keys
+	if len(s.items) >= maxItems || len(s.keys) >= maxKeys {
+		full := *s
+		x.seal()
+		// The next stretch is likely to be like this one.
+		s.items, s.keyEnds = make([]Item, 0, len(full.items)), make([]int, 0, len(full.items))
+		s.keys = make([]Key, 0, min(len(full.keys), 2*maxKeys))
+	}
+}
+
+// Seal ends the open stretch, and with endFile the file too, so that retention can remove it whole.
+// The mark is that of the index's present end. It may be read after the next successful Spill.
+func (x *Index) Seal(endFile bool) *Mark {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.seal()
+	x.newFile = x.newFile || endFile
+	return x.last
+}
+
+func (x *Index) seal() {
+	if len(x.open.items) == 0 {
+		return
+	}
+	x.last = new(Mark)
+	x.sealed = append(x.sealed, sealed{x.open, x.newFile, x.last})
+	x.buffered.Add(x.open.memory())
+	x.open, x.newFile = stretch{}, false
+}
+
+func (x *Index) snapshot() contents {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return x.contents
+}
+
+// Spill writes the sealed stretches and notes the files as unsynced. After an error it can be
+// called again.
+func (x *Index) Spill() error {
+	for _, s := range x.snapshot().sealed {
+		if err := x.spill(s); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (x *Index) spill(s sealed) error {
+	files := slices.Clone(x.files) // only the worker writes it
+	x.scratch = x.scratch[:0]
+	if first := s.items[0]; s.newFile || len(files) == 0 {
+		files = append(files, File{Mark: Mark{File: first.Position}, firstOrdinal: first.Ordinal})
+		x.scratch = append(x.scratch, fileHeader{first.Ordinal, x.end}.encode()...)
+		x.unsynced.AddDir(x.dir)
+	}
+	x.scratch = s.appendTo(x.scratch)
+	f := &files[len(files)-1]
+	err := vfs.Update(x.fs, x.path(f.File), vfs.Create, func(file vfs.File) error {
+		x.unsynced.AddFile(x.path(f.File))
+		return file.Write(f.Length, x.scratch)
+	})
+	if err != nil {
+		return err
+	}
+	f.Length += int64(len(x.scratch))
+	f.endOrdinal = s.items[len(s.items)-1].endOrdinal()
+	x.end, *s.end = f.Mark, f.Mark
+	x.buffered.Add(-s.memory())
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.files, x.sealed = files, slices.Clone(x.sealed[1:])
+	return nil
+}
+
+// Advance hides the batches before an ordinal.
+func (x *Index) Advance(floor uint64) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.floor = floor
+}
+
+// Floor returns the first ordinal that is not trimmed.
+func (x *Index) Floor() uint64 { return x.snapshot().floor }
+
+// Reclaim removes the files that hold only what Advance hid.
+func (x *Index) Reclaim() error {
+	for len(x.files) > 0 && x.files[0].endOrdinal <= x.floor {
+		path := x.path(x.files[0].File)
+		x.mu.Lock()
+		x.files = x.files[1:]
+		x.mu.Unlock()
+		if err := x.fs.Remove(path); err != nil {
+			return err
+		}
+		x.cache.Forget(path)
+		x.unsynced.Forget(path)
+	}
+	return nil
+}

@@ -1,0 +1,116 @@
+// Package slotfile keeps one small value in a file that is rewritten in place, so that it can be
+// changed on a full disk.
+//
+// The file has two slots of equal size, each holding a frame. The second is written only after the
+// first is durable. So a torn write leaves one whole, and after Store damage to either loses nothing.
+package slotfile
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/perigeemq/perigee/storelib/internal/codec"
+	"github.com/perigeemq/perigee/storelib/internal/storeerr"
+	"github.com/perigeemq/perigee/storelib/internal/vfs"
+)
+
+// Format describes one kind of slot file.
+type Format struct {
+	Magic    string
+	SlotSize int // a multiple of 4096, so that the slots share no block
+}
+
+// Decode returns the value in the bytes of a slot file, and whether both slots are whole.
+func (f Format) Decode(b []byte) (value []byte, intact bool, err error) {
+	first, firstErr := codec.Unframe(f.Magic, b[:min(len(b), f.SlotSize)])
+	second, secondErr := codec.Unframe(f.Magic, b[min(len(b), f.SlotSize):])
+	if errors.Is(firstErr, codec.ErrCorrupt) {
+		return second, false, secondErr
+	}
+	return first, secondErr == nil, firstErr
+}
+
+// Read returns the value in the file at path, and whether both slots are whole.
+func (f Format) Read(path string) (value []byte, intact bool, err error) {
+	b, err := os.ReadFile(path)
+	if err != nil {
+		return nil, false, err
+	}
+	if value, intact, err = f.Decode(b); err != nil {
+		return nil, false, fmt.Errorf("%s: %w", path, err)
+	}
+	return bytes.Clone(value), intact, nil
+}
+
+// Create atomically makes or replaces the file at path, with all its space allocated.
+func (f Format) Create(fsys vfs.FS, path string, value []byte) error {
+	if err := f.Check(value); err != nil {
+		return err
+	}
+	slot := make([]byte, f.SlotSize)
+	copy(slot, codec.Frame(f.Magic, value))
+	return vfs.WriteAtomic(fsys, path, slot, slot)
+}
+
+// Check returns an error if value does not fit a slot.
+func (f Format) Check(value []byte) error {
+	if limit := f.SlotSize - codec.FrameOverhead; len(value) > limit {
+		return fmt.Errorf("%w: %d bytes, where at most %d fit", storeerr.ErrInvalid, len(value), limit)
+	}
+	return nil
+}
+
+// File is an open slot file. It is not safe for concurrent use.
+type File struct {
+	format Format
+	file   vfs.File
+}
+
+// Open opens the file and returns its value, which it first makes durable in both slots: the last
+// process may have died between the two, or before a sync.
+func (f Format) Open(fsys vfs.FS, path string) (*File, []byte, error) {
+	value, _, err := f.Read(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	file, err := fsys.Open(path, vfs.ReadWrite)
+	if err != nil {
+		return nil, nil, err
+	}
+	s := &File{format: f, file: file}
+	if err := s.Store(value); err != nil {
+		return nil, nil, errors.Join(err, file.Close())
+	}
+	return s, value, nil
+}
+
+// Store replaces the value durably.
+func (s *File) Store(value []byte) error {
+	if err := s.Put(value); err != nil {
+		return err
+	}
+	if err := s.file.Sync(); err != nil {
+		return err
+	}
+	if err := s.file.Write(int64(s.format.SlotSize), codec.Frame(s.format.Magic, value)); err != nil {
+		return err
+	}
+	return s.file.Sync()
+}
+
+// Put writes the first slot only, and does not sync. After a power loss the file may hold any value
+// since the last Store.
+func (s *File) Put(value []byte) error {
+	if err := s.format.Check(value); err != nil {
+		return err
+	}
+	return s.file.Write(0, codec.Frame(s.format.Magic, value))
+}
+
+// Sync makes the last Put durable.
+func (s *File) Sync() error { return s.file.Sync() }
+
+// Close closes the file.
+func (s *File) Close() error { return s.file.Close() }

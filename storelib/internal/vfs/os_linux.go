@@ -1,0 +1,58 @@
+package vfs
+
+import (
+	"errors"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// BootID implements FS.
+func (OS) BootID() string {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return ""
+	}
+	return strings.TrimSpace(string(id))
+}
+
+// SyncAll implements FS.
+func (o OS) SyncAll(path string) error {
+	return Update(o, path, ReadOnly, func(f File) error {
+		return call("syncfs", path, func() error { return unix.Syncfs(int(f.OS().Fd())) })
+	})
+}
+
+// Prefetch asks the kernel to read a range into the page cache, and does not wait for it.
+func Prefetch(f File, off, length int64) {
+	_ = unix.Fadvise(int(f.OS().Fd()), off, length, unix.FADV_WILLNEED) // only advice
+}
+
+func (f *osFile) allocate(from, to int64) error { return unix.Fallocate(f.fd, 0, from, to-from) }
+
+func (f *osFile) Discard(off, length int64) error {
+	err := call("discard", f.Name(), func() error {
+		return unix.Fallocate(f.fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, off, length)
+	})
+	if errors.Is(err, errors.ErrUnsupported) {
+		return nil
+	}
+	return err
+}
+
+func (f *osFile) Sync() error {
+	return call("sync", f.Name(), func() error { return unix.Fdatasync(f.fd) })
+}
+
+// SyncRange uses msync, which is fdatasync for a range of the file however its pages were written.
+// sync_file_range would flush neither the extent map nor the device's cache.
+func (f *osFile) SyncRange(off, length int64) error {
+	skew := off % int64(os.Getpagesize())
+	m, err := unix.Mmap(f.fd, off-skew, int(length+skew), unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return f.Sync()
+	}
+	err = call("sync", f.Name(), func() error { return unix.Msync(m, unix.MS_SYNC) })
+	return errors.Join(err, unix.Munmap(m))
+}
