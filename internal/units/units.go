@@ -1,0 +1,49 @@
+// Package units reads durations and sizes as people write them.
+package units
+
+import (
+	"fmt"
+	"math"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+)
+
+const day = 24 * time.Hour
+
+var (
+	days = regexp.MustCompile(`^([0-9]{1,5})d([0-9].*)?$`)
+	// Commas are refused, because "1,500MiB" means two things.
+	size = regexp.MustCompile(`^([0-9]+|[0-9]+\.[0-9]+ ?[KMGTkmgt])[ A-Za-z]*$`)
+)
+
+// ParseDuration reads what time.ParseDuration does, and whole days in front: "500ms", "7d", "1d12h".
+// It refuses negative durations.
+func ParseDuration(text string) (time.Duration, error) {
+	var whole time.Duration
+	rest := text
+	if match := days.FindStringSubmatch(text); match != nil {
+		n, _ := strconv.Atoi(match[1]) // five digits at most
+		whole, rest = time.Duration(n)*day, "0s"+match[2]
+	}
+	d, err := time.ParseDuration(rest)
+	if err != nil || d < 0 || whole+d < 0 {
+		return 0, fmt.Errorf("%.40q is not a duration; write a number and its unit, such as 500ms, 30s, 72h or 7d", text)
+	}
+	return whole + d, nil
+}
+
+// ParseSize reads a number of bytes: "4096", "64KiB", "1.5GiB". KiB is 1024 bytes, and KB or K is 1000.
+func ParseSize(text string) (int64, error) {
+	n, err := humanize.ParseBytes(strings.TrimSpace(text))
+	if err != nil || n > math.MaxInt64 || !size.MatchString(text) {
+		return 0, fmt.Errorf("%.40q is not a size; write bytes, or a number and its unit, such as 64KiB, 4MiB or 1.5GiB", text)
+	}
+	return int64(n), nil
+}
+
+// Size writes a number of bytes for people to read, rounded: "4.0 MiB".
+func Size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }
