@@ -1,8 +1,12 @@
 package replication
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
 	"log/slog"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/cloudwego/kitex/server"
@@ -24,22 +28,68 @@ type Config struct {
 	ClientAddress string
 	// Listener accepts peers. Start takes it over, and closes it even if it fails.
 	Listener net.Listener
-	// PeerAddress is where peers reach Listener. Default: the listener's own address.
+	// PeerAddress is where peers reach Listener. Default: this node's address in Peers, or else
+	// the listener's own.
 	PeerAddress string
-	// Peers are the founding voters, this node included. Empty means a group of one.
+	// Peers are the founding voters, this node included. Empty means a group of one. A group
+	// first forms once all of them are up. From then on the list only says where they are.
 	Peers []Peer
 	// Join makes a node with no data wait to be added instead of founding a group.
 	Join bool
 	// AlsoServe registers further services on Listener.
 	AlsoServe func(server.Server) error
-	// ElectionTimeout is the silence after which a follower asks whether its leader is dead.
-	// Default 300 ms.
+	// ElectionTimeout is how long a silent leader is waited for, and so the longest stall of a
+	// process that causes no election. A leader whose process has died is found out in a tenth of
+	// it. Every other time limit is a multiple of it. Default 2 s, at least 100 ms.
 	ElectionTimeout time.Duration
 	// CheckpointInterval bounds how much of the log a restart replays. Default 10 s.
 	CheckpointInterval time.Duration
+	// ScrubRate is how many bytes of the log are checked for damage each second, in the background.
+	// Default 4 MiB; a negative rate turns the check off.
+	ScrubRate int64
 	// Logger defaults to one that discards.
 	Logger *slog.Logger
 }
 
 // Peer names a replica and its peer address.
 type Peer struct{ Node, Address string }
+
+const minElectionTimeout = 100 * time.Millisecond
+
+// complete fills in the defaults and checks the rest.
+func (c *Config) complete() error {
+	if c.Listener == nil {
+		return errors.New("replication needs a listener for peers")
+	}
+	c.ElectionTimeout = cmp.Or(c.ElectionTimeout, 2*time.Second)
+	c.CheckpointInterval = cmp.Or(c.CheckpointInterval, 10*time.Second)
+	c.ScrubRate = cmp.Or(c.ScrubRate, 4<<20)
+	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
+	c.Store.Logger = cmp.Or(c.Store.Logger, c.Logger)
+	c.Store.Identity.Node = cmp.Or(c.Store.Identity.Node, c.Node)
+
+	self := slices.IndexFunc(c.Peers, func(p Peer) bool { return p.Node == c.Node })
+	if self >= 0 {
+		c.PeerAddress = cmp.Or(c.PeerAddress, c.Peers[self].Address)
+	}
+	c.PeerAddress = cmp.Or(c.PeerAddress, c.Listener.Addr().String())
+	switch {
+	case c.ElectionTimeout < minElectionTimeout:
+		return fmt.Errorf("the election timeout is %s, and must be at least %s", c.ElectionTimeout, minElectionTimeout)
+	case c.CheckpointInterval < 0:
+		return fmt.Errorf("the checkpoint interval %s is negative", c.CheckpointInterval)
+	case len(c.Peers) > maxMembers:
+		return fmt.Errorf("there are %d peers, and a group has at most %d replicas", len(c.Peers), maxMembers)
+	case len(c.Peers) > 0 && self < 0 && !c.Join:
+		return fmt.Errorf("node %q is not among its peers: list it there, or have it join an existing group", c.Node)
+	}
+	for i, p := range c.Peers {
+		if err := checkPeer(p); err != nil {
+			return err
+		}
+		if slices.ContainsFunc(c.Peers[:i], func(q Peer) bool { return q.Node == p.Node || q.Address == p.Address }) {
+			return fmt.Errorf("the peer %s=%s repeats the id or address of another", p.Node, p.Address)
+		}
+	}
+	return checkPeer(Peer{c.Node, c.PeerAddress})
+}

@@ -1,0 +1,145 @@
+// The calls between the replicas of one broker group. docs/format/raft.md describes the binary fields.
+namespace go raftwire
+
+include "common.thrift"
+
+// Who sends a request, and whom it is meant for.
+struct Envelope {
+  1: string cluster
+  2: string group
+  3: string sender
+  4: string recipient
+  5: string peerAddress
+  6: string clientAddress
+  // Tells apart groups that were founded separately under one name.
+  7: i64 lineage
+}
+
+// What keeps a replica from leading.
+struct Condition {
+  // It may have lost entries, and has not caught up yet.
+  1: bool recovering
+  // Its disk refused an append a moment ago.
+  2: bool full
+  // It is about to stop.
+  3: bool leaving
+}
+
+struct AppendRequest {
+  1: Envelope envelope
+  2: i64 term
+  3: i64 prevIndex
+  4: i64 prevTerm
+  // Never beyond the last entry of this request.
+  5: i64 commitIndex
+  6: binary entries
+}
+
+struct AppendResponse {
+  1: i64 term
+  2: bool success
+  // After a refusal, the leader goes on from the entry after this one.
+  3: i64 lastIndex
+  // The replica applied entries that the leader lacks, and must start again from a base.
+  4: bool diverged
+  5: Condition condition
+  6: string clientAddress
+}
+
+struct VoteRequest {
+  1: Envelope envelope
+  2: i64 term
+  3: i64 lastIndex
+  4: i64 lastTerm
+  5: bool preVote
+  // The old leader has resigned or was found dead, so a voter that still names it may vote.
+  6: bool leaderGone
+  // The candidate compared its log with every voter's, so recovering voters may vote.
+  7: bool vetted
+}
+
+struct VoteResponse {
+  1: i64 term
+  2: bool granted
+}
+
+struct TakeOverRequest {
+  1: Envelope envelope
+  2: i64 term
+}
+
+struct TakeOverResponse {}
+
+// One piece of the leader's oldest checkpoint. Pieces are sent in order.
+struct BaseRequest {
+  1: Envelope envelope
+  2: i64 term
+  3: i64 baseIndex
+  4: i64 baseTerm
+  5: i64 size
+  6: i64 offset
+  7: binary piece
+}
+
+struct BaseResponse {
+  1: i64 term
+  // The replica holds the log through baseIndex, and needs no more pieces.
+  2: bool done
+}
+
+struct ProbeRequest {
+  1: Envelope envelope
+  // Passes on the operator's consent to a loss.
+  2: bool force
+}
+
+// A replica's account of itself, given without waiting for Raft or the disk.
+struct Report {
+  // False until the replica knows its term. Until then it takes no part in Raft.
+  1: bool settled
+  2: i64 term
+  3: i64 lastIndex
+  4: i64 lastTerm
+  // It leads, or is collecting votes.
+  5: bool leading
+  // It knows of no live leader.
+  6: bool leaderless
+  7: Condition condition
+  // Its latest membership, or before it has settled its configured founders.
+  8: binary members
+  9: string peerAddress
+  10: string clientAddress
+  11: i64 lineage
+}
+
+struct BarrierRequest {
+  1: Envelope envelope
+}
+
+// An entry that was appended after the request arrived, and is committed.
+struct BarrierResponse {
+  1: i64 index
+  2: i64 term
+}
+
+struct FetchRequest {
+  1: Envelope envelope
+  2: i64 index
+}
+
+struct FetchResponse {
+  // One entry, or nothing if the replica's log does not reach the index or no longer holds it.
+  1: binary entries
+  2: bool committed
+  3: i64 prevTerm
+}
+
+service RaftService {
+  AppendResponse Append(1: AppendRequest req) throws (1: common.Failure failure)
+  VoteResponse Vote(1: VoteRequest req) throws (1: common.Failure failure)
+  TakeOverResponse TakeOver(1: TakeOverRequest req) throws (1: common.Failure failure)
+  BaseResponse InstallBase(1: BaseRequest req) throws (1: common.Failure failure)
+  Report Probe(1: ProbeRequest req) throws (1: common.Failure failure)
+  BarrierResponse Barrier(1: BarrierRequest req) throws (1: common.Failure failure)
+  FetchResponse Fetch(1: FetchRequest req) throws (1: common.Failure failure)
+}

@@ -1,0 +1,138 @@
+package replication
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/perigeemq/perigee/broker/internal/raftwire"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+// gate keeps a replica that may have lost entries out of elections. Raft takes a vote as proof that
+// the candidate holds whatever the voter acknowledged, and after a power loss that is not so.
+// The engine's suspect mark keeps the gate shut across restarts.
+type gate struct {
+	store  *engine.Engine
+	mu     sync.Mutex // held to change the mark
+	isShut atomic.Bool
+}
+
+func newGate(store *engine.Engine) *gate {
+	g := &gate{store: store}
+	g.isShut.Store(store.Recovered().Suspect)
+	return g
+}
+
+func (g *gate) closed() bool { return g.isShut.Load() && !powerGuardOff }
+
+// shut is called before entries are given up, while no instance runs.
+func (g *gate) shut() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.isShut.Store(true)
+	if err := g.store.MarkSuspect(); err != nil {
+		return fmt.Errorf("mark the log as incomplete: %w", err)
+	}
+	return nil
+}
+
+// open is called once in has caught up. If in has ended since, entries may have been given up again.
+func (g *gate) open(in *instance) error {
+	if err := g.store.Sync(); err != nil {
+		return err
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if err := in.ctx.Err(); err != nil {
+		return err
+	}
+	if err := g.store.ClearSuspect(); err != nil {
+		return err
+	}
+	g.isShut.Store(false)
+	return nil
+}
+
+// catchUp opens the gate whenever it is shut and the replica holds all that the group has committed.
+func (r *replica) catchUp() {
+	if r.gate.closed() {
+		r.log.Warn("the end of the log may have been lost; this replica will not vote until it has caught up")
+	}
+	for sleep(r.ctx, r.timing.tick) {
+		in := r.running.Load()
+		if in == nil || !r.gate.isShut.Load() || !in.caughtUp() {
+			continue
+		}
+		if err := r.gate.open(in); err == nil {
+			r.log.Info("caught up with the group", "entry", r.applier.progress().index)
+		} else if in.ctx.Err() == nil {
+			r.log.Error("cannot record that this replica has caught up", "error", err)
+			sleep(r.ctx, r.timing.election)
+		}
+	}
+}
+
+// caughtUp has the leader commit a new entry, and waits to apply it. Reaching the leader's commit
+// index would prove less, since a new leader's may lag.
+func (in *instance) caughtUp() bool {
+	v := in.view.Load()
+	if v.leader == "" || v.reign != nil {
+		return v.serving && v.reign.instance == in
+	}
+	ctx, cancel := context.WithTimeout(in.ctx, in.timing.patience)
+	defer cancel()
+	barrier, err := rpc.Call(ctx, in.addressOf(v.leader), in.peers.control.Barrier, &raftwire.BarrierRequest{Envelope: in.envelope(v.leader)})
+	if err != nil {
+		return false
+	}
+	reached := false
+	in.timing.poll(in.ctx, func() bool {
+		at := in.applier.progress()
+		reached = at.index >= uint64(barrier.Index) && at.term >= uint64(barrier.Term)
+		return reached || in.view.Load().term > uint64(barrier.Term)
+	})
+	return reached
+}
+
+// isForced lapses by itself, so that consent given now cannot cover a later loss.
+func (r *replica) isForced() bool { return r.forced.within(r.timing.patience) }
+
+// ForceRecover elects the best log among the replicas that are up, although some of them may have lost
+// entries and others are away. Whatever only the absent ones hold is lost, and they are rebuilt when they
+// return. It needs a majority to be up, if only on empty directories. It does nothing if there is a leader.
+func (r *replica) ForceRecover(ctx context.Context) error {
+	hasLeader := func() bool { return r.view.Load().leader != "" }
+	if hasLeader() {
+		return nil
+	}
+	ctx, cancel := until(ctx, r.ctx, r.timing.patience)
+	defer cancel()
+	defer r.forced.clear()
+	reports, failures := r.survey(ctx, r.acquaintances(), false)
+	m := r.knownMembers()
+	if len(m) == 0 {
+		m = r.founders()
+	}
+	up := 1
+	for _, p := range reports {
+		if len(m) == 0 || m.votes(p.node) {
+			up++
+		}
+	}
+	if voters := len(m.voters()); up < majorityOf(voters) {
+		return errcode.New(errcode.NoMajority, "only %d of %d voters are up; start the others, on empty directories if their data is gone%s",
+			up, voters, explain(failures))
+	}
+
+	r.log.Warn("an operator has forced a recovery, accepting a loss")
+	r.forced.mark()
+	r.survey(ctx, r.acquaintances(), true)
+	if !r.timing.poll(ctx, hasLeader) {
+		return errcode.New(errcode.NoMajority, "no leader was elected in time%s", explain(failures))
+	}
+	return nil
+}

@@ -1,0 +1,5 @@
+//go:build !faults
+
+package replication
+
+const powerGuardOff = false

@@ -1,0 +1,121 @@
+package replication
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/perigeemq/perigee/broker/internal/raftwire"
+	"github.com/perigeemq/perigee/proto/rpc"
+)
+
+// report is a replica's account of itself. raft.thrift explains the fields.
+type report struct {
+	node                         string
+	settled, leading, leaderless bool
+	term                         uint64
+	last                         logEnd
+	condition                    raftwire.Condition
+	members                      members
+	peerAddress, clientAddress   string
+	lineage                      uint64
+}
+
+// logEnd is the last entry of a log. By Raft's rule the log with the greater end is the more complete.
+type logEnd struct{ term, index uint64 }
+
+func (e logEnd) compare(other logEnd) int {
+	return cmp.Or(cmp.Compare(e.term, other.term), cmp.Compare(e.index, other.index))
+}
+
+func (r *replica) condition() raftwire.Condition {
+	return raftwire.Condition{
+		Recovering: r.gate.closed(), Full: r.disk.full(r.timing) || r.disk.hung(r.timing), Leaving: r.leaving.Load(),
+	}
+}
+
+// willing reports whether a replica would lead if its log were known to be good enough.
+func willing(c raftwire.Condition) bool { return !c.Full && !c.Leaving }
+
+func fit(c raftwire.Condition) bool { return willing(c) && !c.Recovering }
+
+func (r *replica) report() (own report, err error) {
+	v := r.ballot.get()
+	own = report{
+		node: r.config.Node, term: v.term, lineage: v.lineage, condition: r.condition(),
+		peerAddress: r.config.PeerAddress, clientAddress: r.config.ClientAddress,
+	}
+	own.last.index = r.store.LastIndex()
+	if own.last.term, err = r.termAt(own.last.index); err != nil {
+		return own, err
+	}
+	in := r.running.Load()
+	if own.settled = in != nil; !own.settled {
+		own.members = r.founders()
+		return own, nil
+	}
+	own.members = in.members()
+	if in.ctx.Err() == nil && !r.disk.hung(r.timing) {
+		own.leading = in.raft.State() == raft.Leader || r.campaigning.within(r.timing.election)
+		own.leaderless = r.leaderless.Load() && !own.leading
+	}
+	return own, nil
+}
+
+func (p report) toWire() *raftwire.Report {
+	return &raftwire.Report{
+		Settled: p.settled, Leading: p.leading, Leaderless: p.leaderless,
+		Term: int64(p.term), LastIndex: int64(p.last.index), LastTerm: int64(p.last.term),
+		Condition: &p.condition, Members: appendMembers(nil, p.members),
+		PeerAddress: p.peerAddress, ClientAddress: p.clientAddress, Lineage: int64(p.lineage),
+	}
+}
+
+func (r *replica) probe(ctx context.Context, node, address string) (report, error) {
+	return r.probeWith(ctx, node, address, false)
+}
+
+func (r *replica) probeWith(ctx context.Context, node, address string, force bool) (report, error) {
+	ctx, cancel := context.WithTimeout(ctx, r.timing.probe)
+	defer cancel()
+	w, err := rpc.Call(ctx, address, r.peers.control.Probe, &raftwire.ProbeRequest{Envelope: r.envelope(node), Force: force})
+	if err != nil {
+		return report{}, err
+	}
+	p := report{
+		node: node, settled: w.Settled, leading: w.Leading, leaderless: w.Leaderless,
+		term: uint64(w.Term), last: logEnd{term: uint64(w.LastTerm), index: uint64(w.LastIndex)},
+		peerAddress: w.PeerAddress, clientAddress: w.ClientAddress, lineage: uint64(w.Lineage),
+	}
+	if w.Condition != nil {
+		p.condition = *w.Condition
+	}
+	if p.members, err = decodeMembers(w.Members); err != nil {
+		return report{}, err
+	}
+	if err := checkAddress(p.peerAddress); err != nil {
+		return report{}, err
+	}
+	r.peers.introduce(node, p.peerAddress, p.clientAddress)
+	return p, nil
+}
+
+// survey probes nodes at once. It returns the reports of those that answered, and the others' errors.
+func (r *replica) survey(ctx context.Context, nodes []string, force bool) ([]report, map[string]error) {
+	reports, errs := make([]report, len(nodes)), make([]error, len(nodes))
+	var probes sync.WaitGroup
+	for i, node := range nodes {
+		probes.Go(func() { reports[i], errs[i] = r.probeWith(ctx, node, r.addressOf(node), force) })
+	}
+	probes.Wait()
+	failures := make(map[string]error)
+	for i, err := range errs {
+		if err != nil {
+			failures[nodes[i]] = err
+		}
+	}
+	return slices.DeleteFunc(reports, func(p report) bool { return p.node == "" }), failures
+}
