@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"slices"
 	"strings"
 	"time"
@@ -80,7 +79,7 @@ func nameServersOrDefault(addresses []string) []string {
 func (c *Config) check() error {
 	faults := []error{
 		names.Cluster.Check(c.Cluster), names.BrokerGroup.Check(c.Group), names.Node.Check(c.Node), names.BrokerGroup.Check(c.Home),
-		checkAddresses("nameserver", c.NameServers...),
+		checkNameServers(c.NameServers),
 	}
 	require := func(ok bool, format string, args ...any) {
 		if !ok {
@@ -106,12 +105,10 @@ func (c *Config) check() error {
 	return errors.Join(faults...)
 }
 
-// checkAddresses refuses an address that others could not connect to.
-func checkAddresses(key string, addresses ...string) error {
+func checkNameServers(addresses []string) error {
 	for _, address := range addresses {
-		host, port, err := net.SplitHostPort(address)
-		if err != nil || port == "" || port == "0" || host == "" || net.ParseIP(host).IsUnspecified() {
-			return fmt.Errorf("%s is %q; set it to a HOST:PORT that others can connect to", key, address)
+		if err := names.CheckAddress("nameserver", address); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -124,7 +121,7 @@ func (c *Config) peers() ([]replication.Peer, error) {
 		if !ok {
 			return nil, fmt.Errorf("peers has %q; write each as NODE=HOST:PORT", text)
 		}
-		if err := cmp.Or(names.Node.Check(node), checkAddresses("the address of "+node+" in peers", address)); err != nil {
+		if err := cmp.Or(names.Node.Check(node), names.CheckAddress("the address of "+node+" in peers", address)); err != nil {
 			return nil, err
 		}
 		if slices.ContainsFunc(peers, func(p replication.Peer) bool { return p.Node == node || p.Address == address }) {

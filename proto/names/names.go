@@ -22,6 +22,7 @@ var (
 	Cluster       = Kind{"cluster", 32, "-_."}
 	BrokerGroup   = Kind{"broker group", 32, "-_."}
 	Node          = Kind{"node", 64, "-_."}
+	Member        = Kind{"member", 64, "-_."}
 )
 
 // Check returns an InvalidArgument error that says what is wrong with name, or nil.

@@ -55,7 +55,9 @@ func (d *Disk) Admit(size int) error {
 	}
 	d.checked, d.credit, d.lastWord = time.Now(), reserve/8, nil
 	if usage.Free < reserve {
-		percent := func(free int64) float64 { return 100 * float64(max(usage.Total-free, 0)) / float64(max(usage.Total, 1)) }
+		percent := func(free int64) float64 {
+			return 100 * float64(max(usage.Total-free, 0)) / float64(max(usage.Total, 1))
+		}
 		d.lastWord = errcode.New(errcode.DiskFull,
 			"the disk of broker %s is %.1f%% full (%s free), above the limit of %.1f%% set by disk_reserve = %s; sends resume when there is room: free space, or shorten retention",
 			d.node, percent(usage.Free), humanize.IBytes(uint64(usage.Free)), percent(reserve), humanize.IBytes(uint64(reserve)))

@@ -56,7 +56,8 @@ type Registrar struct {
 	cancel  context.CancelCauseFunc
 	running sync.WaitGroup
 	// changed is closed and replaced by Notify.
-	changed atomic.Pointer[chan struct{}]
+	changed   atomic.Pointer[chan struct{}]
+	published published
 
 	// mu guards names, and orders SetNameServers with Close. It is never held while calling the broker.
 	mu    sync.Mutex

@@ -37,11 +37,13 @@ type reporter struct {
 
 func (p *reporter) run(ctx context.Context) {
 	defer p.unregister(ctx)
+	defer p.published.note(p, false)
 	var lost chan struct{} // closed when the watch ends; nil while there is none
 	backoff := minBackoff
 	for last := errcode.Code(-1); ; {
 		changed := *p.changed.Load()
 		err := p.report(ctx)
+		p.published.note(p, err == nil)
 		if ctx.Err() != nil {
 			return
 		}

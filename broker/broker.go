@@ -1,0 +1,191 @@
+// Package broker runs a Perigee broker: one replica of a broker group, which stores queues in a commit log
+// that Raft replicates, and serves producers and consumers while it leads.
+//
+//	b, err := broker.Start(broker.Config{Dir: dir})
+//	...
+//	defer b.Close()
+package broker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/registrar"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+const handoverTimeout = 5 * time.Second
+
+// Broker is a running broker.
+type Broker struct {
+	config            Config // with the advertised addresses filled in
+	address, peerAddr string // listened on
+	nameServers       atomic.Pointer[[]string]
+
+	parts     *parts
+	log       atomic.Pointer[command.Log] // nil while the log opens; peers may call before then
+	server    *rpc.Server
+	registrar *registrar.Registrar
+
+	stop     context.CancelFunc
+	workers  sync.WaitGroup
+	close    sync.Once
+	closeErr error
+}
+
+// Start opens the data directory and listens. It does not wait for the broker's group to have a leader,
+// or for a NameServer.
+func Start(config Config) (*Broker, error) {
+	b := &Broker{config: config.withDefaults()}
+	peers, err := b.config.peers()
+	if err = errors.Join(err, b.config.check()); err != nil {
+		return nil, err
+	}
+	b.nameServers.Store(&b.config.NameServers)
+	clientListener, peerListener, err := b.listen(peers)
+	if err != nil {
+		return nil, err
+	}
+	if b.parts, err = b.newParts(); err != nil {
+		return nil, errors.Join(err, clientListener.Close(), peerListener.Close())
+	}
+	log, err := replication.Start(b.logConfig(peers, peerListener), &b.parts.machine)
+	if err != nil {
+		b.parts.close()
+		return nil, errors.Join(err, clientListener.Close())
+	}
+	b.log.Store(log)
+
+	c := &b.config
+	b.registrar = registrar.Start(registrar.Config{
+		Group: c.Group, Node: c.Node, NameServers: c.NameServers, Interval: c.HeartbeatInterval,
+		Info: b.info, Catalog: b.parts.topics.Since, Logger: c.Logger,
+	})
+	register, leaderWork := b.services(log)
+	if b.server, err = rpc.Serve(clientListener, rpc.ServerConfig{Logger: c.Logger}, register); err != nil {
+		b.registrar.Close()
+		defer b.parts.close()
+		return nil, errors.Join(err, log.Close())
+	}
+	var ctx context.Context
+	ctx, b.stop = context.WithCancel(context.Background())
+	b.workers.Go(func() { b.reportChanges(ctx, log) })
+	for _, work := range leaderWork {
+		b.workers.Go(func() { command.WhileLeading(ctx, log, work) })
+	}
+	c.Logger.Info("broker started", "listen", b.address, "peer_listen", b.peerAddr, "dir", c.Dir)
+	return b, nil
+}
+
+// listen opens both listeners, and settles what is advertised for them.
+func (b *Broker) listen(peers []replication.Peer) (client, peer net.Listener, err error) {
+	c := &b.config
+	if client, err = rpc.Listen(c.Listen); err != nil {
+		return nil, nil, err
+	}
+	if peer, err = rpc.Listen(c.PeerListen); err != nil {
+		return nil, nil, errors.Join(err, client.Close())
+	}
+	b.address, b.peerAddr = client.Addr().String(), peer.Addr().String()
+	c.Advertise = cmp.Or(c.Advertise, b.address)
+	c.PeerAdvertise = cmp.Or(c.PeerAdvertise, addressOf(peers, c.Node), b.peerAddr)
+	if err = errors.Join(names.CheckAddress("advertise", c.Advertise), names.CheckAddress("peer_advertise", c.PeerAdvertise)); err != nil {
+		return nil, nil, errors.Join(err, client.Close(), peer.Close())
+	}
+	return client, peer, nil
+}
+
+func (b *Broker) logConfig(peers []replication.Peer, listener net.Listener) replication.Config {
+	c := &b.config
+	return replication.Config{
+		Dir: c.Dir,
+		Store: engine.Options{
+			SegmentSize: c.SegmentSize, SyncFlush: c.Flush == "sync", FlushInterval: c.FlushInterval, MaxUnflushed: c.MaxUnflushed,
+			Identity: engine.Identity{Cluster: c.Cluster, Group: c.Group, Node: c.Node}, Logger: c.Logger,
+		},
+		Node: c.Node, ClientAddress: c.Advertise, Listener: listener, PeerAddress: c.PeerAdvertise, Peers: peers, Join: c.Join,
+		AlsoServe: b.parts.servePeers, ElectionTimeout: c.ElectionTimeout, CheckpointInterval: c.CheckpointInterval, Logger: c.Logger,
+	}
+}
+
+func (b *Broker) startedLog() (*command.Log, error) {
+	if log := b.log.Load(); log != nil {
+		return log, nil
+	}
+	return nil, errcode.New(errcode.NotLeader, "the broker is starting")
+}
+
+// info is what NameServers are told.
+func (b *Broker) info() *wire.BrokerInfo {
+	head, _ := b.parts.topics.Head()
+	term, notLeading := b.log.Load().Leading()
+	c := &b.config
+	return &wire.BrokerInfo{
+		Cluster: c.Cluster, ClusterID: head.ClusterID, Home: b.parts.home.Name(), Address: c.Advertise, PeerAddress: c.PeerAdvertise,
+		Leader: notLeading == nil, Term: int64(term), MaxBody: int32(c.MaxBody), AutoCreate: c.AutoCreateTopics,
+	}
+}
+
+// reportChanges has a change of leader or catalog reported at once, rather than by the next heartbeat.
+func (b *Broker) reportChanges(ctx context.Context, log *command.Log) {
+	for {
+		_, catalogChanged := b.parts.topics.Head()
+		roleChanged := log.Changed()
+		b.registrar.Notify()
+		select {
+		case <-catalogChanged:
+		case <-roleChanged:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// Addr returns the address on which the broker listens for clients.
+func (b *Broker) Addr() string { return b.address }
+
+// PeerAddr returns the address on which the broker listens for other brokers.
+func (b *Broker) PeerAddr() string { return b.peerAddr }
+
+// SetNameServers replaces the NameServers that the broker registers with.
+func (b *Broker) SetNameServers(addresses []string) error {
+	addresses = nameServersOrDefault(addresses)
+	if err := checkNameServers(addresses); err != nil {
+		return err
+	}
+	b.nameServers.Store(&addresses)
+	b.registrar.SetNameServers(addresses)
+	return nil
+}
+
+// Failed is closed if the broker stops by itself, as it does when a flush fails. Close then says why.
+func (b *Broker) Failed() <-chan struct{} { return b.log.Load().Failed() }
+
+// Close hands leadership over, unregisters, and flushes and closes the data directory.
+func (b *Broker) Close() error {
+	b.close.Do(func() {
+		log := b.log.Load()
+		ctx, cancel := context.WithTimeout(context.Background(), handoverTimeout)
+		defer cancel()
+		log.Handover(ctx)
+		b.registrar.Close()
+		b.stop()
+		serverErr := b.server.Close()
+		b.workers.Wait()
+		failure := log.Err()
+		b.closeErr = cmp.Or(failure, log.Close(), serverErr)
+		b.parts.close()
+	})
+	return b.closeErr
+}

@@ -1,0 +1,197 @@
+// Package home keeps every broker group's catalog in step with the home group's.
+//
+// The home group's leader decides changes. The leader of each other group long-polls it for deltas and
+// commits them to its own log; its next poll acknowledges them. So one loop serves a change, a new group,
+// and a group that returns after any time away.
+package home
+
+import (
+	"context"
+	"log/slog"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/homewire"
+	"github.com/perigeemq/perigee/broker/internal/records"
+	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+const (
+	// spreadTimeout is how long a change waits for the groups that host the topic, and for NameServers.
+	spreadTimeout = 2 * time.Second
+	maxWait       = 30 * time.Second
+	maxFollowers  = 1 << 10
+)
+
+// Home is a broker's share in the catalog, whichever group it is of.
+type Home struct {
+	Topics  *topics.Table
+	Cluster string
+	// Founder is the home group by the broker's settings. Once there is a catalog, its word counts.
+	Founder    string
+	AutoCreate bool
+	// Log returns the log, or an error until it has started.
+	Log func() (*command.Log, error)
+	// NameServers returns the present list.
+	NameServers func() []string
+	// Published returns once the NameServers that answer have a catalog version, or ctx ends.
+	Published func(ctx context.Context, version int64)
+	Logger    *slog.Logger
+
+	mu       sync.Mutex
+	applied  map[string]int64 // by group: the version that it has acknowledged
+	progress chan struct{}    // closed when applied changes; nil while nobody waits
+}
+
+// Name returns the name of the home group.
+func (h *Home) Name() string {
+	if head, _ := h.Topics.Head(); head.Home != "" {
+		return head.Home
+	}
+	return h.Founder
+}
+
+// deciding returns the log if this broker leads the home group, and the cluster is founded.
+func (h *Home) deciding() (*command.Log, error) {
+	if home := h.Name(); home != h.Topics.Group() {
+		return nil, errcode.New(errcode.NotHome, "broker group %s is not the cluster's home; %s is", h.Topics.Group(), home)
+	}
+	log, err := h.Log()
+	if err == nil {
+		_, err = log.Leading()
+	}
+	if head, _ := h.Topics.Head(); err == nil && head.Version == 0 {
+		err = errcode.New(errcode.NoHome, "the home group is still founding the cluster")
+	}
+	return log, err
+}
+
+func (h *Home) found(ctx context.Context, log *command.Log) error {
+	found := &records.FoundCluster{ClusterID: 1 + rand.Int32N(1<<31-1), Home: h.Founder}
+	return command.Commit(ctx, log, topics.Change(topics.FoundCluster, found))
+}
+
+// CreateTopic implements the RPC.
+func (h *Home) CreateTopic(ctx context.Context, req *wire.CreateTopicRequest) (*wire.TopicChange, error) {
+	if err := topics.CheckCreate(req); err != nil {
+		return nil, err
+	}
+	log, err := h.deciding()
+	if err != nil {
+		return nil, err
+	}
+	if req.Auto && !h.AutoCreate {
+		return nil, errcode.New(errcode.TopicNotFound, "no such topic: %q, and auto_create_topics is off", req.Name)
+	}
+	topic, err := command.Propose[*wire.Topic](ctx, log, topics.Change(topics.CreateTopic, req))
+	if err != nil {
+		return nil, err
+	}
+	return h.spread(ctx, topic), nil
+}
+
+// DeleteTopic implements the RPC.
+func (h *Home) DeleteTopic(ctx context.Context, req *wire.DeleteTopicRequest) (*wire.TopicChange, error) {
+	if err := names.Topic.Check(req.Name); err != nil {
+		return nil, err
+	}
+	log, err := h.deciding()
+	if err != nil {
+		return nil, err
+	}
+	topic, err := command.Propose[*wire.Topic](ctx, log, topics.Change(topics.DeleteTopic, req))
+	if err != nil {
+		return nil, err
+	}
+	return h.spread(ctx, topic), nil
+}
+
+// spread waits until the topic's hosts and the NameServers have the present catalog, so that the caller
+// can use the change at once.
+func (h *Home) spread(ctx context.Context, topic *wire.Topic) *wire.TopicChange {
+	ctx, cancel := context.WithTimeout(ctx, spreadTimeout)
+	defer cancel()
+	head, _ := h.Topics.Head()
+	var pending []string
+	for _, slot := range topic.Layout.Slots {
+		if slot.Group != h.Topics.Group() && !slices.Contains(pending, slot.Group) {
+			pending = append(pending, slot.Group)
+		}
+	}
+	h.Published(ctx, head.Version)
+	for {
+		h.mu.Lock()
+		pending = slices.DeleteFunc(pending, func(group string) bool { return h.applied[group] >= head.Version })
+		if h.progress == nil {
+			h.progress = make(chan struct{})
+		}
+		progress := h.progress
+		h.mu.Unlock()
+		if len(pending) == 0 || ctx.Err() != nil {
+			return &wire.TopicChange{Topic: topic, Pending: pending}
+		}
+		select {
+		case <-progress:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (h *Home) acknowledge(group string, version int64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.applied == nil || len(h.applied) >= maxFollowers {
+		h.applied = make(map[string]int64)
+	}
+	h.applied[group] = version
+	if h.progress != nil {
+		close(h.progress)
+		h.progress = nil
+	}
+}
+
+// WatchCatalog implements the RPC.
+func (h *Home) WatchCatalog(ctx context.Context, req *homewire.WatchCatalogRequest) (*homewire.WatchCatalogResponse, error) {
+	if err := names.BrokerGroup.Check(req.Group); err != nil {
+		return nil, err
+	}
+	log, err := h.deciding()
+	if err != nil {
+		return nil, err
+	}
+	if req.Cluster != h.Cluster {
+		return nil, errcode.New(errcode.WrongCluster, "this home group is of cluster %s, not %.40q", h.Cluster, req.Cluster)
+	}
+	if req.ClusterID != 0 {
+		if err := h.Topics.CheckCluster(req.ClusterID); err != nil {
+			return nil, err
+		}
+	}
+	h.acknowledge(req.Group, req.Version)
+	timer := time.NewTimer(min(time.Duration(req.WaitMs)*time.Millisecond, maxWait))
+	defer timer.Stop()
+	for {
+		_, catalogChanged := h.Topics.Head()
+		roleChanged := log.Changed()
+		if _, err := h.deciding(); err != nil {
+			return nil, err
+		}
+		if delta := h.Topics.Since(req.Version); delta != nil {
+			return &homewire.WatchCatalogResponse{Delta: delta}, nil
+		}
+		select {
+		case <-catalogChanged:
+		case <-roleChanged:
+		case <-timer.C:
+			return &homewire.WatchCatalogResponse{}, nil
+		case <-ctx.Done():
+			return nil, errcode.New(errcode.Stopping, "the broker is stopping")
+		}
+	}
+}

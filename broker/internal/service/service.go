@@ -1,0 +1,50 @@
+// Package service implements the Broker RPCs of proto/idl/broker.thrift.
+package service
+
+import (
+	"context"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/home"
+	"github.com/perigeemq/perigee/broker/internal/janitor"
+	"github.com/perigeemq/perigee/broker/internal/reading"
+	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// Service implements wire.Broker.
+type Service struct {
+	Node    string
+	MaxBody int
+	Log     *command.Log
+	Topics  *topics.Table
+	Reader  *reading.Reader
+	Home    *home.Home
+	Disk    *janitor.Disk
+}
+
+var _ wire.Broker = (*Service)(nil)
+
+func (s *Service) Pull(ctx context.Context, req *wire.PullRequest) (*wire.PullResponse, error) {
+	return s.Reader.Pull(ctx, req)
+}
+
+func (s *Service) QueueRanges(_ context.Context, req *wire.QueueRangesRequest) (*wire.QueueRangesResponse, error) {
+	return s.Reader.QueueRanges(req)
+}
+
+func (s *Service) Find(ctx context.Context, req *wire.FindRequest) (*wire.FindResponse, error) {
+	return s.Reader.Find(ctx, req)
+}
+
+func (s *Service) FindByID(_ context.Context, req *wire.FindByIDRequest) (*wire.FindResponse, error) {
+	return s.Reader.FindByID(req)
+}
+
+func (s *Service) CreateTopic(ctx context.Context, req *wire.CreateTopicRequest) (*wire.TopicChange, error) {
+	return s.Home.CreateTopic(ctx, req)
+}
+
+func (s *Service) DeleteTopic(ctx context.Context, req *wire.DeleteTopicRequest) (*wire.TopicChange, error) {
+	return s.Home.DeleteTopic(ctx, req)
+}

@@ -1,0 +1,74 @@
+package broker
+
+import (
+	"context"
+	"errors"
+
+	"github.com/cloudwego/kitex/server"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/home"
+	homestub "github.com/perigeemq/perigee/broker/internal/homewire/home"
+	"github.com/perigeemq/perigee/broker/internal/janitor"
+	"github.com/perigeemq/perigee/broker/internal/reading"
+	"github.com/perigeemq/perigee/broker/internal/service"
+	"github.com/perigeemq/perigee/broker/internal/sessions"
+	"github.com/perigeemq/perigee/broker/internal/state"
+	"github.com/perigeemq/perigee/broker/internal/topics"
+	brokerstub "github.com/perigeemq/perigee/proto/wire/broker"
+)
+
+// parts is what exists before the log does: the state machine's parts, and what serves peers.
+type parts struct {
+	machine  state.Machine
+	topics   *topics.Table
+	sessions *sessions.Table
+	trimmer  janitor.Trimmer
+	home     *home.Home
+	cache    *reading.Cache
+}
+
+func (b *Broker) newParts() (*parts, error) {
+	c := &b.config
+	cache, err := reading.NewCache(c.ReadCache)
+	if err != nil {
+		return nil, err
+	}
+	p := &parts{topics: topics.New(c.Group), cache: cache}
+	p.sessions = sessions.New(p.topics)
+	p.home = &home.Home{
+		Topics: p.topics, Cluster: c.Cluster, Founder: c.Home, AutoCreate: c.AutoCreateTopics, Log: b.startedLog, Logger: c.Logger,
+		NameServers: func() []string { return *b.nameServers.Load() },
+		Published:   func(ctx context.Context, version int64) { b.registrar.AwaitCatalog(ctx, version) },
+	}
+	p.machine.Add(command.Topics, p.topics)
+	p.machine.Add(command.Sessions, p.sessions)
+	p.machine.Add(command.Housekeeping, &p.trimmer)
+	return p, nil
+}
+
+func (p *parts) servePeers(s server.Server) error { return homestub.RegisterService(s, p.home) }
+
+// close runs after the log has stopped.
+func (p *parts) close() { p.cache.Close() }
+
+// leaderWork runs for as long as the broker leads in one term.
+type leaderWork = func(ctx context.Context, term uint64)
+
+// services joins the parts to the log. It returns what serves clients, and the leader's background work.
+func (b *Broker) services(log *command.Log) (register func(server.Server) error, work []leaderWork) {
+	c, p := &b.config, b.parts
+	disk := janitor.NewDisk(c.Node, c.DiskReserve, p.topics.Store)
+	reader := &reading.Reader{Log: log, Topics: p.topics, Cache: p.cache}
+	core := &service.Service{Node: c.Node, MaxBody: c.MaxBody, Log: log, Topics: p.topics, Reader: reader, Home: p.home, Disk: disk}
+	sweeper := &janitor.Janitor{
+		Log: log, Trimmer: &p.trimmer, Sessions: p.sessions, Disk: disk,
+		Retention: c.Retention, RetentionBytes: c.RetentionBytes, SessionTimeout: c.ProducerTimeout, Logger: c.Logger,
+	}
+	register = func(s server.Server) error {
+		return errors.Join(
+			brokerstub.RegisterService(s, core),
+		)
+	}
+	return register, []leaderWork{p.home.Lead, sweeper.Lead}
+}
