@@ -1,0 +1,156 @@
+package history
+
+import (
+	"slices"
+	"testing"
+	"time"
+)
+
+var queue = Queue{Topic: "t"}
+
+func minute(n int64) time.Time { return time.Unix(1e9+60*n, 0) }
+
+// message returns the nth message of the one key, as read at an offset.
+func message(n, offset int64, epoch uint32) Read {
+	return Read{Name: Name{"k", n}, Digest: uint64(n), Place: Place{Offset{queue, offset}, epoch}, StoredAt: minute(n), At: minute(n)}
+}
+
+// sound returns a history in which message n is sent, read and handled in minute n.
+func sound() *History {
+	h := &History{Readers: []Reader{{Name: "r"}}, Groups: []Group{{Name: "g", Topic: "t", Ordered: true}}}
+	for n := range int64(4) {
+		h.add(message(n, n, 1))
+	}
+	return h
+}
+
+func (h *History) add(read Read) {
+	h.Sends = append(h.Sends, Send{
+		Name: read.Name, Topic: "t", Digest: read.Digest, Fate: Kept, Ordered: true, Receipt: new(read.Place), Begun: read.At, Settled: read.At,
+	})
+	h.store(read)
+}
+
+func (h *History) store(read Read) {
+	h.Final = append(h.Final, read)
+	h.Readers[0].Events = append(h.Readers[0].Events, Event{Read: new(read)})
+	g := &h.Groups[0]
+	g.Handlings = append(g.Handlings, Handling{Member: "m", Read: read, Ended: read.At.Add(time.Second)})
+	g.Commits = append(g.Commits, Commit{Offset{queue, read.Place.Offset.Index + 1}, read.At})
+}
+
+func (h *History) tell(g Gap) { h.Readers[0].Events = append(h.Readers[0].Events, Event{Gap: &g}) }
+
+// vanish makes it as if the last message had never been stored.
+func (h *History) vanish() {
+	h.Final, h.Readers[0].Events, h.Groups[0].Handlings = h.Final[:3], h.Readers[0].Events[:3], h.Groups[0].Handlings[:3]
+}
+
+// overwrite loses the last message after it was read, and stores another in its place.
+func (h *History) overwrite(told bool) {
+	h.Final = h.Final[:3]
+	if told {
+		h.tell(Gap{Queue: queue, First: 3, End: 4, Lost: true})
+	}
+	h.add(message(4, 3, 2))
+}
+
+// rival has another member handle the last message at the same time.
+func (h *History) rival() {
+	second := h.Groups[0].Handlings[3]
+	second.Member = "rival"
+	h.Groups[0].Handlings = append(h.Groups[0].Handlings, second)
+}
+
+func TestCheck(t *testing.T) {
+	soonAfterLast := []time.Time{minute(3).Add(time.Second)}
+	for name, test := range map[string]struct {
+		change func(h *History)
+		want   []Kind
+	}{
+		"nothing wrong":              {func(*History) {}, nil},
+		"acknowledged and missing":   {(*History).vanish, []Kind{Lost}},
+		"timer that never fires":     {func(h *History) { h.vanish(); h.Sends[3].Receipt = nil }, []Kind{Lost}},
+		"unknown outcome, missing":   {func(h *History) { h.vanish(); h.Sends[3].Fate, h.Sends[3].Receipt = Unknown, nil }, nil},
+		"unknown outcome, stored":    {func(h *History) { h.Sends[3].Fate, h.Sends[3].Receipt = Unknown, nil }, nil},
+		"refused and stored":         {func(h *History) { h.Sends[3].Fate = Refused }, []Kind{Unwanted}},
+		"cancelled and fired":        {func(h *History) { h.Sends[3].Fate = Cancelled }, []Kind{Unwanted}},
+		"rolled back and delivered":  {func(h *History) { h.Sends[3].Fate = RolledBack }, []Kind{Unwanted}},
+		"timer on time":              {func(h *History) { h.Sends[3].Due = minute(3) }, nil},
+		"timer early":                {func(h *History) { h.Sends[3].Due = minute(3).Add(time.Millisecond) }, []Kind{Early}},
+		"stored twice":               {func(h *History) { h.store(message(3, 4, 1)) }, []Kind{Repeated}},
+		"not where the receipt says": {func(h *History) { h.Sends[3].Receipt.Offset.Index = 9 }, []Kind{Repeated}},
+		"never sent":                 {func(h *History) { h.store(message(9, 4, 1)) }, []Kind{NeverSent}},
+		"wrong body for a reader":    {func(h *History) { h.Readers[0].Events[1].Read.Digest++ }, []Kind{WrongBody}},
+		"wrong body for a handler":   {func(h *History) { h.Groups[0].Handlings[1].Read.Digest++ }, []Kind{WrongBody}},
+		"stored out of order": {func(h *History) {
+			h.Groups[0].Ordered = false
+			h.add(message(5, 4, 1))
+			h.add(message(4, 5, 1))
+		}, []Kind{Reordered}},
+
+		"reader skips":     {func(h *History) { h.Readers[0].Events = slices.Delete(h.Readers[0].Events, 1, 2) }, []Kind{Skipped}},
+		"reader goes back": {func(h *History) { h.Readers[0].Events = append(h.Readers[0].Events, h.Readers[0].Events[3]) }, []Kind{Repeated}},
+		"expired after it was read": {func(h *History) {
+			h.Final, h.Expired = h.Final[2:], []Offset{{queue, 2}}
+		}, nil},
+		"expired unread, and told": {func(h *History) {
+			h.vanish()
+			h.Final, h.Expired = nil, []Offset{{queue, 4}}
+			h.tell(Gap{Queue: queue, First: 3, End: 4})
+		}, nil},
+		"told of an expiry that did not happen": {func(h *History) { h.tell(Gap{Queue: queue, First: 4, End: 5}) }, []Kind{Skipped}},
+
+		"overwritten with power on": {func(h *History) { h.overwrite(true) }, []Kind{Lost, TwoMessages}},
+		"blackout, told":            {func(h *History) { h.Blackouts = soonAfterLast; h.overwrite(true) }, nil},
+		"blackout, not told":        {func(h *History) { h.Blackouts = soonAfterLast; h.overwrite(false) }, []Kind{Repeated}},
+		"blackout, new message skipped": {func(h *History) {
+			h.Blackouts = soonAfterLast
+			h.overwrite(false)
+			h.Readers[0].Events = h.Readers[0].Events[:4]
+		}, []Kind{Untold, Skipped}},
+		"blackout long after the flush": {func(h *History) { h.Blackouts = []time.Time{minute(4)}; h.vanish() }, []Kind{Lost}},
+		"blackout before the send":      {func(h *History) { h.Blackouts = []time.Time{minute(2)}; h.vanish() }, []Kind{Lost}},
+
+		"group gives up on a message": {func(h *History) { h.Groups[0].Handlings[1].Failed = true }, []Kind{Skipped}},
+		"ordered group runs ahead":    {func(h *History) { h.Groups[0].Handlings[1].Ended = minute(3) }, []Kind{Reordered}},
+		"concurrent group runs ahead": {func(h *History) { h.Groups[0].Handlings[1].Ended, h.Groups[0].Ordered = minute(3), false }, nil},
+		"two owners":                  {(*History).rival, []Kind{TwoOwners}},
+		"former owner paused in a call": {func(h *History) {
+			h.rival()
+			h.Groups[0].Pauses = []Pause{{"m", minute(3), minute(4)}}
+		}, nil},
+		"former owner goes on after a pause": {func(h *History) {
+			h.rival()
+			h.Groups[0].Pauses = []Pause{{"m", minute(2), minute(3).Add(-time.Second)}}
+		}, []Kind{TwoOwners}},
+		"offset goes back": {func(h *History) { h.Groups[0].Commits[3].Offset.Index = 1 }, []Kind{WentBack}},
+		"offset goes back in a blackout": {func(h *History) {
+			h.Groups[0].Commits[3].Offset.Index, h.Blackouts = 1, []time.Time{minute(3)}
+		}, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := sound()
+			test.change(h)
+			violations := Check(h)
+			var got []Kind
+			for _, v := range violations {
+				got = append(got, v.Kind)
+			}
+			slices.Sort(got)
+			if !slices.Equal(slices.Compact(got), test.want) {
+				t.Fatalf("want %q, got %q", test.want, violations)
+			}
+		})
+	}
+}
+
+func TestReportIsBounded(t *testing.T) {
+	h := &History{}
+	for n := range int64(1000) {
+		h.Sends = append(h.Sends, Send{Name: Name{"k", n}, Fate: Kept})
+	}
+	if got := len(Check(h)); got != maxPerKind {
+		t.Fatalf("got %d violations", got)
+	}
+}

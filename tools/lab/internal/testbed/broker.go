@@ -1,0 +1,135 @@
+package testbed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/perigeemq/perigee/tools/lab/internal/links"
+	"github.com/perigeemq/perigee/tools/lab/internal/procs"
+)
+
+// Broker is one replica, across its restarts. Its Name is its group's and its node's, as in a-n1.
+type Broker struct {
+	server
+	Group, Node string
+	// Address and PeerAddress are advertised. Forwarders listen there, for as long as the process lives.
+	Address, PeerAddress string
+
+	listen, peerListen string
+	peers              []string // empty for one that joined later
+	retired            bool     // guarded by the cluster's mu
+}
+
+func (c *Cluster) newBroker(group string) (*Broker, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	number := 1
+	for _, other := range c.brokers {
+		if other.Group == group {
+			number++
+		}
+	}
+	node := fmt.Sprintf("n%d", number)
+	b := &Broker{server: server{Name: group + "-" + node, cluster: c}, Group: group, Node: node}
+	if err := c.ports.Assign(&b.listen, &b.peerListen, &b.Address, &b.PeerAddress); err != nil {
+		return nil, err
+	}
+	if c.config.Direct {
+		b.Address, b.PeerAddress = b.listen, b.peerListen
+	}
+	c.brokers = append(c.brokers, b)
+	return b, nil
+}
+
+// Host is the broker's name in the cluster's Network.
+func (b *Broker) Host() links.Host { return links.Host(b.Name) }
+
+// Dir is the data directory.
+func (b *Broker) Dir() string { return filepath.Join(b.cluster.config.Dir, b.Name, "data") }
+
+func (b *Broker) faultDir() string { return filepath.Join(b.cluster.config.Dir, b.Name, "faults") }
+
+// Start starts the broker, which must not be running, and returns once it listens.
+func (b *Broker) Start(ctx context.Context) error {
+	c := b.cluster
+	if err := os.MkdirAll(b.faultDir(), 0o755); err != nil {
+		return err
+	}
+	closeForwarders, err := b.forward()
+	if err != nil {
+		return err
+	}
+	p, err := b.spawn(procs.Spec{
+		Path: c.config.Servers.Broker, Args: b.flags(), Env: append([]string{"PERIGEE_FAULT_DIR=" + b.faultDir()}, c.config.Env...),
+	}, closeForwarders)
+	if err != nil {
+		return err
+	}
+	c.Network.Attach(b.Host(), p.Pid())
+	if err = p.AwaitListening(ctx, b.peerListen); err != nil && !p.Running() {
+		<-b.Exited()
+		err = fmt.Errorf("%w: %s", err, b.lastWords())
+	}
+	return err
+}
+
+func (b *Broker) flags() []string {
+	founding := "--join"
+	if len(b.peers) > 0 {
+		founding = "--peers=" + strings.Join(b.peers, ",")
+	}
+	return slices.Concat([]string{
+		"--dir=" + b.Dir(), "--group=" + b.Group, "--node=" + b.Node, founding,
+		"--listen=" + b.listen, "--advertise=" + b.Address, "--peer-listen=" + b.peerListen, "--peer-advertise=" + b.PeerAddress,
+		"--nameserver=" + strings.Join(b.cluster.Addresses(), ","),
+	}, b.cluster.config.Flags)
+}
+
+func (b *Broker) forward() (closeAll func(), err error) {
+	if b.cluster.config.Direct {
+		return func() {}, nil
+	}
+	clients, err := b.cluster.Network.Forward(b.Host(), b.Address, b.listen)
+	if err != nil {
+		return nil, err
+	}
+	peers, err := b.cluster.Network.Forward(b.Host(), b.PeerAddress, b.peerListen)
+	if err != nil {
+		clients.Close()
+		return nil, err
+	}
+	return func() {
+		peers.Close()
+		clients.Close()
+	}, nil
+}
+
+// Wipe kills the broker and gives it a new disk.
+func (b *Broker) Wipe() error {
+	b.Kill()
+	return errors.Join(os.RemoveAll(b.Dir()), os.RemoveAll(b.faultDir()))
+}
+
+// Hosts returns the names of brokers in the Network.
+func Hosts(brokers ...*Broker) []links.Host {
+	var hosts []links.Host
+	for _, b := range brokers {
+		hosts = append(hosts, b.Host())
+	}
+	return hosts
+}
+
+// Others returns the rest of the broker's group.
+func (b *Broker) Others() []*Broker {
+	return slices.DeleteFunc(b.cluster.Brokers(b.Group), func(other *Broker) bool { return other == b })
+}
+
+// Isolate cuts the broker off from the rest of its group until heal is called. Clients still reach it.
+func (b *Broker) Isolate() (heal func()) {
+	return b.cluster.Network.Impose(links.Between(Hosts(b), Hosts(b.Others()...))...)
+}

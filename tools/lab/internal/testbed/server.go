@@ -1,0 +1,118 @@
+package testbed
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"sync/atomic"
+	"time"
+
+	"github.com/perigeemq/perigee/tools/lab/internal/procs"
+)
+
+const stopTimeout = 30 * time.Second
+
+// server is what brokers and NameServers share: a process that can be ended and started again.
+type server struct {
+	Name    string
+	cluster *Cluster
+	latest  atomic.Pointer[run] // nil before the first start
+	// mayFail is set while a fault is on for which the right answer is to exit with an error.
+	mayFail atomic.Bool
+}
+
+type run struct {
+	*procs.Process
+	asked atomic.Bool   // to end
+	over  chan struct{} // closed once the end has been dealt with
+}
+
+func (s *server) String() string { return s.Name }
+
+// Log is the file that holds the output of all the server's runs.
+func (s *server) Log() string { return filepath.Join(s.cluster.config.Dir, s.Name+".log") }
+
+// spawn starts a run, and calls cleanUp when it has ended or could not start.
+func (s *server) spawn(spec procs.Spec, cleanUp func()) (*procs.Process, error) {
+	spec.Log = s.Log()
+	p, err := procs.Start(spec)
+	if err != nil {
+		cleanUp()
+		return nil, err
+	}
+	r := &run{Process: p, over: make(chan struct{})}
+	s.latest.Store(r)
+	go func() {
+		defer close(r.over)
+		err := p.Wait()
+		cleanUp()
+		if !r.asked.Load() && !s.mayFail.Load() {
+			s.cluster.noteCrash(fmt.Errorf("%s ended unasked (%v): %s", s.Name, err, s.lastWords()))
+		}
+	}()
+	return p, nil
+}
+
+// end ends the latest run, unless it is over.
+func (s *server) end(how func(*procs.Process)) {
+	r := s.latest.Load()
+	if r == nil {
+		return
+	}
+	if r.Running() {
+		r.asked.Store(true)
+		how(r.Process)
+	}
+	<-r.over
+}
+
+// Running reports whether the server's process exists, paused or not.
+func (s *server) Running() bool {
+	r := s.latest.Load()
+	return r != nil && r.Running()
+}
+
+// Exited is closed when the latest run has ended.
+func (s *server) Exited() <-chan struct{} { return s.latest.Load().over }
+
+// Kill is kill -9.
+func (s *server) Kill() { s.end((*procs.Process).Kill) }
+
+// Terminate sends SIGTERM and waits. Anything but a timely exit with status zero counts as a crash.
+func (s *server) Terminate() {
+	s.end(func(p *procs.Process) {
+		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
+		defer cancel()
+		if err := p.Terminate(ctx); err != nil && !s.mayFail.Load() {
+			s.cluster.noteCrash(fmt.Errorf("%s did not stop cleanly (%w): %s", s.Name, err, s.lastWords()))
+		}
+	})
+}
+
+func (s *server) Pause()  { s.latest.Load().Pause() }
+func (s *server) Resume() { s.latest.Load().Resume() }
+
+var panicLine = regexp.MustCompile(`(?m)^.*(panic|fatal error:|SIGBUS|SIGSEGV|DATA RACE).*$`)
+
+func (s *server) findPanic() error {
+	log, err := os.ReadFile(s.Log())
+	if err != nil {
+		return err
+	}
+	if line := panicLine.Find(log); line != nil {
+		return fmt.Errorf("%s has %.300q", s.Log(), line)
+	}
+	return nil
+}
+
+func (s *server) lastWords() string {
+	if err := s.findPanic(); err != nil {
+		return err.Error()
+	}
+	log, _ := os.ReadFile(s.Log()) // findPanic has just read it
+	log = bytes.TrimSpace(log)
+	return fmt.Sprintf("%.500q", log[bytes.LastIndexByte(log, '\n')+1:])
+}
