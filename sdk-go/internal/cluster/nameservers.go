@@ -4,14 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -43,13 +42,7 @@ func defaultNameServers() []string {
 	return []string{"127.0.0.1:7870"}
 }
 
-func checkAddress(address string) error {
-	host, port, err := net.SplitHostPort(address)
-	if n, badPort := strconv.ParseUint(port, 10, 16); err != nil || badPort != nil || n == 0 || strings.ContainsAny(host, "/, ") {
-		return errcode.New(errcode.InvalidArgument, "the NameServer address %.80q is not HOST:PORT, such as 127.0.0.1:7870", address)
-	}
-	return nil
-}
+func checkAddress(address string) error { return names.CheckAddress("a NameServer's address", address) }
 
 // SetNameServers replaces the list of NameServers, learned ones included.
 func (c *Cluster) SetNameServers(addresses []string) error {

@@ -124,9 +124,7 @@ func (c *Cluster) Survey(ctx context.Context, topics bool) (*wire.RouteResponse,
 	if err != nil {
 		return nil, err
 	}
-	newest := slices.MaxFunc(replies, func(a, b *wire.RouteResponse) int {
-		return cmp.Compare(a.Cluster.CatalogVersion, b.Cluster.CatalogVersion)
-	})
+	newest := slices.MaxFunc(replies, byCatalog)
 	groups := make(map[string]*wire.BrokerGroup)
 	for _, reply := range replies {
 		for _, g := range reply.Cluster.Groups {
@@ -136,6 +134,10 @@ func (c *Cluster) Survey(ctx context.Context, topics bool) (*wire.RouteResponse,
 	info := *newest.Cluster
 	info.Groups = slices.SortedFunc(maps.Values(groups), func(a, b *wire.BrokerGroup) int { return cmp.Compare(a.Name, b.Name) })
 	return &wire.RouteResponse{Cluster: &info, Topics: newest.Topics}, nil
+}
+
+func byCatalog(a, b *wire.RouteResponse) int {
+	return cmp.Compare(a.Cluster.CatalogVersion, b.Cluster.CatalogVersion)
 }
 
 func mergeGroups(a, b *wire.BrokerGroup) *wire.BrokerGroup {

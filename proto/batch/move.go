@@ -1,0 +1,12 @@
+package batch
+
+// Room returns how many more bytes the batch can take, Finish included, before its buffer has to grow.
+func (b *Builder) Room() int { return cap(b.buf) - b.start - b.Size() }
+
+// Move goes on with the batch in dst, whose contents it overwrites, and returns the buffer that it was in.
+// It lets a caller grow a batch through a pool.
+func (b *Builder) Move(dst []byte) []byte {
+	old := b.buf
+	b.buf = append(dst[:0], old...)
+	return old
+}

@@ -1,0 +1,277 @@
+package producer
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/cloudwego/kitex/client/callopt"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+const (
+	// worthOwnRequest is how many bytes must wait before a request starts beside one in flight.
+	worthOwnRequest = 256 << 10
+	// electionPatience is how long a batch without keys and of unknown outcome waits for its broker group.
+	electionPatience = 3 * time.Second
+	// probeInterval is how often an avoided group is asked whether it takes writes again.
+	probeInterval = 250 * time.Millisecond
+	// goodbyeTimeout bounds the closing of sessions, which otherwise expire by themselves.
+	goodbyeTimeout = time.Second
+)
+
+// link is the way to one broker group.
+type link struct {
+	group     *cluster.Group
+	clusterID int32
+	session   session
+
+	// The queues that were sendable when they were listed, first come first served.
+	firstReady, lastReady *queue
+	readyBytes            int
+
+	// senders counts those at work. starting is set while one of them has yet to take its first request.
+	senders  int
+	starting bool
+	// idle counts the goroutines that wait on wake.
+	idle int
+	wake chan struct{}
+	// inline is the request of a blocking sender that makes its own call, and abortInline ends that call.
+	inline      request
+	abortInline context.CancelFunc
+	// stalled is set if no request has ended since the last tick.
+	stalled bool
+
+	// avoided is set from a failed request until the group is seen to take writes. Meanwhile it gets one
+	// request at a time, and only the messages that have nowhere else to go.
+	avoided  bool
+	retry    cluster.Retry
+	pause    time.Duration // to wait before the next request
+	probing  bool
+	probedAt time.Time
+}
+
+func (p *Producer) linkTo(group *cluster.Group, clusterID int32) *link {
+	for _, l := range p.links {
+		if l.group == group && l.clusterID == clusterID {
+			return l
+		}
+	}
+	l := &link{group: group, clusterID: clusterID, wake: make(chan struct{}, p.config.MaxInFlight)}
+	p.links = append(p.links, l)
+	return l
+}
+
+func (l *link) list(q *queue) {
+	q.listed, q.listedBytes = true, q.front.size()
+	l.readyBytes += q.listedBytes
+	if l.lastReady == nil {
+		l.firstReady = q
+	} else {
+		l.lastReady.nextReady = q
+	}
+	l.lastReady = q
+}
+
+func (l *link) unlistFirst() {
+	q := l.firstReady
+	if l.firstReady = q.nextReady; l.firstReady == nil {
+		l.lastReady = nil
+	}
+	l.readyBytes -= q.listedBytes
+	q.listed, q.nextReady = false, nil
+}
+
+// wantsSender is the batching policy: send at once when idle, and otherwise gather until a reply comes or
+// there is a request's worth.
+func (l *link) wantsSender(config *Config) bool {
+	return l.firstReady != nil && (l.senders == 0 || l.readyBytes >= worthOwnRequest && l.hasSeat(config))
+}
+
+func (l *link) hasSeat(config *Config) bool {
+	return l.senders < config.MaxInFlight && !l.starting && !l.avoided && l.session.id != 0
+}
+
+func (p *Producer) launchAll() {
+	for _, l := range p.links {
+		if l.wantsSender(&p.config) {
+			p.launch(l)
+		}
+	}
+}
+
+// launch sets one more goroutine to sending. They are kept between bursts, with their grown stacks.
+func (p *Producer) launch(l *link) {
+	if p.life.Err() != nil {
+		return
+	}
+	l.senders++
+	l.starting = true
+	if l.idle > 0 {
+		l.idle--
+		l.wake <- struct{}{}
+		return
+	}
+	p.workers.Go(func() {
+		var r request
+		for {
+			p.mu.Lock()
+			l.starting = false
+			p.drain(l, &r)
+			l.senders--
+			l.idle++
+			p.mu.Unlock()
+			select {
+			case <-l.wake:
+			case <-p.life.Done():
+				return
+			}
+		}
+	})
+}
+
+// drain sends until nothing is ready. It lets go of the lock while it waits.
+func (p *Producer) drain(l *link, r *request) {
+	for l.firstReady != nil && p.life.Err() == nil {
+		switch {
+		case l.senders > 1 && (l.avoided || l.session.id == 0):
+			return // one is enough to find out
+		case l.pause > 0:
+			pause := l.pause
+			l.pause = 0
+			p.mu.Unlock()
+			_ = cluster.Sleep(p.life, pause)
+			p.mu.Lock()
+		case !l.firstReady.sendable():
+			l.unlistFirst()
+		case l.session.id == 0:
+			p.openSession(l)
+		default:
+			p.exchange(p.life, l, r)
+		}
+	}
+}
+
+// sendInline makes one request on a blocking sender's own goroutine if the link is idle, which saves two
+// hand-offs. Otherwise it leaves the work to others.
+func (p *Producer) sendInline(ctx context.Context, l *link) {
+	if l.senders == 0 && l.hasSeat(&p.config) {
+		ctx, l.abortInline = context.WithCancel(ctx)
+		l.senders++
+		p.workers.Add(1)
+		p.exchange(ctx, l, &l.inline)
+		p.workers.Done()
+		l.senders--
+		l.abortInline()
+		l.abortInline = nil
+	}
+	if l.wantsSender(&p.config) {
+		p.launch(l)
+	}
+}
+
+func (p *Producer) openSession(l *link) {
+	p.mu.Unlock()
+	opened, err := cluster.Try(p.life, l.group, cluster.Policy{Timeout: p.config.RequestTimeout},
+		p.cluster.Broker.OpenProducer, &wire.OpenProducerRequest{ClusterID: l.clusterID})
+	p.mu.Lock()
+	if err == nil {
+		l.session.id = opened.Producer
+		p.markHealthy(l)
+		return
+	}
+	if p.life.Err() != nil {
+		return
+	}
+	p.markFailed(l, err)
+	code := errcode.Of(err)
+	if code.Uncertain() || code.Retriable() && code != errcode.DiskFull {
+		return
+	}
+	for q := l.firstReady; q != nil; q = q.nextReady {
+		switch {
+		case !q.sendable() || q.frontIsFixed():
+		case code == errcode.WrongCluster:
+			q.topic.startMoving(err)
+		default:
+			p.giveUp(q, err)
+		}
+	}
+	p.launchAll()
+}
+
+func (p *Producer) markHealthy(l *link) {
+	if l.avoided {
+		p.cluster.Logger.Info("a broker group takes writes again", "group", l.group.Name)
+	}
+	l.avoided, l.retry, l.pause = false, cluster.Retry{}, 0
+}
+
+// markFailed notes that a whole request failed, and moves away what need not wait for the group.
+func (p *Producer) markFailed(l *link, err error) {
+	l.pause = l.retry.Failed(err)
+	if l.avoided || l.pause == 0 { // the latter: it has only named another leader
+		return
+	}
+	p.cluster.Logger.Warn("a broker group is not taking writes", "group", l.group.Name, "error", err)
+	now := time.Now()
+	l.avoided, l.probedAt = true, now
+	for q := l.firstReady; q != nil; q = q.nextReady {
+		p.evacuate(q, now)
+	}
+	p.launchAll()
+}
+
+// inspectLink does one tick's work for l.
+func (p *Producer) inspectLink(l *link, now time.Time) {
+	// One slow request must not hold up the other queues.
+	if l.wantsSender(&p.config) || l.stalled && l.firstReady != nil && l.hasSeat(&p.config) {
+		p.launch(l)
+	}
+	l.stalled = l.senders > 0
+	if l.avoided && l.senders == 0 && !l.probing && now.Sub(l.probedAt) >= probeInterval {
+		l.probing = true
+		p.workers.Go(func() { p.probe(l) })
+	}
+}
+
+// probe finds out whether an avoided group is back, so that no message has to.
+func (p *Producer) probe(l *link) {
+	ask := func(ctx context.Context, request *wire.Empty, options ...callopt.Option) (*wire.BrokerStatus, error) {
+		status, err := p.cluster.Broker.Status(ctx, request, options...)
+		if err == nil && status.Refusal != nil {
+			err = status.Refusal // as a failure, it steers the next call to the leader
+		}
+		return status, err
+	}
+	_, err := cluster.Try(p.life, l.group, cluster.Policy{}, ask, &wire.Empty{})
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	l.probing, l.probedAt = false, time.Now()
+	if err == nil {
+		p.markHealthy(l)
+	}
+}
+
+// closeSessions frees what the brokers remember of a producer that has stopped.
+func (p *Producer) closeSessions(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, goodbyeTimeout)
+	defer cancel()
+	var calls sync.WaitGroup
+	p.mu.Lock()
+	for _, l := range p.links {
+		if id := l.session.id; id != 0 && !l.avoided {
+			l.session.id = 0
+			calls.Go(func() {
+				if _, err := cluster.Try(ctx, l.group, cluster.Policy{}, p.cluster.Broker.CloseProducer, &wire.ProducerSession{Producer: id}); err != nil {
+					p.cluster.Logger.Debug("a producer's session is left to expire", "group", l.group.Name, "error", err)
+				}
+			})
+		}
+	}
+	p.mu.Unlock()
+	calls.Wait()
+}

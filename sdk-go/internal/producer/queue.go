@@ -1,0 +1,300 @@
+package producer
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"sync"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
+)
+
+const (
+	// entryCost and batchCost are charged to the buffer for the bookkeeping of a message and of a batch.
+	entryCost = 16
+	batchCost = 512
+	// framing is what a sealed batch needs beside its messages, rounded up.
+	framing = 128
+)
+
+// queue is the batches on their way to one queue. Only the front one is ever sent.
+type queue struct {
+	topic *topic
+	link  *link
+	id    int32
+
+	front, back    *pending
+	sequencer      sequencer
+	inFlight       bool
+	uncertainSince time.Time
+	// resting keeps it from being sent until the next tick.
+	resting bool
+	// trouble is the broker's last refusal of the front batch alone.
+	trouble error
+
+	// listed is set while it is in link.ready, to whose readyBytes it has added listedBytes.
+	listed      bool
+	listedBytes int
+	nextReady   *queue
+}
+
+// entry says whom to tell about one message. At most one field is set.
+type entry struct {
+	done   func(message.Receipt, error)
+	ticket *ticket
+}
+
+// forsaken stands for the ticket of a sender that has stopped waiting.
+var forsaken = new(ticket)
+
+// pending is a batch, from its first message until the application has all its results.
+type pending struct {
+	queue *queue
+	next  *pending
+
+	builder batch.Builder
+	// sealed is room for an envelope and then the finished batch; nil while the builder has the bytes.
+	sealed []byte
+	// frozen is set once it takes no more messages. Whoever has it in flight may then seal it unlocked.
+	frozen  bool
+	entries []entry
+	// keyless and callbacks count the entries without a key and with a callback.
+	keyless, callbacks int
+	charged            int
+
+	// A batch that takes over the messages of another inherits these four.
+	serial   uint64
+	began    time.Time
+	beganMs  int64
+	doubtful bool // its messages may also have been stored on another queue
+	// inherited is set on such a batch. It takes only messages that share that heritage.
+	inherited bool
+
+	// first is the receipt of its first message, and err its failure.
+	first message.Receipt
+	err   error
+}
+
+var pendings = sync.Pool{New: func() any { return new(pending) }}
+
+// takes reports whether a message can join b, which may be nil. from is the batch that it comes out of.
+func (b *pending) takes(size int, from *pending, config *Config) bool {
+	return b != nil && !b.frozen && b.builder.Size()+size+framing <= config.BatchBytes && len(b.entries) < batch.MaxMessages &&
+		b.inherited == (from != nil) && (from == nil || from.serial == b.serial && from.doubtful == b.doubtful)
+}
+
+// add copies a message, which adds at most size bytes, to the end of q.
+func (p *Producer) add(q *queue, m *batch.Message, size int, e entry, from *pending) {
+	b := q.back
+	if !b.takes(size, from, &p.config) {
+		b = p.beginBatch(q, size, from)
+	} else if b.builder.Room() < size {
+		rpc.PutBuffer(b.builder.Move(rpc.GetBuffer(b.builder.Size() + size + framing)))
+	}
+	if m.Time == 0 && p.tickMs > b.beganMs {
+		m.Time = p.tickMs // the batch has been open for a while
+	}
+	b.builder.Add(m)
+	b.enter(e, m.Key == "")
+	b.charged += size + entryCost
+	p.buffered += size + entryCost
+	if q.listed {
+		q.listedBytes += size
+		q.link.readyBytes += size
+	} else if b == q.front {
+		q.offer()
+	}
+}
+
+func (b *pending) enter(e entry, keyless bool) {
+	b.entries = append(b.entries, e)
+	if keyless {
+		b.keyless++
+	}
+	if e.done != nil {
+		b.callbacks++
+	} else if e.ticket != nil && e.ticket != forsaken {
+		e.ticket.batch = b
+	}
+}
+
+func (p *Producer) beginBatch(q *queue, size int, from *pending) *pending {
+	b := pendings.Get().(*pending)
+	b.queue, b.charged = q, batchCost
+	if from == nil {
+		p.serial++
+		b.serial, b.began = p.serial, time.Now()
+		b.beganMs = b.began.UnixMilli()
+	} else {
+		b.serial, b.began, b.beganMs, b.doubtful, b.inherited = from.serial, from.began, from.beganMs, from.doubtful, true
+		p.countFlushes(b, +1)
+	}
+	// A good guess saves copies as the batch grows. Its cap keeps many queues from holding much unused room.
+	guess := min(q.topic.lastSize, p.config.BufferBytes/(2*len(q.topic.queues)))
+	b.builder.Reset(rpc.GetBuffer(max(size+framing, guess))[:batch.EnvelopeSize], b.beganMs)
+
+	if q.back == nil {
+		q.front = b
+	} else {
+		q.back.next = b
+	}
+	q.back = b
+	q.topic.batches++
+	p.batches++
+	p.buffered += batchCost
+	if !p.ticking {
+		p.ticking = true
+		signal(p.wakeClock)
+	}
+	return b
+}
+
+func (b *pending) seal(codec batch.Codec) {
+	if b.sealed == nil {
+		b.sealed = b.builder.Finish(codec)
+	}
+}
+
+func (b *pending) size() int {
+	if b.sealed != nil {
+		return len(b.sealed)
+	}
+	return batch.EnvelopeSize + b.builder.Size()
+}
+
+// messages seals b, which must not be in flight, and reads it back.
+func (b *pending) messages() iter.Seq2[*batch.Message, entry] {
+	b.seal(batch.None)
+	data, entries := b.sealed[batch.EnvelopeSize:], b.entries
+	return func(yield func(*batch.Message, entry) bool) {
+		parsed, err := batch.ParseVerified(data)
+		var r batch.Reader
+		if err == nil {
+			r, err = parsed.Messages()
+		}
+		if err != nil {
+			panic(fmt.Sprintf("perigee: a producer cannot read its own batch: %v", err))
+		}
+		var m batch.Message
+		for r.Next() {
+			if m = r.Message(); !yield(&m, entries[r.Index]) {
+				return
+			}
+		}
+	}
+}
+
+// dropForsaken takes out of b, which cannot have been stored, the messages whose senders have left.
+func (p *Producer) dropForsaken(b *pending) {
+	q := b.queue
+	if b == q.front {
+		q.sequencer.release()
+	}
+	messages := b.messages()
+	old := b.sealed
+	b.sealed, b.entries, b.keyless, b.callbacks = nil, nil, 0, 0
+	b.builder.Reset(rpc.GetBuffer(len(old))[:batch.EnvelopeSize], b.beganMs)
+	for m, e := range messages {
+		if e.ticket != forsaken {
+			b.builder.Add(m)
+			b.enter(e, m.Key == "")
+		} else {
+			size, _ := m.Check(batch.HighestMaxBody)
+			size = min(size+entryCost, b.charged)
+			b.charged, p.buffered = b.charged-size, p.buffered-size
+		}
+	}
+	rpc.PutBuffer(old)
+	p.announceRoom()
+	if len(b.entries) == 0 {
+		q.remove(b)
+		p.release(b)
+		q.offer()
+	}
+}
+
+// frontIsFixed reports whether the front batch must stay as it is and where it is, until a broker answers.
+func (q *queue) frontIsFixed() bool { return q.inFlight || q.sequencer.uncertain }
+
+func (q *queue) sendable() bool {
+	return q.front != nil && !q.inFlight && !q.resting && (q.topic.moving.IsZero() || q.sequencer.uncertain)
+}
+
+// offer lists q for the next request, if it has something to send.
+func (q *queue) offer() {
+	if !q.listed && q.sendable() {
+		q.link.list(q)
+	}
+}
+
+func (q *queue) remove(b *pending) {
+	var before *pending
+	at := &q.front
+	for *at != b {
+		before, at = *at, &(*at).next
+	}
+	if *at = b.next; q.back == b {
+		q.back = before
+	}
+	b.next = nil
+	q.topic.batches--
+}
+
+// cutAfter takes off q the batches behind keep, which is its front batch or nil, and returns the first.
+func (q *queue) cutAfter(keep *pending) *pending {
+	chain := q.front
+	if keep != nil {
+		chain, keep.next = keep.next, nil
+	} else if chain != nil {
+		chain.doubtful = q.sequencer.release() || chain.doubtful
+		q.trouble = nil
+	}
+	q.front, q.back = keep, keep
+	for b := chain; b != nil; b = b.next {
+		q.topic.batches--
+	}
+	return chain
+}
+
+// explain says why the batches on q are still there. The error does not match OutcomeUnknown.
+func (q *queue) explain() error {
+	err := q.link.retry.Err()
+	if err == nil && !q.topic.moving.IsZero() {
+		err = q.topic.trouble
+	}
+	if err == nil {
+		err = q.trouble
+	}
+	if err == nil {
+		return fmt.Errorf("broker group %q has not answered yet", q.link.group.Name)
+	}
+	return certain(err)
+}
+
+// certain returns err without the claim that an outcome is unknown, for a message that was never sent.
+func certain(err error) error {
+	if errcode.Of(err) == errcode.OutcomeUnknown {
+		return errcode.New(errcode.Unreachable, "%s", err)
+	}
+	return err
+}
+
+// inspectQueue does one tick's work for q.
+func (p *Producer) inspectQueue(q *queue, now time.Time) {
+	if q.front == nil {
+		return
+	}
+	if q.link.avoided {
+		p.evacuate(q, now)
+	}
+	if q.front != nil && !q.inFlight && now.Sub(q.front.began) >= p.config.DeliveryTimeout {
+		p.giveUp(q, fmt.Errorf("not acknowledged within %v: %w", p.config.DeliveryTimeout, cluster.WithCause(q.explain(), context.DeadlineExceeded)))
+	}
+	q.resting = false
+	q.offer()
+}

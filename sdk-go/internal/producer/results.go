@@ -1,0 +1,133 @@
+package producer
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/msgid"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
+)
+
+// acknowledge finishes the front batch of q, which is stored.
+func (p *Producer) acknowledge(q *queue, result *wire.SendResult_) {
+	b := q.front
+	q.remove(b)
+	q.trouble = nil
+	b.first = message.Receipt{
+		ID:       msgid.ID{Cluster: uint32(q.link.clusterID), Group: q.link.group.Hash, Epoch: uint32(result.Epoch), Ordinal: uint64(result.Ordinal)},
+		Queue:    int(q.id),
+		Offset:   result.Offset,
+		StoredAt: time.UnixMilli(result.Time),
+	}
+	p.finish(b)
+}
+
+// giveUp fails the front batch of q, which must not be in flight, and all behind it: storing those would
+// leave a hole in their keys' order.
+func (p *Producer) giveUp(q *queue, cause error) {
+	if q.front == nil {
+		return
+	}
+	err := fmt.Errorf("send to queue %d of topic %q: %w", q.id, q.topic.name, cause)
+	chain := q.cutAfter(nil)
+	for b := chain; b != nil; b = chain {
+		chain = b.next
+		if b.err = err; b.doubtful {
+			b.err = cluster.Uncertain(err)
+		}
+		p.finish(b)
+	}
+}
+
+// finish hands out the results of b, which has left its queue. Blocked senders get theirs at once, so that
+// they never wait for a callback.
+func (p *Producer) finish(b *pending) {
+	b.dropBytes()
+	if b.callbacks < len(b.entries) {
+		for i, e := range b.entries {
+			switch {
+			case e.ticket == forsaken, e.done != nil:
+			case e.ticket != nil:
+				e.ticket.resolve(Result{b.receipt(i), b.err})
+			case p.unheard == nil:
+				p.unheard = b.err
+			}
+		}
+	}
+	if b.callbacks == 0 {
+		p.release(b)
+		return
+	}
+	p.finished = append(p.finished, b)
+	signal(p.wakeCalls)
+}
+
+func (b *pending) receipt(i int) message.Receipt {
+	r := b.first
+	if b.err == nil {
+		r.ID.Ordinal += uint64(i)
+		r.Offset += int64(i)
+	}
+	return r
+}
+
+// runCallbacks calls the application's callbacks, one at a time, until the producer stops. A batch stays
+// charged to the buffer until then, so slow callbacks push back.
+func (p *Producer) runCallbacks() {
+	var due []*pending
+	for range p.wakeCalls {
+		p.mu.Lock()
+		due, p.finished = p.finished, due[:0]
+		p.mu.Unlock()
+		for _, b := range due {
+			for i, e := range b.entries {
+				if e.done != nil {
+					e.done(b.receipt(i), b.err)
+				}
+			}
+		}
+		p.mu.Lock()
+		for _, b := range due {
+			p.release(b)
+		}
+		p.mu.Unlock()
+		clear(due)
+	}
+}
+
+func (b *pending) dropBytes() {
+	if b.sealed != nil {
+		rpc.PutBuffer(b.sealed)
+		b.sealed = nil
+	}
+	b.frozen = true
+}
+
+// release ends the life of b, which has left its queue.
+func (p *Producer) release(b *pending) {
+	p.batches--
+	if p.buffered -= b.charged; p.buffered < p.config.BufferBytes {
+		p.announceRoom()
+	}
+	p.countFlushes(b, -1)
+	b.dropBytes()
+	clear(b.entries)
+	*b = pending{builder: b.builder, entries: b.entries[:0]}
+	if cap(b.entries) <= batch.MaxMessages/8 {
+		pendings.Put(b)
+	}
+}
+
+func (p *Producer) countFlushes(b *pending, change int) {
+	for _, f := range p.flushes {
+		if b.serial <= f.serial {
+			if f.left += change; f.left == 0 {
+				close(f.done)
+			}
+		}
+	}
+}

@@ -1,0 +1,247 @@
+package producer
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
+)
+
+// Result is what became of one message.
+type Result struct {
+	message.Receipt
+	Err error
+}
+
+// waiter is a blocked Send or SendBatch.
+type waiter struct {
+	left int // tickets without a result
+	done chan struct{}
+}
+
+// ticket is one message of a waiter.
+type ticket struct {
+	Result
+	waiter *waiter
+	// batch holds the message. It is nil once Result is set.
+	batch *pending
+}
+
+// single is what one Send needs.
+type single struct {
+	waiter  waiter
+	tickets [1]ticket
+}
+
+var singles = sync.Pool{New: func() any { return &single{waiter: waiter{done: make(chan struct{}, 1)}} }}
+
+// SendAsync copies m into a batch.
+func (p *Producer) SendAsync(ctx context.Context, m *message.Message, done func(message.Receipt, error)) error {
+	p.mu.Lock()
+	q, err := p.admit(ctx, m, entry{done: done})
+	if err == nil && q.link.wantsSender(&p.config) {
+		p.launch(q.link)
+	}
+	p.mu.Unlock()
+	return err
+}
+
+// Send waits for the result of m. If the broker group is idle, it makes the call on this goroutine.
+func (p *Producer) Send(ctx context.Context, m *message.Message) (message.Receipt, error) {
+	if err := ctx.Err(); err != nil {
+		return message.Receipt{}, err
+	}
+	s := singles.Get().(*single)
+	s.waiter.left, s.tickets[0] = 1, ticket{waiter: &s.waiter}
+	p.mu.Lock()
+	q, err := p.admit(ctx, m, entry{ticket: &s.tickets[0]})
+	if err != nil {
+		p.mu.Unlock()
+		singles.Put(s)
+		return message.Receipt{}, err
+	}
+	p.sendInline(ctx, q.link)
+	p.mu.Unlock()
+	p.await(ctx, &s.waiter, s.tickets[:])
+	result := s.tickets[0].Result
+	singles.Put(s)
+	return result.Receipt, result.Err
+}
+
+// SendBatch admits all the messages before it sends any, as far as the buffer allows, and waits for them.
+func (p *Producer) SendBatch(ctx context.Context, messages []message.Message) ([]Result, error) {
+	// The extra count keeps the waiter open while admit has let go of the lock.
+	w := &waiter{left: 1, done: make(chan struct{}, 1)}
+	tickets := make([]ticket, len(messages))
+	p.mu.Lock()
+	for i := range messages {
+		t := &tickets[i]
+		if t.Err = ctx.Err(); t.Err != nil {
+			continue
+		}
+		if i > 0 && messages[i].Topic == messages[i-1].Topic && isLookUpFailure(tickets[i-1].Err) {
+			t.Err = tickets[i-1].Err
+			continue
+		}
+		t.waiter = w
+		if _, t.Err = p.admit(ctx, &messages[i], entry{ticket: t}); t.Err == nil {
+			w.left++
+		}
+	}
+	w.countDown()
+	p.launchAll()
+	p.mu.Unlock()
+	p.await(ctx, w, tickets)
+
+	results := make([]Result, len(messages))
+	failed, first := 0, 0
+	for i := range tickets {
+		if results[i] = tickets[i].Result; results[i].Err != nil {
+			if failed++; failed == 1 {
+				first = i
+			}
+		}
+	}
+	if failed > 0 {
+		return results, fmt.Errorf("%d of %d messages failed, the first at index %d: %w", failed, len(messages), first, results[first].Err)
+	}
+	return results, nil
+}
+
+func isLookUpFailure(err error) bool {
+	code := errcode.Of(err)
+	return code == errcode.TopicNotFound || code.Retriable()
+}
+
+// admit checks m and adds it to a queue. It lets go of the lock while it waits for a route or for room,
+// and while the Selector runs.
+func (p *Producer) admit(ctx context.Context, m *message.Message, e entry) (*queue, error) {
+	var encoded batch.Message
+	for {
+		if p.closed {
+			return nil, cluster.ErrClosed
+		}
+		t := p.recent
+		if t == nil || t.name != m.Topic {
+			if t = p.topics[m.Topic]; t == nil {
+				if err := p.openTopic(ctx, m.Topic); err != nil {
+					return nil, err
+				}
+				continue
+			}
+			p.recent = t
+		}
+		size, err := message.Prepare(&encoded, m, t.route.MaxBody)
+		if err != nil {
+			return nil, err
+		}
+		// The message that crosses the limit is let in, so that small ones cannot starve a large one.
+		if p.buffered >= p.config.BufferBytes {
+			if err := p.awaitRoom(ctx); err != nil {
+				return nil, err
+			}
+			continue
+		}
+		var q *queue
+		if p.config.Selector == nil {
+			q = p.pick(t, m.Key, size, nil)
+		} else if q, err = p.consultSelector(t, m); err != nil {
+			return nil, err
+		} else if q == nil {
+			continue
+		}
+		p.add(q, &encoded, size, e, nil)
+		return q, nil
+	}
+}
+
+// consultSelector returns nil if the topic changed while the application's code ran.
+func (p *Producer) consultSelector(t *topic, m *message.Message) (*queue, error) {
+	queues := t.queues
+	p.mu.Unlock()
+	i := p.config.Selector(*m, len(queues))
+	p.mu.Lock()
+	if i < 0 || i >= len(queues) {
+		return nil, errcode.New(errcode.InvalidArgument, "the Selector chose %d, and topic %q has queues 0 to %d", i, t.name, len(queues)-1)
+	}
+	if p.closed || p.topics[t.name] != t || t.queues[0] != queues[0] {
+		return nil, nil
+	}
+	return queues[i], nil
+}
+
+func (p *Producer) awaitRoom(ctx context.Context) error {
+	if p.room == nil {
+		p.room = make(chan struct{})
+	}
+	room := p.room
+	p.launchAll()
+	p.mu.Unlock()
+	select {
+	case <-room:
+		p.mu.Lock()
+		return nil
+	case <-ctx.Done():
+		p.mu.Lock()
+		return fmt.Errorf("the producer's buffer of %d bytes is full: %w", p.config.BufferBytes, p.explainWait(ctx.Err()))
+	}
+}
+
+func (p *Producer) announceRoom() {
+	if p.room != nil {
+		close(p.room)
+		p.room = nil
+	}
+}
+
+func (w *waiter) countDown() {
+	if w.left--; w.left == 0 {
+		w.done <- struct{}{}
+	}
+}
+
+func (t *ticket) resolve(result Result) {
+	t.Result, t.batch = result, nil
+	t.waiter.countDown()
+}
+
+// await returns once every ticket has its result and no batch refers to it.
+func (p *Producer) await(ctx context.Context, w *waiter, tickets []ticket) {
+	select {
+	case <-w.done:
+		return
+	case <-ctx.Done():
+	}
+	p.mu.Lock()
+	for i := range tickets {
+		if b := tickets[i].batch; b != nil {
+			p.withdraw(b, w, ctx.Err())
+		}
+	}
+	p.mu.Unlock()
+	<-w.done
+}
+
+// withdraw resolves the tickets that w has in b, because w's context has ended. If b cannot have been
+// stored, their messages are taken out of it. Otherwise they keep their place, and go on without a listener.
+func (p *Producer) withdraw(b *pending, w *waiter, ended error) {
+	q := b.queue
+	fixed := b.doubtful || b == q.front && q.frontIsFixed()
+	err := cluster.WithCause(q.explain(), ended)
+	if fixed {
+		err = cluster.Uncertain(err)
+	}
+	for i := range b.entries {
+		if e := &b.entries[i]; e.ticket != nil && e.ticket.waiter == w {
+			e.ticket.resolve(Result{Err: err})
+			e.ticket = forsaken
+		}
+	}
+	if !fixed {
+		p.dropForsaken(b)
+	}
+}
