@@ -1,0 +1,41 @@
+// Package admin manages a Perigee cluster: its topics, broker groups and consumer groups, and look-ups of
+// stored messages. Errors match those of package perigee.
+//
+// A call retries through a failover. It gives up when its context ends, or after 15 s of failures.
+package admin
+
+import (
+	"context"
+	"sync"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+// Client is safe for concurrent use.
+type Client struct {
+	cluster *cluster.Cluster
+}
+
+// Connect returns a client, or perigee.ErrNoNameServer if no NameServer answers.
+func Connect(ctx context.Context, config perigee.Config) (*Client, error) {
+	c, err := cluster.Connect(ctx, cluster.Config(config))
+	if err != nil {
+		return nil, err
+	}
+	return &Client{cluster: c}, nil
+}
+
+// Close ends the calls under way and closes the connections.
+func (c *Client) Close() error { return c.cluster.Close() }
+
+// inParallel calls fn for each item, and returns the results in the items' order.
+func inParallel[Item, Result any](items []Item, fn func(Item) (Result, error)) ([]Result, []error) {
+	results, errs := make([]Result, len(items)), make([]error, len(items))
+	var calls sync.WaitGroup
+	for i, item := range items {
+		calls.Go(func() { results[i], errs[i] = fn(item) })
+	}
+	calls.Wait()
+	return results, errs
+}
