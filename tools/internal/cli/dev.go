@@ -1,0 +1,184 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/broker"
+	"github.com/perigeemq/perigee/tools/internal/localcluster"
+)
+
+const (
+	defaultPort = 7870
+	// shapeFile is where dev remembers how many brokers a directory is for.
+	shapeFile = "dev.json"
+	// devSegmentSize keeps down the disk space that a broker reserves before it has any messages.
+	devSegmentSize = 128 << 20
+	// devPatience bounds the start, recovery included.
+	devPatience = 5 * time.Minute
+)
+
+type devShape struct {
+	Groups   int `json:"groups"`
+	Replicas int `json:"replicas"`
+}
+
+func (a *app) devCommand() *cobra.Command {
+	var config localcluster.Config
+	cmd := &cobra.Command{
+		Use:   "dev",
+		Short: "Run a local cluster in one process",
+		Long: `Runs a NameServer and brokers on loopback ports from --port up to 99 above it, until interrupted.
+A topic is created by its first send. The directory remembers its groups and replicas.`,
+		Example: "  perigee dev\n  perigee dev --dir /tmp/six --groups 2 --replicas 3",
+		Args:    arguments(),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			remembered, err := readShape(config.Dir)
+			if err != nil {
+				return err
+			}
+			if !cmd.Flags().Changed("groups") {
+				config.Groups = cmp.Or(remembered.Groups, 1)
+			}
+			if !cmd.Flags().Changed("replicas") {
+				config.Replicas = cmp.Or(remembered.Replicas, 1)
+			}
+			if err := config.Check(); err != nil {
+				return usageError{err}
+			}
+			if remembered != (devShape{}) && (config.Groups < remembered.Groups || config.Replicas != remembered.Replicas) {
+				return usagef("%s holds %s of %s, and only groups can be added; leave out --groups and --replicas, or choose another --dir",
+					config.Dir, count(remembered.Groups, "group"), count(remembered.Replicas, "replica"))
+			}
+			return a.runDev(cmd.Context(), config, remembered)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&config.Dir, "dir", "perigee-data", "`directory` for the data")
+	flags.IntVar(&config.Port, "port", defaultPort, "the NameServer's port; 0 picks free ports for all")
+	flags.IntVar(&config.Groups, "groups", 0, "broker groups (default: as before, else 1)")
+	flags.IntVar(&config.Replicas, "replicas", 0, "brokers in each group (default: as before, else 1)")
+	return cmd
+}
+
+func (a *app) runDev(ctx context.Context, config localcluster.Config, remembered devShape) error {
+	// Replicas that start or stop together warn of each other, so warnings show only in between.
+	var level slog.LevelVar
+	level.Set(slog.LevelError)
+	config.Logger = slog.New(slog.NewTextHandler(a.stderr, &slog.HandlerOptions{Level: &level}))
+	if a.verbose {
+		config.Logger = a.logger
+	}
+	config.Broker = func(b *broker.Config) { b.AutoCreateTopics, b.SegmentSize = true, devSegmentSize }
+	// A new directory gets its shape first, so that a start which is cut short cannot leave data without one.
+	if remembered == (devShape{}) {
+		if err := writeShape(config); err != nil {
+			return err
+		}
+	}
+	starting, cancel := context.WithTimeout(ctx, devPatience)
+	defer cancel()
+	cluster, err := localcluster.Start(starting, config)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return fmt.Errorf("%w\nIs perigee dev running already? --port moves all of its ports", err)
+	}
+	if err != nil {
+		return err
+	}
+	if remembered.Groups != 0 && remembered.Groups != config.Groups {
+		err = writeShape(config)
+	}
+	if err == nil {
+		err = a.printDev(cluster, config)
+	}
+	if err == nil {
+		level.Set(slog.LevelWarn)
+		select {
+		case <-ctx.Done():
+			a.note("Stopping. The data stays in %s.", config.Dir)
+		case err = <-cluster.Failed():
+		}
+		level.Set(slog.LevelError)
+	}
+	return cmp.Or(err, cluster.Close())
+}
+
+func (a *app) printDev(cluster *localcluster.Cluster, config localcluster.Config) error {
+	type brokerJSON struct {
+		Group   string `json:"group"`
+		Node    string `json:"node"`
+		Address string `json:"address"`
+		Dir     string `json:"dir"`
+	}
+	var brokers []brokerJSON
+	for _, node := range cluster.Nodes("") {
+		brokers = append(brokers, brokerJSON{node.Group(), node.Name(), node.Addr(), node.Dir()})
+	}
+	if a.json {
+		err := a.printJSON(struct {
+			NameServer string       `json:"nameserver"`
+			Brokers    []brokerJSON `json:"brokers"`
+		}{cluster.NameServer(), brokers})
+		return cmp.Or(err, a.out.Flush())
+	}
+	t := a.table("SERVER", "ADDRESS", "DATA")
+	t.row("NameServer", cluster.NameServer(), "")
+	for _, b := range brokers {
+		t.row("broker "+b.Group+"/"+b.Node, b.Address, b.Dir)
+	}
+	if err := t.end(); err != nil {
+		return err
+	}
+	var export string
+	if config.Port != defaultPort {
+		export = "  export PERIGEE_NAMESERVER=" + cluster.NameServer() + "\n"
+	}
+	a.note("\nPerigee is ready. Ctrl-C stops it. In another terminal, try:\n%s  perigee send orders hello\n  perigee consume orders --max 1", export)
+	return nil
+}
+
+// readShape returns the zero shape for a directory that dev has not used.
+func readShape(dir string) (shape devShape, err error) {
+	path := filepath.Join(dir, shapeFile)
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return shape, nil
+	}
+	if err != nil {
+		return shape, err
+	}
+	if err := json.Unmarshal(text, &shape); err != nil || shape.Groups < 1 || shape.Replicas < 1 {
+		return shape, fmt.Errorf("%s is damaged; delete it, and give --groups and --replicas as at the first start", path)
+	}
+	if entries, err := os.ReadDir(dir); err == nil && !slices.ContainsFunc(entries, fs.DirEntry.IsDir) {
+		return devShape{}, nil // no broker ever started here
+	}
+	return shape, nil
+}
+
+func writeShape(config localcluster.Config) error {
+	text, err := json.Marshal(devShape{config.Groups, config.Replicas})
+	if err == nil {
+		err = os.MkdirAll(config.Dir, 0o755)
+	}
+	if err != nil {
+		return err
+	}
+	path := filepath.Join(config.Dir, shapeFile)
+	if err := os.WriteFile(path+".new", append(text, '\n'), 0o644); err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
+}

@@ -1,0 +1,82 @@
+package cli
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/perigeemq/perigee/internal/units"
+	"github.com/perigeemq/perigee/proto/names"
+)
+
+// arguments checks a command's arguments against its Use line, where "[NAME]" is optional. The first ones
+// must be valid names of the given kinds.
+func arguments(kinds ...names.Kind) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		wanted := strings.Fields(cmd.Use)[1:]
+		if len(args) > len(wanted) {
+			return fmt.Errorf("unexpected argument %.40q; the form is: %s", args[len(wanted)], cmd.UseLine())
+		}
+		if len(args) < len(wanted) && !strings.HasPrefix(wanted[len(args)], "[") {
+			return fmt.Errorf("%s is missing; the form is: %s", wanted[len(args)], cmd.UseLine())
+		}
+		for i, kind := range kinds[:min(len(kinds), len(args))] {
+			if err := kind.Check(args[i]); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+// parsedValue is a flag of any type that has a parser.
+type parsedValue[T any] struct {
+	target     *T
+	parse      func(string) (T, error)
+	kind, text string
+}
+
+func (v *parsedValue[T]) String() string { return v.text }
+func (v *parsedValue[T]) Type() string   { return v.kind }
+
+func (v *parsedValue[T]) Set(text string) (err error) {
+	v.text = text
+	*v.target, err = v.parse(text)
+	return err
+}
+
+// durationFlag adds a flag that also takes days, and refuses negative durations.
+func durationFlag(flags *pflag.FlagSet, target *time.Duration, name string, value time.Duration, help string) {
+	v := &parsedValue[time.Duration]{target: target, parse: units.ParseDuration, kind: "DURATION"}
+	if *target = value; value != 0 {
+		v.text = value.String()
+	}
+	flags.Var(v, name, help)
+}
+
+// timeFlag adds a flag that takes RFC 3339, or a duration ago.
+func timeFlag(flags *pflag.FlagSet, target *time.Time, name, help string) {
+	flags.Var(&parsedValue[time.Time]{target: target, parse: parseTime, kind: "TIME"}, name, help)
+}
+
+func parseTime(text string) (time.Time, error) {
+	if ago, err := units.ParseDuration(text); err == nil {
+		return time.Now().Add(-ago), nil
+	}
+	t, err := time.Parse(time.RFC3339, text)
+	if err != nil {
+		return t, fmt.Errorf("write a time in RFC 3339 with its zone, such as 2026-01-02T15:04:05Z, or a duration ago, such as 15m")
+	}
+	return t, nil
+}
+
+// inRange returns a usage error unless a flag's value is from low to high, both included.
+func inRange(flag string, value, low, high int) error {
+	if value < low || value > high {
+		return usagef("--%s is %d; use from %d to %d", flag, value, low, high)
+	}
+	return nil
+}

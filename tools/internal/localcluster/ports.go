@@ -1,0 +1,65 @@
+package localcluster
+
+import (
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+)
+
+// Free ports are taken from below the range that systems give to outgoing connections, so that none of
+// those can take the port of a stopped node.
+const (
+	lowestFreePort = 12_000
+	freePorts      = 20_000
+	portAttempts   = 200
+)
+
+// portClaims hands out loopback addresses. It claims a free TCP port by holding the UDP port of the same
+// number, which tells clusters in other processes to keep off even while nothing listens there.
+type portClaims struct {
+	base   int // zero: free ports
+	claims []io.Closer
+	err    error // the first failure
+}
+
+// take returns the address at an offset from the base, or else a free one.
+func (p *portClaims) take(offset int) string {
+	if p.base != 0 {
+		return loopback(p.base + offset)
+	}
+	var err error
+	for range portAttempts {
+		address := loopback(lowestFreePort + rand.IntN(freePorts))
+		if err = p.claim(address); err == nil {
+			return address
+		}
+	}
+	if p.err == nil {
+		p.err = fmt.Errorf("found no free port: %w", err)
+	}
+	return ""
+}
+
+func (p *portClaims) claim(address string) error {
+	claim, err := net.ListenPacket("udp", address)
+	if err != nil {
+		return err
+	}
+	trial, err := net.Listen("tcp", address)
+	if err != nil {
+		claim.Close()
+		return err
+	}
+	trial.Close()
+	p.claims = append(p.claims, claim)
+	return nil
+}
+
+func (p *portClaims) release() {
+	for _, claim := range p.claims {
+		claim.Close()
+	}
+}
+
+func loopback(port int) string { return fmt.Sprintf("127.0.0.1:%d", port) }
