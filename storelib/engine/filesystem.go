@@ -1,5 +1,7 @@
+//go:build !faults
+
 package engine
 
 import "github.com/perigeemq/perigee/storelib/internal/vfs"
 
-func fileSystem(string) (vfs.FS, error) { return vfs.OS{}, nil }
+func fileSystem() (vfs.FS, error) { return vfs.OS{}, nil }

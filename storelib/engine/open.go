@@ -22,7 +22,7 @@ import (
 //
 // It fails with ErrLocked, ErrNewerFormat, ErrIdentity or a *DamageError, among others.
 func Open(dir string, o Options) (*Engine, error) {
-	fsys, err := fileSystem(dir)
+	fsys, err := fileSystem()
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,158 @@
+package faultfs
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"slices"
+
+	"github.com/perigeemq/perigee/storelib/internal/vfs"
+)
+
+var zeroBlock = make([]byte, blockSize)
+
+type file struct {
+	vfs.File
+	fs      *FS
+	journal journal
+}
+
+func blocks(from, to int64) (first, end int64) {
+	return from / blockSize, (to + blockSize - 1) / blockSize
+}
+
+// change notes how to undo a change to the bytes from..to, and then makes it. growth is given the
+// file's size and returns how much space the change takes.
+func (f *file) change(from, to int64, growth func(size int64) int64, do func() error) error {
+	f.fs.mu.Lock()
+	defer f.fs.mu.Unlock()
+	size, err := f.Size()
+	if err != nil {
+		return err
+	}
+	if err := f.fs.spend(f.OS().Name(), growth(size)); err != nil {
+		return err
+	}
+	var notes []note
+	if first, err := f.fs.use(f.journal); err != nil {
+		return err
+	} else if first {
+		notes = append(notes, note{kind: noteSize, from: size})
+	}
+	if to < 0 {
+		to = size
+	}
+	if notes, err = f.appendOldBlocks(notes, from, to); err != nil {
+		return err
+	}
+	if err := f.journal.append(notes...); err != nil {
+		return err
+	}
+	return do()
+}
+
+// appendOldBlocks notes the blocks that are not noted yet. Appends mostly replace zeros, and a run of
+// those takes one note with no data.
+func (f *file) appendOldBlocks(notes []note, from, to int64) ([]note, error) {
+	const perRead = 64
+	saved := f.fs.saved[f.journal]
+	var window []byte
+	var windowStart int64
+	for block, end := blocks(from, to); from < to && block < end; block++ {
+		if saved[block] {
+			continue
+		}
+		saved[block] = true
+		if block >= windowStart+int64(len(window))/blockSize {
+			size := int(min(end-block, perRead) * blockSize)
+			window, windowStart = slices.Grow(window[:0], size)[:size], block
+			n, err := f.ReadAt(window, block*blockSize)
+			if clear(window[n:]); err != nil && !errors.Is(err, io.EOF) {
+				return nil, err
+			}
+		}
+		old, last := window[(block-windowStart)*blockSize:][:blockSize], len(notes)-1
+		switch {
+		case !bytes.Equal(old, zeroBlock):
+			notes = append(notes, note{kind: noteBlocks, from: block, to: block + 1, data: bytes.Clone(old)})
+		case last >= 0 && notes[last].kind == noteBlocks && notes[last].data == nil && notes[last].to == block:
+			notes[last].to++
+		default:
+			notes = append(notes, note{kind: noteBlocks, from: block, to: block + 1})
+		}
+	}
+	return notes, nil
+}
+
+func (f *file) Write(off int64, parts ...[]byte) error {
+	end := off
+	for _, part := range parts {
+		end += int64(len(part))
+	}
+	return f.change(off, end, func(size int64) int64 { return max(end-max(size, off), 0) },
+		func() error { return f.File.Write(off, parts...) })
+}
+
+func (f *file) Reserve(to int64) error {
+	return f.change(0, 0, func(size int64) int64 { return max(to-size, 0) }, func() error { return f.File.Reserve(to) })
+}
+
+func (f *file) Truncate(to int64) error {
+	return f.change(to, -1, func(size int64) int64 { return min(to-size, 0) }, func() error { return f.File.Truncate(to) })
+}
+
+func (f *file) Discard(off, length int64) error {
+	return f.change(off, off+length, func(int64) int64 { return 0 }, func() error { return f.File.Discard(off, length) })
+}
+
+func (f *file) Sync() error { return f.sync(func() error { return f.fs.cover(f.journal) }) }
+
+func (f *file) SyncRange(off, length int64) error {
+	return f.sync(func() error {
+		if _, err := f.journal.read(); err != nil {
+			return err
+		}
+		first, end := blocks(off, off+length)
+		for block := first; block < end; block++ {
+			delete(f.fs.saved[f.journal], block)
+		}
+		size, err := f.Size()
+		if err != nil {
+			return err
+		}
+		return f.journal.append(note{kind: noteCovered, from: first, to: end}, note{kind: noteSized}, note{kind: noteSize, from: size})
+	})
+}
+
+func (f *file) sync(cover func() error) error {
+	f.fs.mu.Lock()
+	defer f.fs.mu.Unlock()
+	failure := f.fs.syncError(f.OS().Name())
+	if failure == nil {
+		return cover()
+	}
+	notes, err := f.journal.read()
+	delete(f.fs.saved, f.journal)
+	return errors.Join(failure, err, f.journal.abandoned().append(notes...), f.journal.clear())
+}
+
+// cover makes final the changes to a file.
+func (f *FS) cover(j journal) error {
+	delete(f.saved, j)
+	if exists(string(j.abandoned())) {
+		notes, err := j.read()
+		if err != nil {
+			return err
+		}
+		covered := []note{{kind: noteSized}}
+		for _, n := range notes {
+			if n.kind == noteBlocks {
+				covered = append(covered, note{kind: noteCovered, from: n.from, to: n.to})
+			}
+		}
+		if err := j.abandoned().append(covered...); err != nil {
+			return err
+		}
+	}
+	return removeIfPresent(string(j))
+}
