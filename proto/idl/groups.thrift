@@ -129,7 +129,7 @@ struct SyncGroupRequest {
 // What a member needs to allocate a topic's queues on one broker group.
 struct TopicView {
     1: i64 topic_id
-    // In order. Empty if the topic was deleted.
+    // In order.
     2: list<i32> queues
     // Which member, modulo their number, gets the first queue.
     3: i64 stagger
@@ -137,6 +137,7 @@ struct TopicView {
     4: list<string> members
     // This member's index in `members`; negative if the group has moved on to another filter.
     5: i32 me
+    6: bool deleted
 }
 
 struct Lease {
@@ -187,7 +188,7 @@ struct CommitOffsetsRequest {
 }
 
 struct CommitOffsetsResponse {
-    // Indexes of the commits that were ignored because their token is not the lease's.
+    // Indexes, in order, of the commits that were ignored because their token is not the lease's.
     1: list<i32> refused
 }
 

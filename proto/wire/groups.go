@@ -886,14 +886,15 @@ var fieldIDToName_SyncGroupRequest = map[int16]string{
 // What a member needs to allocate a topic's queues on one broker group.
 type TopicView struct {
 	TopicID int64 `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
-	// In order. Empty if the topic was deleted.
+	// In order.
 	Queues []int32 `thrift:"queues,2" frugal:"2,default,list<i32>" json:"queues"`
 	// Which member, modulo their number, gets the first queue.
 	Stagger int64 `thrift:"stagger,3" frugal:"3,default,i64" json:"stagger"`
 	// The names of those who share the queues, in order.
 	Members []string `thrift:"members,4" frugal:"4,default,list<string>" json:"members"`
 	// This member's index in `members`; negative if the group has moved on to another filter.
-	Me int32 `thrift:"me,5" frugal:"5,default,i32" json:"me"`
+	Me      int32 `thrift:"me,5" frugal:"5,default,i32" json:"me"`
+	Deleted bool  `thrift:"deleted,6" frugal:"6,default,bool" json:"deleted"`
 }
 
 func NewTopicView() *TopicView {
@@ -922,6 +923,10 @@ func (p *TopicView) GetMembers() (v []string) {
 func (p *TopicView) GetMe() (v int32) {
 	return p.Me
 }
+
+func (p *TopicView) GetDeleted() (v bool) {
+	return p.Deleted
+}
 func (p *TopicView) SetTopicID(val int64) {
 	p.TopicID = val
 }
@@ -937,6 +942,9 @@ func (p *TopicView) SetMembers(val []string) {
 func (p *TopicView) SetMe(val int32) {
 	p.Me = val
 }
+func (p *TopicView) SetDeleted(val bool) {
+	p.Deleted = val
+}
 
 func (p *TopicView) String() string {
 	if p == nil {
@@ -951,6 +959,7 @@ var fieldIDToName_TopicView = map[int16]string{
 	3: "stagger",
 	4: "members",
 	5: "me",
+	6: "deleted",
 }
 
 type Lease struct {
@@ -1342,7 +1351,7 @@ var fieldIDToName_CommitOffsetsRequest = map[int16]string{
 }
 
 type CommitOffsetsResponse struct {
-	// Indexes of the commits that were ignored because their token is not the lease's.
+	// Indexes, in order, of the commits that were ignored because their token is not the lease's.
 	Refused []int32 `thrift:"refused,1" frugal:"1,default,list<i32>" json:"refused"`
 }
 

@@ -1,0 +1,60 @@
+package perigee
+
+import (
+	"context"
+
+	"github.com/perigeemq/perigee/sdk-go/internal/consumer"
+)
+
+// Consumer is a consumer that the application polls. It fetches ahead, and follows failovers and changes
+// of its group in the background. Only one goroutine at a time may call Poll; the other methods are safe
+// beside it.
+//
+// When a queue is to move to another member, Poll stops returning its messages at once, and the queue moves
+// as soon as those that Poll did return are committed. So a loop of Poll, work and Commit repeats nothing.
+type Consumer struct {
+	inner *consumer.Consumer
+}
+
+// NewConsumer subscribes, and returns once the start positions are fixed: with Latest, whatever is sent
+// afterwards is delivered. The topics must exist. It is no error if some of their broker groups are down.
+// The context bounds only this call.
+func (c *Client) NewConsumer(ctx context.Context, config ConsumerConfig) (*Consumer, error) {
+	resolved, err := config.resolve()
+	if err != nil {
+		return nil, err
+	}
+	inner, err := consumer.New(ctx, c.cluster, resolved)
+	if err != nil {
+		return nil, err
+	}
+	return &Consumer{inner}, nil
+}
+
+// Poll waits for at least one message, and returns at most limit. With a limit of 0 it returns whole
+// batches that are at hand, until it has about a thousand messages. Each queue's messages come in order,
+// and the queues take turns. The next Poll reuses the slice; the strings and bodies are the caller's.
+//
+// While brokers are unreachable, Poll waits. If a topic is deleted it returns ErrTopicNotFound: once if
+// other topics are left, else from then on. Any other error but that of ctx is final.
+func (c *Consumer) Poll(ctx context.Context, limit int) ([]Received, error) {
+	if limit < 0 {
+		return nil, invalidConfig("Poll's limit is %d; give a positive one, or 0 for none", limit)
+	}
+	return c.inner.Poll(ctx, limit)
+}
+
+// Commit marks everything that Poll has returned as finished, and returns once the brokers have stored
+// that. With ErrLeaseLost, some queue had gone to another member; the others are committed. Without a
+// group, Commit is an error.
+func (c *Consumer) Commit(ctx context.Context) error { return c.inner.Commit(ctx) }
+
+// Seek makes the next Poll read topic from a position. In a group it moves the group's committed offsets,
+// for every member; in a broadcast group, only this member's. Retries that are under way still arrive.
+func (c *Consumer) Seek(ctx context.Context, topic string, to Position) error {
+	return c.inner.Seek(ctx, topic, to)
+}
+
+// Close leaves the group, whose other members take the queues at once. It does not commit what Poll has
+// returned: call Commit first.
+func (c *Consumer) Close(ctx context.Context) error { return c.inner.Close(ctx) }

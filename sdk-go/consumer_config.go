@@ -1,0 +1,180 @@
+package perigee
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/consumer"
+)
+
+// Errors of consumers and their groups, as targets for errors.Is.
+var (
+	// ErrBadFilter means that a subscription's Tags or Where cannot be used. The error gives the position.
+	ErrBadFilter error = errcode.BadFilter
+	// ErrGroupNotFound means that no consumer has joined a group of that name, or read that topic in it.
+	ErrGroupNotFound error = errcode.GroupNotFound
+	// ErrGroupConflict means that the request contradicts the group's stored filter, mode or members.
+	ErrGroupConflict error = errcode.GroupConflict
+	// ErrLeaseLost means that a queue went to another member before its messages were committed, so they are
+	// delivered again. The consumer goes on working.
+	ErrLeaseLost error = errcode.LeaseLost
+)
+
+// Subscription is a topic to read, and which of its messages.
+type Subscription struct {
+	Topic string
+	// Tags lets through only messages with one of these tags. The default is all.
+	Tags []string
+	// Where lets through only messages whose headers satisfy this SQL92 condition.
+	Where string
+	// FilterVersion makes a rolling change of Tags or Where possible. A group has one filter for each topic,
+	// and while it has members it refuses another with ErrGroupConflict, unless that has a higher version.
+	// The group then switches, and the members with the old filter hand their queues over.
+	FilterVersion int
+	// From is where to start. For a group it counts only when the group first reads the topic.
+	From Position
+}
+
+// Allocation is how the members of a group share a topic's queues.
+type Allocation int
+
+// The allocations.
+const (
+	// Average gives each member an equal run of neighbouring queues.
+	Average = Allocation(wire.Allocation_Average)
+	// RoundRobin deals the queues out in turn.
+	RoundRobin = Allocation(wire.Allocation_RoundRobin)
+	// ConsistentHash moves the fewest queues when a member comes or goes, but shares them less evenly.
+	ConsistentHash = Allocation(wire.Allocation_ConsistentHash)
+)
+
+func (a Allocation) String() string {
+	switch a {
+	case Average:
+		return "average"
+	case RoundRobin:
+		return "round-robin"
+	case ConsistentHash:
+		return "consistent-hash"
+	}
+	return fmt.Sprintf("allocation %d", int(a))
+}
+
+// Gap is messages that a consumer will never get, or got and that no longer exist.
+type Gap struct {
+	Topic string
+	Queue int
+	// The offsets are [First, End). They count messages whether or not those pass the filter.
+	First, End int64
+	// Lost is false if retention deleted the messages before they were read. It is true if the brokers
+	// lost them after they were read; their offsets now hold other messages, which are delivered.
+	Lost bool
+	// Retries is set if the messages were the group's retries, which have offsets of their own.
+	Retries bool
+}
+
+// ConsumerConfig says what a consumer reads, and with whom.
+type ConsumerConfig struct {
+	// Group is the consumer group, whose members share the queues and whose offsets the brokers keep.
+	// Without one, the consumer reads every queue by itself and commits nothing.
+	Group string
+	// Subscriptions are from 1 to 256 different topics.
+	Subscriptions []Subscription
+	// Ordered marks the group as one that needs each key's messages in order. It can change only while the
+	// group has no members.
+	Ordered bool
+	// Broadcast gives every member every message. It is fixed when the group is created.
+	Broadcast bool
+	// Name identifies the member: at most 64 letters, digits and "-_.". The default is made up for each
+	// consumer. With a stable one, a broadcast member resumes from its own offsets after a restart, and
+	// ConsistentHash gives a member the same queues again.
+	Name string
+	// Allocation is Average by default. If members differ, the latest to join chooses for all.
+	Allocation Allocation
+	// Prefetch is roughly how many bytes are fetched ahead of the application: 64 KiB or more, 32 MiB by
+	// default. One reply from each broker group, about 1 MiB before it is decompressed, may go beyond it.
+	Prefetch int
+	// CommitInterval is how often progress is committed that needs no call of Commit: what handlers have
+	// finished, and what filters and retention have passed over. The default is 1 s.
+	CommitInterval time.Duration
+	// HandoverTimeout is how long a polling consumer's queue waits for Commit before it goes to another
+	// member, who then gets the uncommitted messages again. The default is 30 s.
+	HandoverTimeout time.Duration
+	// OnGap is told of each gap before the consumer moves past it. Calls come one at a time from a goroutine
+	// of the consumer's, which they hold up, so it must not call Close. The default logs a warning: to the
+	// client's Logger, or to slog.Default if that would drop it.
+	OnGap func(Gap)
+}
+
+const maxSubscriptions = 256
+
+func invalidConfig(format string, args ...any) error {
+	return errcode.New(errcode.InvalidArgument, format, args...)
+}
+
+// resolve checks the config and fills in its defaults.
+func (c *ConsumerConfig) resolve() (consumer.Config, error) {
+	config := consumer.Config{
+		Group: c.Group, Name: c.Name, Ordered: c.Ordered, Broadcast: c.Broadcast, Allocation: wire.Allocation(c.Allocation),
+		Prefetch:        cmp.Or(c.Prefetch, 32<<20),
+		CommitInterval:  cmp.Or(c.CommitInterval, time.Second),
+		HandoverTimeout: cmp.Or(c.HandoverTimeout, 30*time.Second),
+	}
+	if c.Name == "" {
+		config.Name, config.Unnamed = madeUpName(), true
+	}
+	if onGap := c.OnGap; onGap != nil {
+		config.OnGap = func(gap consumer.Gap) { onGap(Gap(gap)) }
+	}
+	switch {
+	case len(c.Subscriptions) == 0 || len(c.Subscriptions) > maxSubscriptions:
+		return config, invalidConfig("the consumer has %d Subscriptions; give it 1 to %d", len(c.Subscriptions), maxSubscriptions)
+	case c.Broadcast && c.Group == "":
+		return config, invalidConfig("Broadcast needs a Group")
+	case c.Allocation < Average || c.Allocation > ConsistentHash:
+		return config, invalidConfig("%v is unknown; use Average, RoundRobin or ConsistentHash", c.Allocation)
+	case config.Prefetch < 64<<10:
+		return config, invalidConfig("Prefetch is %d; it counts bytes, and must be 64 KiB or more", c.Prefetch)
+	case config.CommitInterval < time.Millisecond || config.HandoverTimeout < time.Millisecond:
+		return config, invalidConfig("CommitInterval is %v and HandoverTimeout %v; each must be 1ms or more", config.CommitInterval, config.HandoverTimeout)
+	}
+	if c.Group != "" {
+		if err := names.ConsumerGroup.Check(c.Group); err != nil {
+			return config, err
+		}
+	}
+	for i, s := range c.Subscriptions {
+		if err := names.Topic.Check(s.Topic); err != nil {
+			return config, err
+		}
+		if slices.ContainsFunc(c.Subscriptions[:i], func(other Subscription) bool { return other.Topic == s.Topic }) {
+			return config, invalidConfig("topic %q is in Subscriptions twice; join the filters in one", s.Topic)
+		}
+		if s.FilterVersion < 0 || s.FilterVersion > math.MaxInt32 {
+			return config, invalidConfig("FilterVersion is %d; it must be from 0 to %d", s.FilterVersion, math.MaxInt32)
+		}
+		sub := consumer.Subscription{Topic: s.Topic, FilterVersion: int32(s.FilterVersion), From: s.From}
+		if len(s.Tags) > 0 || s.Where != "" {
+			sub.Filter = &wire.Filter{Tags: slices.Clone(s.Tags), SQL: s.Where}
+		}
+		config.Subscriptions = append(config.Subscriptions, sub)
+	}
+	return config, names.Member.Check(config.Name)
+}
+
+// madeUpName tells an operator where a member runs.
+func madeUpName() string {
+	host, _ := os.Hostname()
+	if host = host[:min(len(host), 40)]; names.Member.Check(host) != nil {
+		host = "consumer"
+	}
+	return fmt.Sprintf("%s-%d-%08x", host, os.Getpid(), rand.Uint32())
+}

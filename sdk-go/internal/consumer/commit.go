@@ -1,0 +1,115 @@
+package consumer
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+// commitItems bounds the queues and spans of one request, well within what a frame may hold.
+const commitItems = 1 << 15
+
+// keepCommitting commits what is finished every CommitInterval, and releases a recalled queue at once.
+func (m *member) keepCommitting() {
+	c := m.consumer
+	pace := pacer{link: m.link, what: "commit"}
+	for c.life.Err() == nil {
+		err := m.flush(c.life)
+		if pace.after(err); err == nil {
+			c.await(m.commitSoon, min(c.config.CommitInterval, c.config.HandoverTimeout))
+		}
+	}
+}
+
+func (c *Consumer) flushAll(ctx context.Context) error {
+	return c.eachMember(func(m *member) error { return m.flush(ctx) })
+}
+
+// eachMember calls fn for every membership at once.
+func (c *Consumer) eachMember(fn func(*member) error) error {
+	c.mu.Lock()
+	links := slices.Clone(c.links)
+	c.mu.Unlock()
+	if c.config.Group == "" || len(links) == 0 {
+		return nil
+	}
+	var calls sync.WaitGroup
+	errs := make([]error, len(links))
+	for i, l := range links[1:] {
+		calls.Go(func() { errs[i+1] = fn(l.member) })
+	}
+	errs[0] = fn(links[0].member)
+	calls.Wait()
+	return errors.Join(errs...)
+}
+
+// flush returns once the broker has everything that was finished before the call, or has refused it.
+func (m *member) flush(ctx context.Context) error {
+	c := m.consumer
+	c.mu.Lock()
+	var due []*holding
+	for _, h := range m.held {
+		if h.endedAt == 0 && (h.recalledAt != 0 || h.version() != h.stored) {
+			due = append(due, h)
+		}
+	}
+	c.mu.Unlock()
+	if len(due) == 0 {
+		return nil
+	}
+	select {
+	case m.committing <- struct{}{}:
+		defer func() { <-m.committing }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	for len(due) > 0 {
+		var err error
+		if due, err = m.commitSome(ctx, due); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// commitSome commits as many of due as fit one request, and returns the rest.
+func (m *member) commitSome(ctx context.Context, due []*holding) ([]*holding, error) {
+	c := m.consumer
+	m.sequence++
+	var (
+		request  = &wire.CommitOffsetsRequest{Member: &m.ref, Sequence: m.sequence}
+		sent     []*holding
+		versions []uint64
+	)
+	c.mu.Lock()
+	for items, now := 0, now(); len(due) > 0 && items < commitItems; due = due[1:] {
+		if commit := due[0].commit(now); commit != nil {
+			request.Queues, sent, versions = append(request.Queues, commit), append(sent, due[0]), append(versions, due[0].version())
+			items += 4 + len(commit.Progress.Done) + len(commit.Retries.Done)
+		}
+	}
+	c.mu.Unlock()
+	if len(sent) == 0 {
+		return due, nil
+	}
+	reply, err := cluster.Call(ctx, m.group, c.groups.CommitOffsets, request)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i, h := range sent {
+		_, refused := slices.BinarySearch(reply.Refused, int32(i))
+		if !refused {
+			h.stored = versions[i]
+		}
+		if refused || request.Queues[i].Release {
+			h.ended()
+		}
+	}
+	return due, nil
+}

@@ -1,0 +1,146 @@
+package consumer
+
+import (
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// holding is one lease as its owner sees it. It is read, then recalled, then released; or it is lost.
+//
+// It stays in member.held until a view no longer lists the lease and no handler runs for it. So a view
+// that is out of date cannot revive it, and a new lease on the queue waits for the old one's handlers.
+type holding struct {
+	member         *member
+	queue          wire.QueueRef
+	token          int64
+	main, retries  *stream
+	running        int // handler calls
+	recalledAt     time.Duration
+	endedAt        time.Duration // when the broker confirmed the release or refused a commit
+	unlisted       bool
+	stored, wanted uint64 // versions: the last that the broker has, and the last that Commit covered
+}
+
+func (m *member) hold(t *topic, lease *wire.Lease) *holding {
+	h := &holding{member: m, queue: *lease.Queue, token: lease.Token}
+	read := func(lane string, l ledger) *stream {
+		s := m.addStream(t, wire.Cursor{TopicID: t.id, Queue: h.queue.Queue, Lane: lane, Offset: l.offset, Epoch: l.epoch}, h)
+		s.ledger = l
+		return s
+	}
+	h.main = read("", newLedger(lease.Progress, lease.Skipped))
+	h.retries = read(m.ref.Group, newLedger(lease.Retries, lease.SkippedRetries))
+	m.held[h.queue] = h
+	return h
+}
+
+func (h *holding) streams() [2]*stream { return [2]*stream{h.main, h.retries} }
+
+// version rises whenever there is something new to commit.
+func (h *holding) version() uint64 { return h.main.ledger.version + h.retries.ledger.version }
+
+func (h *holding) hasPolled() bool { return len(h.main.polled)+len(h.retries.polled) > 0 }
+
+// update takes in what a view says of the lease.
+func (h *holding) update(lease *wire.Lease, mine bool) {
+	switch {
+	case lease.Overruled:
+		h.overrule()
+	case lease.Recalled || !mine:
+		h.recall()
+	}
+	if d := h.member.consumer.dispatcher; d != nil {
+		d.skip(h.main, lease.Skipped)
+		d.skip(h.retries, lease.SkippedRetries)
+	}
+}
+
+// recall stops delivery. The lease is released once what was delivered is finished.
+func (h *holding) recall() {
+	if h.recalledAt != 0 {
+		return
+	}
+	h.recalledAt = now()
+	h.main.stop()
+	h.retries.stop()
+	signal(h.member.commitSoon)
+}
+
+// overrule is recall after a seek, when what was polled no longer needs a commit.
+func (h *holding) overrule() {
+	h.recall()
+	h.main.polled, h.retries.polled = nil, nil
+	signal(h.member.commitSoon)
+}
+
+// finishPolled is the part of Commit that needs no broker.
+func (h *holding) finishPolled() {
+	if !h.hasPolled() {
+		return
+	}
+	for _, s := range h.streams() {
+		for _, polled := range s.polled {
+			s.finish(polled)
+		}
+		s.polled = s.polled[:0]
+	}
+	h.wanted = h.version()
+}
+
+// orphan gives up what was polled and not committed, and leaves word for the next Commit.
+func (h *holding) orphan(why string) {
+	if (h.hasPolled() || h.stored < h.wanted) && !h.main.topic.deleted {
+		h.member.consumer.poller.orphaned = errcode.New(errcode.LeaseLost,
+			"queue %d of topic %q %s, so what was polled from it since the last commit will be delivered again", h.queue.Queue, h.main.topic.name, why)
+	}
+	h.main.polled, h.retries.polled, h.wanted = nil, nil, 0
+}
+
+// ended notes that the lease is over on the broker.
+func (h *holding) ended() {
+	h.recall()
+	h.orphan("went to another member while this one was out of touch")
+	if h.endedAt == 0 {
+		h.endedAt = now()
+	}
+}
+
+// end is ended, by the word of a view.
+func (h *holding) end() {
+	h.ended()
+	h.unlisted = true
+	if h.running == 0 {
+		delete(h.member.held, h.queue)
+	}
+}
+
+// callReturned notes the end of a handler call.
+func (h *holding) callReturned() {
+	if h.running--; h.running > 0 || h.recalledAt == 0 {
+		return
+	}
+	if h.unlisted {
+		delete(h.member.held, h.queue)
+		h.member.revision = 0 // a new lease on the queue may have been passed over
+	}
+	signal(h.member.commitSoon)
+}
+
+// commit returns what to tell the broker now, if anything.
+func (h *holding) commit(now time.Duration) *wire.QueueCommit {
+	if h.endedAt != 0 {
+		return nil
+	}
+	if h.recalledAt != 0 && h.hasPolled() && now-h.recalledAt >= h.member.consumer.config.HandoverTimeout {
+		h.orphan("was handed over after waiting HandoverTimeout for a Commit")
+	}
+	release := h.recalledAt != 0 && h.running == 0 && !h.hasPolled()
+	if !release && h.version() == h.stored {
+		return nil
+	}
+	commit := &wire.QueueCommit{Queue: &h.queue, Token: h.token, Release: release, Progress: h.main.ledger.progress(), Retries: h.retries.ledger.progress()}
+	commit.Progress.Failing, commit.Retries.Failing = h.main.tasks.firstFailing(), h.retries.tasks.firstFailing()
+	return commit
+}

@@ -1,0 +1,293 @@
+package consumer
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"slices"
+	"time"
+	"unsafe"
+
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
+)
+
+const (
+	pullBytes = 1 << 20
+	pullWait  = 15 * time.Second
+	// Breaking off a long poll costs a connection, and the broker holds the call to its end. So while a
+	// stream is left out for lack of room, the puller first lingers for that room, and then polls briefly.
+	linger    = 10 * time.Millisecond
+	briefWait = time.Second
+	// queuePause is how long a queue that failed is left out.
+	queuePause = 250 * time.Millisecond
+)
+
+// link is a consumer's business with one broker group.
+type link struct {
+	consumer  *Consumer
+	group     *cluster.Group
+	clusterID int32
+	member    *member // nil without a group
+
+	// streams are in the order of the next pull.
+	streams []*stream
+	wake    chan struct{}
+	// interrupt breaks off the pull in flight, if the broker may be holding it.
+	interrupt context.CancelFunc
+	// starved is set while the puller waits for room in the whole consumer's budget.
+	starved bool
+}
+
+// pull is one request, and the streams of its cursors.
+type pull struct {
+	request wire.PullRequest
+	streams []*stream
+}
+
+// wakePuller says that the next pull would differ from the last.
+func (l *link) wakePuller() {
+	if l.interrupt != nil {
+		l.interrupt()
+	}
+	signal(l.wake)
+}
+
+// keepPulling keeps one pull in flight for all the link's streams that have room.
+func (l *link) keepPulling() {
+	c := l.consumer
+	pace := pacer{link: l, what: "pull"}
+	for c.life.Err() == nil {
+		ctx, cancel := context.WithCancel(c.life)
+		c.mu.Lock()
+		p, pause := l.plan(now())
+		if p != nil && p.request.WaitMs > 0 {
+			l.interrupt = cancel
+		}
+		c.mu.Unlock()
+		if p == nil {
+			cancel()
+			c.await(l.wake, pause)
+			continue
+		}
+		hold := time.Duration(p.request.WaitMs) * time.Millisecond
+		reply, err := cluster.Try(ctx, l.group, cluster.Policy{Hold: hold}, c.cluster.Broker.Pull, &p.request)
+		c.mu.Lock()
+		l.interrupt = nil
+		c.mu.Unlock()
+		if err == nil {
+			err = l.receive(p, reply)
+		}
+		if err == nil || ctx.Err() == nil {
+			pace.after(err)
+		}
+		cancel()
+	}
+}
+
+// plan returns the next pull, or else how long to wait unless woken.
+func (l *link) plan(now time.Duration) (*pull, time.Duration) {
+	c := l.consumer
+	l.streams = slices.DeleteFunc(l.streams, func(s *stream) bool { return s.stopped })
+	if l.starved = c.buffered >= c.config.Prefetch; l.starved {
+		return nil, pullWait
+	}
+	var (
+		p         = &pull{streams: make([]*stream, 0, len(l.streams))}
+		wait      = pullWait
+		lingerFor time.Duration
+		share     = c.share()
+	)
+	for _, s := range l.streams {
+		switch {
+		case s.bytes >= share:
+			if s.fullAt == 0 {
+				s.fullAt = now
+			}
+			wait, lingerFor = min(wait, briefWait), max(lingerFor, s.fullAt+linger-now)
+		case now < s.notBefore:
+			wait = min(wait, queuePause)
+		default:
+			s.fullAt = 0
+			p.streams = append(p.streams, s)
+			if s.behind {
+				wait = 0
+			}
+		}
+	}
+	switch {
+	case len(p.streams) == 0:
+		return nil, wait
+	case wait > 0 && lingerFor > 0:
+		return nil, lingerFor
+	}
+	p.request = wire.PullRequest{
+		ClusterID: l.clusterID, MaxBytes: int32(min(pullBytes, c.config.Prefetch/4)), WaitMs: int32(wait.Milliseconds()),
+		Cursors: make([]*wire.Cursor, len(p.streams)), Filters: c.filters(),
+	}
+	// Only this goroutine moves a cursor, so the request can point at them.
+	for i, s := range p.streams {
+		p.request.Cursors[i] = &s.cursor
+	}
+	return p, 0
+}
+
+// receive checks a reply, reports its gaps, and only then lets the streams move past them.
+func (l *link) receive(p *pull, reply *wire.PullResponse) error {
+	c := l.consumer
+	chunks := make([][]*chunk, len(reply.Queues))
+	size := 0
+	for i, pulled := range reply.Queues {
+		if pulled.Cursor < 0 || int(pulled.Cursor) >= len(p.streams) {
+			return errcode.New(errcode.Internal, "a pull's reply names cursor %d of %d", pulled.Cursor, len(p.streams))
+		}
+		var err error
+		if chunks[i], err = c.verify(pulled.Batches); err != nil {
+			pulled.Failure = errcode.ToWire(errcode.Wrap(errcode.Damaged, err))
+		}
+		size += storedSize(chunks[i])
+		if gap := pulled.Gap; gap != nil && pulled.Failure == nil {
+			c.reportGap(p.streams[pulled.Cursor], gap)
+		}
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, s := range p.streams {
+		// A reply with no batch was not cut short, so the streams that it leaves out are at their ends.
+		s.behind = s.behind && size > 0
+	}
+	for i, pulled := range reply.Queues {
+		switch s := p.streams[pulled.Cursor]; {
+		case s.stopped:
+		case pulled.Failure != nil:
+			s.failed(errcode.From(pulled.Failure))
+		default:
+			if s.bytes > 0 && storedSize(chunks[i]) < size/16 {
+				// A stream that is stuck must not keep whole replies alive for a few bytes of each.
+				for _, ch := range chunks[i] {
+					ch.stored.Data = bytes.Clone(ch.stored.Data)
+				}
+			}
+			s.admit(pulled, chunks[i])
+			c.offer(s)
+		}
+	}
+	if len(reply.Queues) > 0 {
+		// The next pull starts behind the last stream that this one served.
+		turn := slices.Index(l.streams, p.streams[reply.Queues[len(reply.Queues)-1].Cursor]) + 1
+		slices.Reverse(l.streams[:turn])
+		slices.Reverse(l.streams[turn:])
+		slices.Reverse(l.streams)
+	}
+	return nil
+}
+
+// verify checks batches, and returns them as chunks that lack only their first offset.
+func (c *Consumer) verify(batches []*wire.StoredBatch) ([]*chunk, error) {
+	chunks := make([]*chunk, len(batches))
+	for i, stored := range batches {
+		b, err := batch.Parse(stored.Data)
+		if err != nil {
+			return nil, err
+		}
+		if len(stored.Picks) > 0 && len(stored.Picks) != b.Count {
+			return nil, errcode.New(errcode.MalformedBatch, "malformed batch: %d messages come with %d positions", b.Count, len(stored.Picks))
+		}
+		ch := &chunk{stored: stored, count: b.Count, cost: max(len(stored.Data), b.RawSize()) + int(unsafe.Sizeof(chunk{})+unsafe.Sizeof(*stored))}
+		ch.end, ch.epoch = offsetOf(stored, b.Count-1)+1, stored.Epoch
+		if c.dispatcher != nil {
+			ch.cost += b.Count * int(unsafe.Sizeof(message.Received{}))
+		}
+		chunks[i] = ch
+	}
+	return chunks, nil
+}
+
+func storedSize(chunks []*chunk) (size int) {
+	for _, ch := range chunks {
+		size += len(ch.stored.Data)
+	}
+	return size
+}
+
+// admit takes in the news of one queue.
+func (s *stream) admit(pulled *wire.Pulled, chunks []*chunk) {
+	if gap := pulled.Gap; gap != nil && gap.Cause == wire.GapCause_Lost {
+		s.ledger.lose(gap.First, s.cursor.Epoch)
+		s.cursor.Offset, s.cursor.Epoch = gap.First, 0
+	} else if gap != nil {
+		s.advance(&chunk{span: span{s.cursor.Offset, gap.End, 0}})
+	}
+	for _, ch := range chunks {
+		if ch.first = s.cursor.Offset; ch.end > ch.first {
+			s.advance(ch)
+		}
+	}
+	if pulled.NextOffset > s.cursor.Offset {
+		s.advance(&chunk{span: span{s.cursor.Offset, pulled.NextOffset, pulled.NextEpoch}})
+	}
+	s.behind, s.troubled = s.cursor.Offset < pulled.End, false
+}
+
+// failed deals with a queue that the broker could not read.
+func (s *stream) failed(err error) {
+	c := s.link.consumer
+	switch {
+	case errors.Is(err, errcode.TopicNotFound):
+		c.dropTopic(s.topic)
+	case !passing(err):
+		c.fail(err)
+	default:
+		if !s.troubled && !errors.Is(err, errcode.TopicNotReady) {
+			c.alerts.Warn("cannot read a queue; trying again", "topic", s.topic.name, "queue", s.cursor.Queue, "error", err)
+		}
+		s.troubled, s.notBefore = true, now()+queuePause
+	}
+}
+
+// passing reports whether a consumer should outwait err.
+func passing(err error) bool {
+	code := errcode.Of(err)
+	// The last two make the cluster refresh its routes, which ends the subscription if they are true.
+	return !errors.Is(err, cluster.ErrClosed) &&
+		(code.Retriable() || code.Uncertain() || code == errcode.WrongCluster || code == errcode.TopicNotFound)
+}
+
+// pacer spaces the calls of a loop while they fail, and says so if that lasts.
+type pacer struct {
+	link   *link
+	what   string
+	retry  cluster.Retry
+	since  time.Duration
+	warned bool
+}
+
+// after takes the outcome of a call. It ends the consumer if the error will not pass.
+func (p *pacer) after(err error) {
+	const outage = 5 * time.Second
+	c := p.link.consumer
+	switch {
+	case err == nil:
+		*p = pacer{link: p.link, what: p.what}
+	case !passing(err):
+		c.mu.Lock()
+		c.fail(err)
+		c.mu.Unlock()
+	default:
+		pause := p.retry.Failed(err)
+		if p.since == 0 {
+			p.since = now()
+		}
+		if now()-p.since > outage {
+			if !p.warned {
+				c.cluster.Logger.Warn("a broker group does not serve the consumer; still trying", "call", p.what, "broker_group", p.link.group.Name, "error", p.retry.Err())
+			}
+			p.warned, pause = true, 4*pause
+		}
+		c.await(nil, pause)
+	}
+}

@@ -1,0 +1,120 @@
+package consumer
+
+import (
+	"errors"
+	"math"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+const (
+	// handBackPatience is how long a worker tries to hand a message back. After that the message is retried
+	// in place, and no later than maxLocalDelay, because it holds back the queue's offset.
+	handBackPatience = 3 * time.Second
+	maxLocalDelay    = 5 * time.Second
+	maxErrorText     = 1 << 10
+)
+
+// failed deals with a task whose call failed, and reports whether that finishes it. It lets go of the
+// consumer's lock while it calls the broker.
+func (d *dispatcher) failed(t *task, cause error) (finished bool) {
+	c, s := d.consumer, t.stream
+	switch {
+	case s.holding.endedAt != 0 || s.topic.deleted:
+		return false
+	case errors.Is(cause, errInterrupted):
+		if !s.stopped {
+			s.tasks.due = append(s.tasks.due, *t)
+		}
+		return false
+	case s.tasks.isSkipped(t):
+		return true
+	}
+	failure := wire.Failing{Offset: t.offset, Attempts: int32(min(t.attempt, math.MaxInt32)), Error: cause.Error()}
+	if len(failure.Error) > maxErrorText {
+		failure.Error = strings.ToValidUTF8(failure.Error[:maxErrorText], "")
+	}
+	dead := t.attempt > d.MaxRetries
+	delay := d.RetryDelays[min(t.attempt, len(d.RetryDelays))-1]
+	// A lane has no order, and every member of a broadcast group would read it.
+	if inPlace := c.config.Ordered || c.config.Broadcast; dead || !inPlace {
+		c.mu.Unlock()
+		err := d.handBack(t, &failure, delay, dead)
+		gone := dead && errors.Is(err, errcode.MessageNotFound)
+		if gone {
+			c.reportGap(s, &wire.Gap{Cause: wire.GapCause_Expired, First: t.offset, End: t.offset + 1})
+		}
+		c.mu.Lock()
+		if err == nil || gone {
+			return true
+		}
+		c.cluster.Logger.Warn("cannot hand a failed message back; retrying it in place", "topic", s.topic.name, "queue", s.source.Queue, "error", err)
+		delay = min(delay, maxLocalDelay)
+	}
+	if !s.stopped {
+		d.retryInPlace(*t, failure, delay)
+	}
+	return false
+}
+
+// handBack has the broker deliver the message again after delay, or make it a dead letter.
+func (d *dispatcher) handBack(t *task, failure *wire.Failing, delay time.Duration, dead bool) error {
+	c, s := d.consumer, t.stream
+	policy := cluster.Policy{Timeout: handBackPatience, Patience: handBackPatience}
+	reply, err := cluster.CallWith(c.life, s.link.group, policy, d.schedule.HandBack, &wire.HandBackRequest{
+		ClusterID: s.link.clusterID, Group: c.config.Group, Token: rand.Int64() | 1,
+		Messages: []*wire.FailedMessage{{
+			TopicID: s.topic.id, Queue: s.cursor.Queue, Lane: s.cursor.Lane, Offset: t.offset, Epoch: t.batch.stored.Epoch,
+			Attempt: failure.Attempts, Error: failure.Error, DelayMs: delay.Milliseconds(), Dead: dead,
+		}},
+	})
+	if err == nil && len(reply.Failures) > 0 {
+		return errcode.From(reply.Failures[0].Failure)
+	}
+	return err
+}
+
+func (d *dispatcher) retryInPlace(t task, failure wire.Failing, delay time.Duration) {
+	c, s := d.consumer, t.stream
+	again := *t.message // the handler may have kept the pointer
+	t.attempt++
+	t.message, again.Attempt = &again, t.attempt
+	r := &retry{task: t, failure: failure}
+	if s.tasks.failing == nil {
+		s.tasks.failing = make(map[int64]*retry)
+	}
+	if s.tasks.failing[t.offset] == nil && len(s.tasks.failing) == 0 {
+		signal(s.link.member.commitSoon) // so that an operator sees at once what holds the queue
+	}
+	s.tasks.failing[t.offset] = r
+	s.ledger.version++
+	r.timer = time.AfterFunc(delay, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if !s.stopped && r.timer != nil {
+			r.timer = nil
+			s.tasks.due = append(s.tasks.due, r.task)
+			c.offer(s)
+		}
+	})
+}
+
+// skip finishes the waiting retries that an operator has dead-lettered. Those that are due or running
+// are finished when they fail again.
+func (d *dispatcher) skip(s *stream, skipped []*wire.Span) {
+	s.tasks.skipped = skipped
+	for _, r := range s.tasks.failing {
+		if r.timer != nil && s.tasks.isSkipped(&r.task) {
+			r.timer.Stop()
+			r.timer = nil
+			s.finishTask(&r.task, d.consumer.config.Ordered)
+			d.consumer.offer(s)
+			signal(s.link.member.commitSoon)
+		}
+	}
+}

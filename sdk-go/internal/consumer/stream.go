@@ -1,0 +1,249 @@
+package consumer
+
+import (
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/msgid"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
+)
+
+// stream is a queue, or its retry lane, from the moment this consumer begins to read it until it stops.
+// A seek or a new lease makes a new stream.
+type stream struct {
+	link    *link
+	topic   *topic
+	source  message.Source
+	holding *holding // nil without a group
+	stopped bool
+
+	// cursor is where the next pull starts.
+	cursor wire.Cursor
+	// behind is set unless the last pull reached the queue's end.
+	behind bool
+	// notBefore holds back the pulls of a queue that has just failed.
+	notBefore time.Duration
+	troubled  bool
+
+	// chunks wait to be opened, and head is the one that is being handed out.
+	chunks []*chunk
+	head   *opened
+	// bytes is what the stream holds of the prefetch budget; fullAt is when that last reached its share.
+	bytes  int
+	fullAt time.Duration
+
+	// queued and next place the stream in Consumer.ready.
+	queued bool
+	next   *stream
+
+	ledger ledger
+	// polled is what Poll has returned and Commit has not yet covered.
+	polled []span
+	tasks  streamTasks
+}
+
+// chunk is a stored batch that has been pulled.
+type chunk struct {
+	// span also covers what the broker scanned over before the batch, and maybe after.
+	span
+	stored *wire.StoredBatch
+	count  int // of messages in the batch
+	cost   int
+	skip   []span
+}
+
+// opened is a chunk's messages. offsets are those in the stream, which a retry does not show.
+type opened struct {
+	*chunk
+	messages []message.Received
+	offsets  []int64
+	// taken counts the messages handed out, and unfinished those that a handler has yet to finish.
+	taken, unfinished int
+}
+
+// take hands out the next n messages, and returns the stretch of the stream that they stand for.
+func (o *opened) take(n int) span {
+	s := o.span
+	if o.taken > 0 {
+		s.first = o.offsets[o.taken-1] + 1
+	}
+	if o.taken += n; o.taken < len(o.offsets) {
+		s.end, s.epoch = o.offsets[o.taken-1]+1, o.stored.Epoch
+	}
+	return s
+}
+
+func (l *link) addStream(t *topic, cursor wire.Cursor, h *holding) *stream {
+	s := &stream{
+		link: l, topic: t, holding: h, cursor: cursor, behind: true,
+		source: message.Source{Topic: t.name, Queue: int(cursor.Queue), ClusterID: l.clusterID, GroupHash: l.group.Hash},
+	}
+	if cursor.Lane != "" {
+		s.source.OnSystemHeader = restoreOrigin
+	} else {
+		l.consumer.queues++
+	}
+	l.streams = append(l.streams, s)
+	l.wakePuller()
+	return s
+}
+
+// restoreOrigin gives a retry the receipt of its first delivery.
+func restoreOrigin(m *message.Received, name, value string) {
+	switch name {
+	case message.SystemPrefix + "origin_id":
+		if id, err := msgid.Parse(value); err == nil {
+			m.ID = id
+		}
+	case message.SystemPrefix + "origin_offset":
+		if offset, err := strconv.ParseInt(value, 10, 64); err == nil {
+			m.Offset = offset
+		}
+	case message.SystemPrefix + "origin_time":
+		if ms, err := strconv.ParseInt(value, 10, 64); err == nil {
+			m.StoredAt = time.UnixMilli(ms)
+		}
+	}
+}
+
+// stop ends delivery and drops what was fetched. The ledger stays, for a last commit.
+func (s *stream) stop() {
+	if s.stopped {
+		return
+	}
+	s.release(s.bytes)
+	s.stopped, s.chunks, s.head = true, nil, nil
+	s.tasks.drop()
+	if s.cursor.Lane == "" {
+		s.link.consumer.queues--
+	}
+}
+
+// release returns bytes to the prefetch budget, and wakes the pullers that waited for them.
+func (s *stream) release(bytes int) {
+	if s.stopped {
+		return
+	}
+	c := s.link.consumer
+	wasFull, allWasFull := s.fullAt != 0, c.buffered >= c.config.Prefetch
+	s.bytes -= bytes
+	c.buffered -= bytes
+	if wasFull && s.bytes < c.share() {
+		s.fullAt = 0
+		s.link.wakePuller()
+	}
+	if allWasFull && c.buffered < c.config.Prefetch {
+		for _, l := range c.links {
+			if l.starved {
+				l.wakePuller()
+			}
+		}
+	}
+}
+
+// advance moves the cursor past a batch, or past a stretch with nothing to deliver if ch has none.
+func (s *stream) advance(ch *chunk) {
+	s.cursor.Offset, s.cursor.Epoch = ch.end, ch.epoch
+	ch.skip = s.ledger.pulled(ch.span)
+	if ch.stored != nil {
+		s.chunks = append(s.chunks, ch)
+		s.bytes += ch.cost
+		s.link.consumer.buffered += ch.cost
+		return
+	}
+	// The stretch joins whatever lies just before it, so that a sparse filter leaves no trail of spans.
+	var before *span
+	switch {
+	case len(s.chunks) > 0:
+		before = &s.chunks[len(s.chunks)-1].span
+	case s.head != nil:
+		before = &s.head.span
+	case len(s.polled) > 0:
+		before = &s.polled[len(s.polled)-1]
+	}
+	if before != nil && before.end == ch.first {
+		before.end, before.epoch = ch.end, ch.epoch
+	} else {
+		s.finish(ch.span)
+	}
+}
+
+func (s *stream) finish(done span) {
+	if s.holding != nil {
+		s.ledger.finish(done)
+	}
+}
+
+func (s *stream) popChunk() *chunk {
+	ch := s.chunks[0]
+	s.chunks[0], s.chunks = nil, s.chunks[1:]
+	return ch
+}
+
+// open decodes the next chunk into head. If nothing in it is to be delivered, head stays nil.
+func (s *stream) open() error {
+	ch := s.popChunk()
+	all, err := s.source.Append(nil, ch.stored, ch.first)
+	if err != nil {
+		return err
+	}
+	o := &opened{chunk: ch, messages: all[:0], offsets: make([]int64, 0, len(all))}
+	for i := range all {
+		offset := offsetOf(ch.stored, ch.count-len(all)+i)
+		if slices.ContainsFunc(ch.skip, func(done span) bool { return done.first <= offset && offset < done.end }) {
+			continue
+		}
+		n := len(o.messages)
+		if o.messages = o.messages[:n+1]; n != i {
+			o.messages[n] = all[i]
+		}
+		o.offsets = append(o.offsets, offset)
+	}
+	if o.unfinished = len(o.messages); o.unfinished > 0 {
+		s.head = o
+	} else {
+		s.finish(ch.span)
+		s.release(ch.cost)
+	}
+	return nil
+}
+
+func offsetOf(stored *wire.StoredBatch, index int) int64 {
+	if len(stored.Picks) > 0 {
+		return stored.Offset + int64(stored.Picks[index])
+	}
+	return stored.Offset + int64(index)
+}
+
+// hasFresh reports whether the stream holds messages that were never handed out.
+func (s *stream) hasFresh() bool { return s.head != nil || len(s.chunks) > 0 }
+
+// mayDeliver reports whether the consumer can be sure, by its own clock, that the stream is its own.
+func (s *stream) mayDeliver(now time.Duration) bool {
+	return !s.stopped && (s.holding == nil || now < s.link.member.trustedUntil)
+}
+
+// rotation is the streams that may have something to deliver, in the order of their turns.
+type rotation struct{ first, last *stream }
+
+func (r *rotation) push(s *stream) {
+	if s.queued {
+		return
+	}
+	if s.queued = true; r.first == nil {
+		r.first = s
+	} else {
+		r.last.next = s
+	}
+	r.last = s
+}
+
+func (r *rotation) pop() *stream {
+	s := r.first
+	if s != nil {
+		r.first, s.next, s.queued = s.next, nil, false
+	}
+	return s
+}

@@ -1,0 +1,139 @@
+package consumer
+
+import (
+	"slices"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
+)
+
+// window is how many messages of one stream may be begun and unfinished. It keeps the finished spans
+// between them within what a commit carries.
+const window = maxSpans / 2
+
+// task is a message on its way through a handler.
+type task struct {
+	stream  *stream
+	batch   *opened
+	message *message.Received
+	// key and attempt are the message's, out of the handler's reach.
+	key     string
+	attempt int
+	offset  int64
+	span    span
+}
+
+// retry is a task that has failed and is retried in place.
+type retry struct {
+	task    task
+	failure wire.Failing
+	timer   *time.Timer // nil once the task is due again
+}
+
+// streamTasks decides which message of a stream a handler gets next.
+type streamTasks struct {
+	// due are begun tasks whose turn has come.
+	due []task
+	// lines has, in ordered mode, an entry for each key with an unfinished task: the tasks behind that one.
+	lines   map[string][]task
+	failing map[int64]*retry
+	skipped []*wire.Span
+	// unfinished counts begun tasks. Once it has reached the window, none is begun until half are done.
+	unfinished int
+	throttled  bool
+}
+
+// nextTask returns a task that may run now, if the stream has one.
+func (s *stream) nextTask(ordered bool) (t task, ok bool, err error) {
+	q := &s.tasks
+	if len(q.due) > 0 {
+		t, q.due = q.due[0], slices.Delete(q.due, 0, 1)
+		return t, true, nil
+	}
+	for !q.throttled && s.hasFresh() {
+		if s.head == nil {
+			if err := s.open(); err != nil {
+				return t, false, err
+			}
+			continue
+		}
+		head := s.head
+		m := &head.messages[head.taken]
+		t = task{stream: s, batch: head, message: m, key: m.Key, attempt: m.Attempt, offset: head.offsets[head.taken]}
+		if t.span = head.take(1); head.taken == len(head.messages) {
+			s.head = nil
+		}
+		q.unfinished++
+		q.throttled = q.unfinished >= window
+		if !ordered {
+			return t, true, nil
+		}
+		if line, busy := q.lines[t.key]; busy {
+			q.lines[t.key] = append(line, t)
+			continue
+		}
+		if q.lines == nil {
+			q.lines = make(map[string][]task)
+		}
+		q.lines[t.key] = nil
+		return t, true, nil
+	}
+	return t, false, nil
+}
+
+// hasTask reports whether nextTask is worth calling.
+func (s *stream) hasTask() bool { return len(s.tasks.due) > 0 || !s.tasks.throttled && s.hasFresh() }
+
+// finishTask records that t needs no more delivery, and lets the next task of its key run.
+func (s *stream) finishTask(t *task, ordered bool) {
+	s.finish(t.span)
+	if s.stopped {
+		return
+	}
+	q := &s.tasks
+	if t.batch.unfinished--; t.batch.unfinished == 0 {
+		s.release(t.batch.cost)
+	}
+	if q.unfinished--; q.unfinished <= window/2 {
+		q.throttled = false
+	}
+	if len(q.failing) > 0 {
+		delete(q.failing, t.offset)
+	}
+	if !ordered {
+		return
+	}
+	if line := q.lines[t.key]; len(line) > 0 {
+		q.due = append(q.due, line[0])
+		line[0], q.lines[t.key] = task{}, line[1:]
+	} else {
+		delete(q.lines, t.key)
+	}
+}
+
+// isSkipped reports whether an operator has dead-lettered the message of t.
+func (q *streamTasks) isSkipped(t *task) bool {
+	return slices.ContainsFunc(q.skipped, func(s *wire.Span) bool {
+		return s.First <= t.offset && t.offset < s.End && t.batch.stored.Epoch <= s.Epoch
+	})
+}
+
+func (q *streamTasks) firstFailing() (first *wire.Failing) {
+	for _, r := range q.failing {
+		if first == nil || r.failure.Offset < first.Offset {
+			first = &r.failure
+		}
+	}
+	return first
+}
+
+// drop forgets the tasks that are not running. They stay unfinished, for the queue's next owner.
+func (q *streamTasks) drop() {
+	for _, r := range q.failing {
+		if r.timer != nil {
+			r.timer.Stop()
+		}
+	}
+	*q = streamTasks{}
+}
