@@ -118,7 +118,7 @@ func (r *replica) agrees(index, term uint64) (bool, error) {
 		return own == term, nil
 	}
 	// Only the term at the base is left. Terms never fall, and a history that forked has a later one.
-	if base := r.store.FirstIndex() - 1; index < base {
+	if base := r.baseIndex(); index < base {
 		if own, err = r.termAt(base); err == nil {
 			return term <= own, nil
 		}
@@ -175,6 +175,9 @@ func (in *instance) receiveBase(request *raftwire.BaseRequest) (*raftwire.BaseRe
 	}
 	base := b.bytes
 	*b = incomingBase{}
+	if (len(base) == 0) != (index == 0) {
+		return nil, errcode.New(errcode.InvalidArgument, "only the base of a whole log is empty")
+	}
 	state, err := engine.BaseState(base)
 	if err == nil {
 		_, err = decodeState(state)
@@ -193,7 +196,7 @@ func (in *instance) receiveBase(request *raftwire.BaseRequest) (*raftwire.BaseRe
 // would then throw away entries that this replica has acknowledged.
 func (in *instance) reaches(index, term uint64) (bool, error) {
 	switch {
-	case in.diverged.Load() || index > in.store.LastIndex():
+	case in.diverged.Load() || index > in.lastIndex():
 		return false, nil
 	case index > in.raft.AppliedIndex():
 		own, err := in.termAt(index)

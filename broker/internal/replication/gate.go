@@ -42,15 +42,12 @@ func (g *gate) shut() error {
 
 // open is called once in has caught up. If in has ended since, entries may have been given up again.
 func (g *gate) open(in *instance) error {
-	if err := g.store.Sync(); err != nil {
-		return err
-	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if err := in.ctx.Err(); err != nil {
 		return err
 	}
-	if err := g.store.ClearSuspect(); err != nil {
+	if err := g.store.ClearSuspect(); err != nil { // flushes first
 		return err
 	}
 	g.isShut.Store(false)

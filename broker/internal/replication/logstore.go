@@ -11,6 +11,22 @@ import (
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
+// baseIndex is the index just before the retained log, and lastIndex that of its last entry. A log is
+// empty only at a base, and then both are the base's.
+func (r *replica) baseIndex() uint64 {
+	if first := r.store.FirstIndex(); first > 0 {
+		return first - 1
+	}
+	return r.applier.progress().index
+}
+
+func (r *replica) lastIndex() uint64 {
+	if last := r.store.LastIndex(); last > 0 {
+		return last
+	}
+	return r.applier.progress().index
+}
+
 // logStore is the commit log as the library sees it: headers, and memberships.
 type logStore struct {
 	*instance
@@ -22,7 +38,7 @@ type logStore struct {
 // FirstIndex serves only the library's metrics and compaction, neither of which is wanted.
 func (s *logStore) FirstIndex() (uint64, error) { return 0, nil }
 
-func (s *logStore) LastIndex() (uint64, error) { return s.store.LastIndex(), nil }
+func (s *logStore) LastIndex() (uint64, error) { return s.lastIndex(), nil }
 
 // GetLog describes a record. For one that retention removed it gives a placeholder, and the transport
 // sends the base instead; the library would send its newest snapshot and skip all that is retained.
@@ -35,10 +51,10 @@ func (s *logStore) GetLog(index uint64, l *raft.Log) error {
 		if err == nil {
 			return nil
 		}
-		if index > s.store.LastIndex() {
+		if index > s.lastIndex() {
 			return raft.ErrLogNotFound
 		}
-		if index < s.store.FirstIndex() {
+		if index <= s.baseIndex() {
 			break
 		}
 		if damage, ok := errors.AsType[*engine.DamageError](err); ok {
@@ -58,7 +74,7 @@ func (s *logStore) read(index uint64, l *raft.Log) error {
 	h, _, err := s.store.Header(index)
 	var data []byte
 	if err == nil && raft.LogType(h.Kind) == raft.LogConfiguration {
-		if index < s.store.FirstIndex() {
+		if index <= s.baseIndex() {
 			h.Kind = uint8(raft.LogNoop) // only the term of the entry before the first is needed
 		} else {
 			h, data, err = s.store.Read(index, nil)

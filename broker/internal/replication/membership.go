@@ -1,6 +1,7 @@
 package replication
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -62,11 +63,11 @@ func (r *replica) AddReplica(ctx context.Context, node, peerAddress string) erro
 }
 
 func (r *replica) isAt(s raft.Server, address string) bool {
-	if string(s.ID) == r.config.Node {
-		recorded, _ := splitAddress(s.Address)
-		return recorded == address
+	recorded, founder := splitAddress(s.Address)
+	if founder && string(s.ID) != r.config.Node {
+		recorded = cmp.Or(r.peers.get(string(s.ID)).configured, recorded)
 	}
-	return r.peers.get(string(s.ID)).address(s.Address) == address
+	return recorded == address
 }
 
 // vet checks that node is the one at address, and is fit for this group.

@@ -137,7 +137,7 @@ func (r *replica) start(m stateMachine) (err error) {
 	}
 	// Serving comes first: a leader's heartbeat tells a replica that must mend its log whom to ask.
 	r.server, err = rpc.Serve(r.config.Listener, rpc.ServerConfig{Logger: r.log}, func(s server.Server) error {
-		if err := raftservice.RegisterService(s, service{r}); err != nil || r.config.AlsoServe == nil {
+		if err := raftservice.RegisterService(s, &service{r}); err != nil || r.config.AlsoServe == nil {
 			return err
 		}
 		return r.config.AlsoServe(s)

@@ -104,10 +104,13 @@ func (p *peer) address(recorded raft.ServerAddress) string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	address, founder := splitAddress(cmp.Or(recorded, p.hearsay))
-	if founder {
-		return cmp.Or(p.configured, address)
+	switch {
+	case founder || address == "":
+		return cmp.Or(p.configured, p.advertised, address)
+	case recorded == "":
+		return cmp.Or(p.advertised, address)
 	}
-	return cmp.Or(address, p.configured, p.advertised)
+	return address
 }
 
 func (p *peer) clientAddress() string {

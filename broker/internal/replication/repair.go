@@ -108,7 +108,6 @@ func (r *replica) openStore() (err error) {
 		for began := time.Now(); ; {
 			c, err := r.fetch(ctx, index, func(peerCopy) bool { return true })
 			if err == nil {
-				r.log.Warn("mending a damaged entry from another replica", "entry", index)
 				mended = append(mended, c)
 				return c.Record, nil
 			}
@@ -140,15 +139,11 @@ func (r *replica) cut(from uint64) error {
 }
 
 func (r *replica) repair(ctx context.Context, d *engine.DamageError) error {
-	fetched := false
 	err := r.store.Repair(d, func(index uint64) (engine.Record, error) {
-		fetched = true
 		c, err := r.fetch(ctx, index, r.isOurs)
 		return c.Record, err
 	})
-	if err == nil && fetched {
-		r.log.Warn("repaired damage from another replica", "file", d.File, "position", d.Position, "entry", d.Index)
-	} else if err != nil && ctx.Err() == nil && !r.repairFailed.within(r.timing.patience) {
+	if err != nil && ctx.Err() == nil && !r.repairFailed.within(r.timing.patience) {
 		r.repairFailed.mark()
 		r.log.Error("cannot repair damage", "file", d.File, "position", d.Position, "entry", d.Index, "error", err)
 	}
@@ -162,7 +157,7 @@ func (in *instance) repairOrWait(d *engine.DamageError) (repaired bool) {
 	switch {
 	case err == nil:
 		return true
-	case !errors.Is(err, errNoCopy):
+	case !errors.Is(err, errNoCopy) && !errors.Is(err, engine.ErrInvalid):
 	case len(in.acquaintances()) == 0 || len(in.knownMembers()) == 1:
 		in.fail(fmt.Errorf("%w, and there is no other replica to repair it from", d))
 	case d.Index > in.applier.progress().index && in.knownMembers().votes(in.config.Node):

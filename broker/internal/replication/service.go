@@ -184,7 +184,7 @@ func (s service) Fetch(_ context.Context, request *raftwire.FetchRequest) (*raft
 	index := uint64(request.Index)
 	// Taken first: what is applied now cannot be truncated during the read.
 	response := &raftwire.FetchResponse{Committed: index <= s.r.applier.progress().index && !s.r.diverged.Load()}
-	if index < s.r.store.FirstIndex() || index > s.r.store.LastIndex() || index == 0 {
+	if index <= s.r.baseIndex() || index > s.r.lastIndex() {
 		return response, nil
 	}
 	_, entry, err := readEntry(s.r.store, index, nil)

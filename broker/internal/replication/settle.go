@@ -160,6 +160,10 @@ func agreeOnFounders(own report, others []report, forced bool) (founders members
 	if decided != nil {
 		return decided, ""
 	}
+	// Each may have its own address for an absent founder, and the first entry must be the same on all.
+	if i := slices.IndexFunc(others, func(p report) bool { return p.node < own.node && founders.votes(p.node) }); i >= 0 && answered < len(founders) {
+		return nil, others[i].node + " to found the group"
+	}
 	for i, s := range founders {
 		if slices.ContainsFunc(founders[:i], func(other raft.Server) bool { return other.Address == s.Address }) {
 			return nil, fmt.Sprintf("%s to advertise a peer address of its own", s.ID)

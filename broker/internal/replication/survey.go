@@ -48,7 +48,7 @@ func (r *replica) report() (own report, err error) {
 		node: r.config.Node, term: v.term, lineage: v.lineage, condition: r.condition(),
 		peerAddress: r.config.PeerAddress, clientAddress: r.config.ClientAddress,
 	}
-	own.last.index = r.store.LastIndex()
+	own.last.index = r.lastIndex()
 	if own.last.term, err = r.termAt(own.last.index); err != nil {
 		return own, err
 	}

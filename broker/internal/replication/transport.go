@@ -37,6 +37,9 @@ func (t transport) LocalAddr() raft.ServerAddress { return raft.ServerAddress(t.
 func (transport) EncodePeer(id raft.ServerID, _ raft.ServerAddress) []byte { return []byte(id) }
 func (transport) DecodePeer(b []byte) raft.ServerAddress                   { return raft.ServerAddress(b) }
 
+// Close is called by the library at shutdown. It hides the replica's own: connections outlive an instance.
+func (transport) Close() error { return nil }
+
 // SetHeartbeatHandler ignores the library's fast path, which changes the term under its main loop.
 func (transport) SetHeartbeatHandler(func(raft.RPC)) {}
 
@@ -119,7 +122,7 @@ func (l link) record(response *raftwire.AppendResponse, result *raft.AppendEntri
 }
 
 func (l link) replicate(args *raft.AppendEntriesRequest, result *raft.AppendEntriesResponse) error {
-	if args.PrevLogEntry+1 < l.store.FirstIndex() {
+	if args.PrevLogEntry < l.baseIndex() {
 		return l.sendBase(args, result)
 	}
 	frame, count, err := l.buildFrame(args.Entries)
@@ -214,12 +217,13 @@ func transfer[Request, Response any](l link, size int, method rpc.Method[Request
 // sendBase brings a follower to the start of the retained log, from where appends do the rest.
 func (l link) sendBase(args *raft.AppendEntriesRequest, result *raft.AppendEntriesResponse) error {
 	index, term, base, err := l.store.Base()
-	if err != nil {
+	// While the log is whole its base is empty, and only a follower that diverged asks for it.
+	if err != nil && !errors.Is(err, engine.ErrNotFound) {
 		l.log.Error("cannot read the base that a follower needs", "follower", l.peer.node, "error", err)
 		sleep(l.ctx, l.timing.election)
 		return err
 	}
-	for offset := 0; offset < len(base); {
+	for offset := 0; ; {
 		l.peer.mu.Lock()
 		piece := base[offset:min(offset+l.peer.frameLimit, len(base))]
 		l.peer.mu.Unlock()
@@ -238,10 +242,10 @@ func (l link) sendBase(args *raft.AppendEntriesRequest, result *raft.AppendEntri
 			}
 			return nil
 		}
-		offset += len(piece)
+		if offset += len(piece); offset == len(base) { // the next try learns that it is done
+			return fmt.Errorf("%s is installing the base at entry %d", l.peer.node, index)
+		}
 	}
-	// The next try learns that it is done.
-	return fmt.Errorf("%s is installing the base at entry %d", l.peer.node, index)
 }
 
 // awaitPeer waits until another try is worth building a frame for, and reports whether one is wanted.

@@ -127,7 +127,7 @@ func (r *replica) Status() Status {
 	v := r.view.Load()
 	s := Status{
 		Role: r.role(v), Term: v.term, Leader: v.leader, LeaderClientAddress: v.leaderAddress,
-		Applied: r.applier.progress().index, LastIndex: r.store.LastIndex(),
+		Applied: r.applier.progress().index, LastIndex: r.lastIndex(),
 	}
 	for _, server := range v.members {
 		m := Member{Node: string(server.ID), Voter: server.Suffrage == raft.Voter}

@@ -1,0 +1,187 @@
+package replication
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/perigeemq/perigee/broker/internal/raftwire"
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+// wantRetained checks that m applied, itself, every command from first on.
+func (c *cluster) wantRetained(m *member, first uint64) {
+	c.Helper()
+	if got := m.store.FirstIndex(); got != first {
+		c.Fatalf("the log of %s starts at %d, want %d", m.id, got, first)
+	}
+	var want []uint64
+	for index := first; index <= m.store.LastIndex(); index++ {
+		if c.record(m, index).Command == commandAdd {
+			want = append(want, index)
+		}
+	}
+	var got []uint64
+	entries, _ := m.journal.applied()
+	for _, e := range entries {
+		got = append(got, e.Index)
+	}
+	if len(want) == 0 || !slices.Equal(got, want) {
+		c.Fatalf("%s applied %v, want %v", m.id, got, want)
+	}
+}
+
+func TestEmptyReplicaGetsEverythingRetained(t *testing.T) {
+	for _, name := range []string{"wiped", "wiped after trimming", "new", "new after trimming", "away during trimming"} {
+		t.Run(name, func(t *testing.T) {
+			c := startCluster(t, "abc")
+			_, m, _ := c.roles()
+			if name == "away during trimming" {
+				c.stop(m)
+			}
+			c.writeSized(20, testSegment/4)
+			first := uint64(1)
+			if name != "wiped" && name != "new" {
+				first = c.trim()
+			}
+
+			// The group is idle from here on.
+			switch name {
+			case "new", "new after trimming":
+				m = c.joiner("d")
+				must(t, c.leader().AddReplica(t.Context(), m.id, m.address()))
+			case "away during trimming":
+				c.start(m)
+			default:
+				c.wipe(m)
+				c.start(m)
+			}
+			c.converge()
+			c.wantRetained(m, first)
+
+			c.stop(m)
+			c.start(m)
+			c.converge()
+			must(t, c.leader().TransferLeadership(t.Context(), m.id))
+			c.write(1)
+			c.converge()
+		})
+	}
+}
+
+func TestTrimLimitWaitsForALaggingFollower(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, away, _ := c.roles()
+	held := away.Status().LastIndex
+	c.stop(away)
+	c.write(5)
+	if got := leader.TrimLimit(); got != held {
+		t.Fatalf("the limit is %d, and the follower holds %d", got, held)
+	}
+	c.start(away)
+	c.converge()
+	if got, want := leader.TrimLimit(), leader.Status().Applied; got != want || away.TrimLimit() != 0 {
+		t.Fatalf("the limit is %d on the leader, want %d, and %d on a follower", got, want, away.TrimLimit())
+	}
+}
+
+func TestBaseReplacesAConflictingTail(t *testing.T) {
+	c := startCluster(t, "abc")
+	old, first, second := c.roles()
+	c.stop(first, second)
+	c.appendUncommitted(old, 60)
+
+	c.start(first, second)
+	c.writeSized(20, testSegment/4)
+	base := c.trim() - 1
+	c.start(old)
+	c.converge()
+	c.wantRetained(old, base+1)
+	if slices.Contains(old.journal.list(), "doomed") {
+		t.Fatal("the uncommitted tail was applied")
+	}
+}
+
+func TestLongConflictingTailIsTruncated(t *testing.T) {
+	c := startCluster(t, "abc")
+	old, first, second := c.roles()
+	c.stop(first, second)
+	c.appendUncommitted(old, 2*maxAppendEntries)
+
+	c.start(first, second)
+	c.write(2*maxAppendEntries - 10)
+	// A new leader starts from its own last entry, in the midst of the conflict.
+	must(t, c.leader().TransferLeadership(t.Context(), ""))
+	c.start(old)
+	c.converge()
+	if _, restores := old.journal.applied(); restores != 1 {
+		t.Fatalf("restored %d times", restores)
+	}
+}
+
+// The requests here are those that a leader could send late, or twice.
+func TestGuardsOnBasesAndOldEntries(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, follower, _ := c.roles()
+	c.writeSized(12, testSegment/4)
+	c.trim()
+	oldIndex, oldTerm, oldBase, err := leader.store.Base()
+	must(t, err)
+	_, oldEntry, err := readEntry(leader.store, oldIndex+1, nil)
+	must(t, err)
+	c.writeSized(12, testSegment/4)
+	first := c.trim()
+	index, baseTerm, base, err := leader.store.Base()
+	must(t, err)
+	term, _ := leader.Leading()
+
+	send := func(term, index, baseTerm uint64, offset int, piece []byte) (*raftwire.BaseResponse, error) {
+		return service{follower.replica}.InstallBase(t.Context(), &raftwire.BaseRequest{
+			Envelope: leader.envelope(follower.id), Term: int64(term), BaseIndex: int64(index), BaseTerm: int64(baseTerm),
+			Size: int64(offset + len(piece)), Offset: int64(offset), Piece: piece,
+		})
+	}
+	if r, err := send(term, index, baseTerm, 0, base); err != nil || !r.Done {
+		t.Errorf("a base that it holds: %v, %v", r, err)
+	}
+	if r, err := send(term, oldIndex, oldTerm, 0, oldBase); err != nil || !r.Done {
+		t.Errorf("a base before its own: %v, %v", r, err)
+	}
+	if r, err := send(term-1, 1000, term-1, 0, base); err != nil || r.Done || uint64(r.Term) != term {
+		t.Errorf("a base from an old leader: %v, %v", r, err)
+	}
+	_, err = send(term, 1000, term, 10, base)
+	wantCode(t, err, errcode.InvalidArgument)
+	_, err = send(term, 1000, term, 0, []byte("not a base"))
+	wantCode(t, err, errcode.InvalidArgument)
+
+	r, err := service{follower.replica}.Append(t.Context(), &raftwire.AppendRequest{
+		Envelope: leader.envelope(follower.id), Term: int64(term),
+		PrevIndex: int64(oldIndex), PrevTerm: int64(oldTerm), Entries: sealEntries(oldEntry),
+	})
+	if err != nil || !r.Success {
+		t.Errorf("entries before its base: %v, %v", r, err)
+	}
+
+	c.write(1)
+	c.converge()
+	if _, restores := follower.journal.applied(); restores != 1 || follower.store.FirstIndex() != first {
+		t.Fatalf("restored %d times, and the log starts at %d, not %d", restores, follower.store.FirstIndex(), first)
+	}
+}
+
+func TestBaseLargerThanAFrameArrivesInPieces(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, m, _ := c.roles()
+	c.stop(m)
+	leader.journal.mu.Lock()
+	leader.journal.ballast = 2*maxFrameBytes + 1
+	leader.journal.mu.Unlock()
+	c.writeSized(12, testSegment/4)
+	first := c.trim()
+	if _, _, base, err := leader.store.Base(); err != nil || len(base) <= 2*maxFrameBytes {
+		t.Fatalf("the base has %d bytes: %v", len(base), err)
+	}
+	c.start(m)
+	c.converge()
+	c.wantRetained(m, first)
+}

@@ -1,0 +1,237 @@
+package replication
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+func TestGroupSurvivesItsLeaders(t *testing.T) {
+	for _, ids := range []string{"abc", "abcde"} {
+		t.Run(ids, func(t *testing.T) {
+			c := startCluster(t, ids)
+			for range 3 {
+				old := c.leader()
+				changed := c.others(old)[0].Changed()
+				c.stop(old)
+				c.write(3)
+				<-changed
+				c.start(old)
+				c.converge()
+			}
+		})
+	}
+}
+
+func TestDeadLeaderIsReplacedWithoutTheLibrarysTimers(t *testing.T) {
+	c := startCluster(t, "abc")
+	old := c.leader()
+	for _, m := range c.others(old) {
+		library := m.running.Load().raft
+		config := library.ReloadableConfig()
+		config.HeartbeatTimeout, config.ElectionTimeout = time.Hour, time.Hour
+		must(t, library.ReloadConfig(config))
+	}
+	c.stop(old)
+	c.write(1)
+	c.converge()
+}
+
+func TestLaggingNodeStartedFirstErasesNothing(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, lagging, current := c.roles()
+	c.stop(lagging)
+	c.write(5)
+	c.stop(leader, current)
+
+	c.start(lagging)
+	c.stranded(lagging)
+	c.start(current)
+	if got := c.leader(); got != current {
+		t.Fatalf("%s leads", got.id)
+	}
+	c.start(leader)
+	c.converge()
+}
+
+func TestIsolatedFollowerRejoinsQuietly(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, isolated, _ := c.roles()
+	term, _ := leader.Leading()
+	c.isolate(isolated, true)
+	c.write(5)
+	c.eventually("the library's own campaign", func() bool { return isolated.running.Load().raft.State().String() == "Candidate" })
+	if got := isolated.Status().Term; got != term {
+		t.Fatalf("alone, it went from term %d to %d", term, got)
+	}
+	c.isolate(isolated, false)
+	c.converge()
+	if got, err := leader.Leading(); got != term {
+		t.Fatalf("the leader of term %d now says %d, %v", term, got, err)
+	}
+}
+
+func TestIsolatedLeaderFailsProposalsAndLosesItsTail(t *testing.T) {
+	c := startCluster(t, "abc")
+	old := c.leader()
+	c.isolate(old, true)
+	var proposers sync.WaitGroup
+	for range 20 {
+		proposers.Go(func() {
+			_, err := old.Propose(context.Background(), Proposal{Command: commandAdd, Data: []byte("doomed")})
+			if !errors.Is(err, errcode.OutcomeUnknown) && !errors.Is(err, errcode.NotLeader) {
+				t.Errorf("got %v", err)
+			}
+		})
+	}
+	proposers.Wait()
+	c.stranded(old)
+	_, err := old.Propose(context.Background(), Proposal{Command: commandAdd, Data: []byte("doomed")})
+	wantCode(t, err, errcode.NoMajority)
+
+	c.write(3, c.others(old)...)
+	c.isolate(old, false)
+	c.converge()
+	if slices.Contains(old.journal.list(), "doomed") {
+		t.Fatal("an entry that only the old leader held was applied")
+	}
+}
+
+// stall blocks a node's Machine until the returned function is called.
+func stall(t *testing.T, m *member) (resume func()) {
+	resumed := make(chan struct{})
+	m.journal.setHook(func(string) error { <-resumed; return nil })
+	resume = sync.OnceFunc(func() { close(resumed) })
+	t.Cleanup(resume)
+	return resume
+}
+
+func TestStalledFollowersCauseNoElection(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, first, second := c.roles()
+	term, _ := leader.Leading()
+	resumes := []func(){stall(t, first), stall(t, second)}
+
+	// Once the library's queue of committed entries is full, the followers' main loops block.
+	var err error
+	for i := 0; err == nil; i++ {
+		ctx, cancel := context.WithTimeout(t.Context(), 3*testElection)
+		_, err = leader.Propose(ctx, Proposal{Command: commandAdd, Data: []byte(fmt.Sprint(i))})
+		cancel()
+	}
+	wantCode(t, err, errcode.OutcomeUnknown)
+	for _, resume := range resumes {
+		resume()
+	}
+	c.write(1)
+	c.converge()
+	if got, err := leader.Leading(); got != term {
+		t.Fatalf("the leader of term %d now says %d, %v", term, got, err)
+	}
+}
+
+func TestProposalsOverTheLimitAreRefusedAndNeverAppended(t *testing.T) {
+	c, m := startAlone(t, nil)
+	resume := stall(t, m)
+	var proposers sync.WaitGroup
+	const fit = maxInFlight / minWeight
+	last := m.Status().LastIndex
+	for range fit {
+		proposers.Go(func() {
+			if _, err := m.Propose(t.Context(), Proposal{Command: commandAdd, Data: []byte("early")}); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	c.eventually("a full window", func() bool {
+		g := m.view.Load().reign
+		if g.room.TryAcquire(minWeight) {
+			g.room.Release(minWeight)
+			return false
+		}
+		return m.Status().LastIndex > last
+	})
+	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	_, err := m.Propose(ctx, Proposal{Command: commandAdd, Data: []byte("late")})
+	wantCode(t, err, errcode.Busy)
+
+	resume()
+	proposers.Wait()
+	c.write(1)
+	if names := m.journal.list(); len(names) != fit+1 || slices.Contains(names, "late") {
+		t.Fatalf("applied %v", names)
+	}
+}
+
+func TestRollingRestartLeavesNoOutcomeUnknown(t *testing.T) {
+	c := startCluster(t, "abc")
+	for round := range 3 {
+		old := c.leader()
+		node, before := old.Node, len(old.journal.list())
+		confirmed := make([][]string, 4)
+		var proposers sync.WaitGroup
+		for p := range confirmed {
+			proposers.Go(func() {
+				for i := 0; ; i++ {
+					name := fmt.Sprintf("%d-%d-%d", round, p, i)
+					if _, err := node.Propose(t.Context(), Proposal{Command: commandAdd, Data: []byte(name)}); err != nil {
+						if !errors.Is(err, errcode.NotLeader) {
+							t.Errorf("during a handover: %v", err)
+						}
+						return
+					}
+					confirmed[p] = append(confirmed[p], name)
+				}
+			})
+		}
+		c.eventually("load", func() bool { return len(old.journal.list()) > before+20 })
+		old.Handover(t.Context())
+		if s := old.Status(); s.Leader == "" || s.Leader == old.id {
+			t.Errorf("after the handover the leader is %q", s.Leader)
+		}
+		c.stop(old)
+		proposers.Wait()
+		c.start(old)
+		c.converge()
+		got, want := old.journal.list()[before:], slices.Concat(confirmed...)
+		slices.Sort(got)
+		slices.Sort(want)
+		if !slices.Equal(got, want) {
+			t.Fatalf("applied %v, confirmed %v", got, want)
+		}
+	}
+}
+
+func TestLeavingNodeIsNotElected(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, leaving, other := c.roles()
+	leaving.Handover(t.Context())
+	wantCode(t, leader.TransferLeadership(t.Context(), leaving.id), errcode.Busy)
+	c.stop(leader)
+	if got := c.leader(); got != other {
+		t.Fatalf("%s leads", got.id)
+	}
+}
+
+func TestTransferLeadership(t *testing.T) {
+	c := startCluster(t, "abc")
+	old, heir, _ := c.roles()
+	wantCode(t, old.TransferLeadership(t.Context(), "nobody"), errcode.InvalidArgument)
+	wantCode(t, heir.TransferLeadership(t.Context(), old.id), errcode.NotLeader)
+	must(t, old.TransferLeadership(t.Context(), old.id))
+	for _, next := range []*member{heir, old} {
+		must(t, c.leader().TransferLeadership(t.Context(), next.id))
+		if got := c.leader(); got != next {
+			t.Fatalf("%s leads, not %s", got.id, next.id)
+		}
+		c.write(2)
+		c.converge()
+	}
+}

@@ -1,0 +1,267 @@
+package replication
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/perigeemq/perigee/broker/internal/raftwire"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+// loseAHolder leaves the last accepted entries on one stopped node alone: a second never had them, and a
+// third has lost them. Plain Raft would let those two elect a leader.
+func loseAHolder(t *testing.T, wiped bool) (c *cluster, holder, lagging, forgetful *member) {
+	c = startCluster(t, "abc")
+	holder, lagging, forgetful = c.roles()
+	backup := c.backUp(forgetful)
+	c.stop(lagging)
+	c.write(5)
+	c.converge()
+	c.stop(holder)
+	if wiped {
+		c.wipe(forgetful)
+	} else {
+		c.losePower(forgetful, backup)
+	}
+	c.start(lagging, forgetful)
+	c.stranded(lagging, forgetful)
+	return c, holder, lagging, forgetful
+}
+
+func eachKindOfLoss(t *testing.T, test func(t *testing.T, wiped bool)) {
+	t.Parallel()
+	t.Run("power loss", func(t *testing.T) { test(t, false) })
+	t.Run("wiped", func(t *testing.T) { test(t, true) })
+}
+
+func TestReplicaThatLostEntriesElectsNobody(t *testing.T) {
+	eachKindOfLoss(t, func(t *testing.T, wiped bool) {
+		c, holder, lagging, forgetful := loseAHolder(t, wiped)
+		c.stop(forgetful) // a clean restart must not open the gate
+		c.start(forgetful)
+		term := lagging.Status().Term
+		c.eventually("the library's own campaign", func() bool { return lagging.running.Load().raft.State().String() == "Candidate" })
+		c.stranded(lagging, forgetful)
+		want := map[bool]Role{false: Recovering, true: Joining}[wiped]
+		if s := forgetful.Status(); s.Role != want || lagging.Status().Term != term {
+			t.Fatalf("it is %s, and the term went from %d to %d", s.Role, term, lagging.Status().Term)
+		}
+		vote, err := service{forgetful.replica}.Vote(t.Context(), &raftwire.VoteRequest{
+			Envelope: lagging.envelope(forgetful.id), Term: int64(term + 1), LastTerm: int64(term), LastIndex: 1000, LeaderGone: true,
+		})
+		if err == nil && vote.Granted {
+			t.Fatal("it voted")
+		}
+
+		c.start(holder)
+		c.converge()
+		// Having caught up, it counts again.
+		c.stop(c.leader())
+		c.write(1)
+		c.converge()
+	})
+}
+
+func TestForcedRecoveryAcceptsTheLossAndRebuildsTheHolder(t *testing.T) {
+	eachKindOfLoss(t, func(t *testing.T, wiped bool) {
+		c, holder, lagging, forgetful := loseAHolder(t, wiped)
+		oldTerm := lagging.Status().Term
+		must(t, forgetful.ForceRecover(t.Context()))
+		lost := slices.Clone(c.accepted[3:])
+		c.accepted = c.accepted[:3]
+		c.write(2)
+		if term := lagging.Status().Term; term < oldTerm+forcedTermGap {
+			t.Fatalf("the term went from %d to only %d", oldTerm, term)
+		}
+
+		c.start(holder)
+		c.converge()
+		if _, restores := holder.journal.applied(); restores < 2 || slices.Contains(holder.journal.list(), lost[0]) {
+			t.Fatalf("the holder was restored %d times, and has %v", restores, holder.journal.list())
+		}
+	})
+}
+
+func TestHolderIsRebuiltEvenIfItTrimmedPastTheFork(t *testing.T) {
+	c := startCluster(t, "abc")
+	holder, lagging, forgetful := c.roles()
+	c.stop(lagging)
+	c.writeSized(20, testSegment/4)
+	c.trim()
+	c.stop(holder)
+	c.wipe(forgetful)
+	c.start(lagging, forgetful)
+	must(t, lagging.ForceRecover(t.Context()))
+	c.accepted = c.accepted[:3]
+	c.start(holder)
+	c.converge()
+	c.wantRetained(holder, 1)
+}
+
+func TestForcedRecoveryNeedsAMajority(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, first, second := c.roles()
+	term, _ := leader.Leading()
+	must(t, first.ForceRecover(t.Context()))
+	if got, _ := leader.Leading(); got != term {
+		t.Fatal("forcing a healthy group disturbed it")
+	}
+	c.stop(leader, second)
+	c.stranded(first)
+	wantCode(t, first.ForceRecover(t.Context()), errcode.NoMajority)
+}
+
+func TestAfterAPowerCutEverywhereTheLongestLogWins(t *testing.T) {
+	c := startCluster(t, "abc")
+	a, b, longest := c.members[0], c.members[1], c.members[2]
+	backupA := c.backUp(a)
+	c.write(2)
+	backupB := c.backUp(b)
+	c.write(2)
+	c.converge()
+	c.stop(longest)
+	c.withStore(longest, func(store *engine.Engine) { must(t, store.MarkSuspect()) })
+	c.losePower(a, backupA)
+	c.losePower(b, backupB)
+
+	c.start(a, b)
+	c.stranded(a, b)
+	c.start(longest)
+	if got := c.leader(); got != longest {
+		t.Fatalf("%s leads", got.id)
+	}
+	c.converge()
+}
+
+func TestTwoWipedReplicasWaitForTheThird(t *testing.T) {
+	c := startCluster(t, "abc")
+	a, b, survivor := c.members[0], c.members[1], c.members[2]
+	c.stop(survivor)
+	c.wipe(a)
+	c.wipe(b)
+	c.start(a, b)
+	c.stranded(a, b)
+	if s := a.Status(); s.Role != Joining || s.LastIndex != 0 {
+		t.Fatalf("it founded a group: %+v", s)
+	}
+	c.start(survivor)
+	c.converge()
+}
+
+func TestForcedFoundingWithoutEveryPeer(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t, "abc")
+	c.start(c.members[:2]...)
+	must(t, c.members[0].ForceRecover(t.Context()))
+	c.write(2)
+	c.start(c.members[2])
+	c.converge()
+}
+
+func TestWipedLeaderNeverLeadsItsTermAgain(t *testing.T) {
+	c := startCluster(t, "abc")
+	old := c.leader()
+	term, _ := old.Leading()
+	c.wipe(old)
+	c.start(old)
+	c.converge()
+	if got := old.Status().Term; got <= term {
+		t.Fatalf("the term is %d after %d", got, term)
+	}
+}
+
+func TestLoneBrokerRecoversByItself(t *testing.T) {
+	c, m := startAlone(t, func(c *Config) { c.ElectionTimeout = testElection })
+	c.write(2)
+	backup := c.backUp(m)
+	c.write(2)
+	term, _ := m.Leading()
+	c.losePower(m, backup)
+	c.accepted = c.accepted[:2]
+	c.start(m)
+	c.converge()
+	if got, _ := m.Leading(); got <= term {
+		t.Fatalf("it leads in term %d after losing entries of term %d", got, term)
+	}
+}
+
+func TestChooseCampaign(t *testing.T) {
+	// A replica is its id, the length of its log, and marks: ! recovering, - leaving, + still hears a leader.
+	for _, tc := range []struct {
+		voters, present string
+		forced          bool
+		who             string
+		kind            campaignKind
+	}{
+		{"a", "a1", false, "a", plainCampaign},
+		{"a", "a1!", false, "a", vettedCampaign},
+		{"abc", "a5", false, "", noCampaign},
+		{"abc", "a5 b5", false, "a", plainCampaign},
+		{"abc", "a5 b6", false, "b", plainCampaign},
+		{"abc", "a5 b5+", false, "", noCampaign},
+		{"abc", "a5- b5", false, "b", plainCampaign},
+		{"abc", "a6- b5", false, "", noCampaign},
+		{"abc", "a6- b5 c5", false, "b", plainCampaign},
+		{"abc", "a5 b5!", false, "", noCampaign},
+		{"abc", "a5 b6!", true, "b", forcedCampaign},
+		{"abc", "a5 b5", true, "a", plainCampaign},
+		{"abc", "a5!", true, "", noCampaign},
+		{"abc", "a5! b5 c4", false, "b", vettedCampaign},
+		{"abc", "a5! b7! c6!", false, "b", vettedCampaign},
+		{"abc", "a5! b7!- c6!", false, "", noCampaign},
+		{"abcde", "a5! b5! c5 d5", false, "", noCampaign},
+		{"abcde", "a9! b5 c6 d5", false, "c", plainCampaign},
+	} {
+		m := votersNamed(tc.voters)
+		var reports []report
+		for _, s := range strings.Fields(tc.present) {
+			reports = append(reports, report{
+				node: s[:1], settled: true, term: 2, last: logEnd{2, uint64(s[1] - '0')}, members: m, leaderless: !strings.Contains(s, "+"),
+				condition: raftwire.Condition{Recovering: strings.Contains(s, "!"), Leaving: strings.Contains(s, "-")},
+			})
+		}
+		for i, own := range reports {
+			want := noCampaign
+			if own.node == tc.who {
+				want = tc.kind
+			}
+			if got := chooseCampaign(own, slices.Delete(slices.Clone(reports), i, i+1), tc.forced); got != want {
+				t.Errorf("with %q of %s, %s chose %d, want %d", tc.present, tc.voters, own.node, got, want)
+			}
+		}
+	}
+}
+
+func votersNamed(ids string) members {
+	r := new(replica)
+	for _, id := range ids {
+		r.config.Peers = append(r.config.Peers, Peer{string(id), string(id) + ":1"})
+	}
+	return r.founders()
+}
+
+func TestWipedVoterNeedsEnoughWitnesses(t *testing.T) {
+	m := votersNamed("abcde")
+	own := report{node: "a", members: m}
+	var others []report
+	for i, node := range []string{"b", "c", "d"} {
+		if _, _, waitingFor := learnTerm(own, others, false); waitingFor == "" {
+			t.Fatalf("settled after hearing from %d of 4", i)
+		}
+		others = append(others, report{node: node, settled: true, term: uint64(9 - i), last: logEnd{3, 8}, members: m, lineage: 1})
+	}
+	want := vote{lineage: 1, term: 9, votedIn: 9}
+	if got, _, waitingFor := learnTerm(own, others, false); got != want || waitingFor != "" {
+		t.Fatalf("got %+v, waiting for %q", got, waitingFor)
+	}
+}
+
+func TestFoundersMustListTheSamePeers(t *testing.T) {
+	own := report{node: "a", members: votersNamed("ab"), peerAddress: "a:1"}
+	other := report{node: "b", members: votersNamed("abc"), peerAddress: "b:1"}
+	if _, waitingFor := agreeOnFounders(own, []report{other}, false); !strings.Contains(waitingFor, "same peers") {
+		t.Fatalf("waiting for %q", waitingFor)
+	}
+}
