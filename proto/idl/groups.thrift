@@ -165,7 +165,8 @@ struct GroupView {
 }
 
 struct SyncGroupResponse {
-    // No lease is revoked within this time of the request's arrival. The call is held a fifth of it.
+    // No lease is revoked within this time of the request's arrival. The call is held for
+    // a fifth of a lease.
     1: i32 lease_ms
     // Absent if nothing has changed.
     2: optional GroupView view
@@ -306,6 +307,8 @@ struct SkipMessageResponse {
     1: i64 offset
     // The offset is one of the retry lane.
     2: bool retry
+    // Retention had deleted the message, so it was dropped without a dead letter.
+    3: bool expired
 }
 
 service Groups {

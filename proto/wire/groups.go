@@ -1152,7 +1152,8 @@ var fieldIDToName_GroupView = map[int16]string{
 }
 
 type SyncGroupResponse struct {
-	// No lease is revoked within this time of the request's arrival. The call is held a fifth of it.
+	// No lease is revoked within this time of the request's arrival. The call is held for
+	// a fifth of a lease.
 	LeaseMs int32 `thrift:"lease_ms,1" frugal:"1,default,i32" json:"lease_ms"`
 	// Absent if nothing has changed.
 	View *GroupView `thrift:"view,2,optional" frugal:"2,optional,GroupView" json:"view,omitempty"`
@@ -2174,6 +2175,8 @@ type SkipMessageResponse struct {
 	Offset int64 `thrift:"offset,1" frugal:"1,default,i64" json:"offset"`
 	// The offset is one of the retry lane.
 	Retry bool `thrift:"retry,2" frugal:"2,default,bool" json:"retry"`
+	// Retention had deleted the message, so it was dropped without a dead letter.
+	Expired bool `thrift:"expired,3" frugal:"3,default,bool" json:"expired"`
 }
 
 func NewSkipMessageResponse() *SkipMessageResponse {
@@ -2190,11 +2193,18 @@ func (p *SkipMessageResponse) GetOffset() (v int64) {
 func (p *SkipMessageResponse) GetRetry() (v bool) {
 	return p.Retry
 }
+
+func (p *SkipMessageResponse) GetExpired() (v bool) {
+	return p.Expired
+}
 func (p *SkipMessageResponse) SetOffset(val int64) {
 	p.Offset = val
 }
 func (p *SkipMessageResponse) SetRetry(val bool) {
 	p.Retry = val
+}
+func (p *SkipMessageResponse) SetExpired(val bool) {
+	p.Expired = val
 }
 
 func (p *SkipMessageResponse) String() string {
@@ -2207,6 +2217,7 @@ func (p *SkipMessageResponse) String() string {
 var fieldIDToName_SkipMessageResponse = map[int16]string{
 	1: "offset",
 	2: "retry",
+	3: "expired",
 }
 
 type Groups interface {

@@ -1,0 +1,142 @@
+package groups
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/perigeemq/perigee/broker/internal/groupstate"
+	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// report is a group's description, less what only the store knows.
+type report struct {
+	*wire.GroupDescription
+	queues []reportedQueue
+}
+
+type reportedQueue struct {
+	*wire.GroupQueue
+	stored        *topics.Queue
+	main, retries *wire.Progress
+}
+
+func (s *Service) DescribeGroup(_ context.Context, req *wire.GroupRef) (*wire.GroupDescription, error) {
+	if err := s.serveGroup(req); err != nil {
+		return nil, err
+	}
+	return s.describe(req.Group)
+}
+
+func (s *Service) ListGroups(_ context.Context, req *wire.ListGroupsRequest) (*wire.ListGroupsResponse, error) {
+	if _, err := s.Reader.Leading(req.ClusterID); err != nil {
+		return nil, err
+	}
+	s.Table.mu.RLock()
+	names := slices.Sorted(maps.Keys(s.Table.groups))
+	s.Table.mu.RUnlock()
+	response := &wire.ListGroupsResponse{}
+	for _, name := range names {
+		d, err := s.describe(name)
+		if err != nil {
+			continue // deleted meanwhile
+		}
+		summary := &wire.GroupSummary{Name: name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Members: int32(len(d.Members))}
+		for _, sub := range d.Subscriptions {
+			summary.Topics = append(summary.Topics, sub.Topic)
+			for _, q := range sub.Queues {
+				summary.Lag += q.Lag + q.RetryLag
+			}
+		}
+		summary.Topics = slices.Compact(summary.Topics)
+		response.Groups = append(response.Groups, summary)
+	}
+	return response, nil
+}
+
+// describe reads the store only after it has let go of the table, since that may touch the disk.
+func (s *Service) describe(name string) (*wire.GroupDescription, error) {
+	var r report
+	if err := s.Table.inspect(name, func(g *group) error {
+		r = s.Table.report(g)
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	for _, q := range r.queues {
+		start, end := q.stored.Stored.Bounds()
+		q.Start, q.End = int64(start), int64(end)
+		q.Lag, q.RetryLag = lag(q.stored, q.main), lag(q.stored.Lane(name), q.retries)
+	}
+	return r.GroupDescription, nil
+}
+
+func lag(q *topics.Queue, p *wire.Progress) int64 {
+	if q == nil {
+		return 0
+	}
+	offset := p.Offset
+	if survived, err := q.Survived(uint64(offset), uint64(p.Epoch)); err == nil {
+		offset = int64(survived)
+	}
+	start, end := q.Stored.Bounds()
+	offset = max(offset, int64(start))
+	lag := int64(end) - offset
+	for _, done := range p.Done {
+		lag -= max(min(done.End, int64(end))-max(done.First, offset), 0)
+	}
+	return max(lag, 0)
+}
+
+func (t *Table) report(g *group) report {
+	r := report{GroupDescription: &wire.GroupDescription{
+		Name: g.Name, Ordered: g.Ordered, Broadcast: g.Broadcast, Paused: g.Paused, Allocation: g.Allocation, Generation: g.Generation,
+	}}
+	for _, m := range g.Members {
+		member := &wire.GroupMember{Name: m.Name, Instance: m.Instance, Joined: m.Joined}
+		for _, subscribed := range m.Topics {
+			if s := g.subscription(subscribed.TopicID, g.reader(m.Name)); s != nil {
+				if member.Topics = append(member.Topics, t.topicName(s.TopicID)); !g.reads(m, s) {
+					member.Outdated = append(member.Outdated, t.topicName(s.TopicID))
+				}
+			}
+		}
+		r.Members = append(r.Members, member)
+	}
+	for _, s := range g.Subscriptions {
+		topic, err := t.catalog.Topic(s.TopicID)
+		if err != nil {
+			continue
+		}
+		sub := &wire.GroupSubscription{Topic: topic.Name, Reader: s.Reader, Filter: s.Filter, FilterVersion: s.FilterVersion}
+		read := len(g.readers(s)) > 0
+		for _, stored := range topic.Hosted {
+			q := queueOf(s, stored.ID)
+			queue := &wire.GroupQueue{
+				Queue: q.Queue, Owner: q.Owner, Offset: q.Main.Progress.Offset,
+				Hold: g.hold(s, q, read), Failing: cmp.Or(q.Main.Progress.Failing, q.Retries.Progress.Failing),
+			}
+			sub.Queues = append(sub.Queues, queue)
+			r.queues = append(r.queues, reportedQueue{queue, stored, q.Main.Progress, q.Retries.Progress})
+		}
+		r.Subscriptions = append(r.Subscriptions, sub)
+	}
+	return r
+}
+
+// hold says why a queue's messages are not flowing. read is whether any member may own it.
+func (g *group) hold(s *groupstate.Subscription, q *groupstate.Queue, read bool) wire.Hold {
+	switch withheld := g.withheld(s, q); {
+	case withheld != wire.Hold_None:
+		return withheld
+	case !read:
+		return wire.Hold_NoMember
+	case q.Owner == 0 || q.Overruled:
+		return wire.Hold_Moving
+	case q.Main.Progress.Failing != nil || q.Retries.Progress.Failing != nil:
+		return wire.Hold_Failing
+	}
+	return wire.Hold_None
+}

@@ -1,0 +1,142 @@
+package groups
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/perigeemq/perigee/broker/internal/groupstate"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+type group struct {
+	*groupstate.Group
+	// changed is closed and replaced whenever a view may have changed or a queue come free.
+	changed chan struct{}
+}
+
+func newGroup(stored *groupstate.Group) *group { return &group{stored, make(chan struct{})} }
+
+func (g *group) wake() {
+	close(g.changed)
+	g.changed = make(chan struct{})
+}
+
+// announce gives every member a new view.
+func (g *group) announce(at stamp) {
+	g.Revision = at
+	g.wake()
+}
+
+// withheld says why nobody may hold a queue now, if that is so. This is the one place that decides it: no
+// lease is granted on a withheld queue, and one that is held is recalled. Whatever changes the answer must
+// call announce.
+func (g *group) withheld(*groupstate.Subscription, *groupstate.Queue) wire.Hold {
+	if g.Paused {
+		return wire.Hold_Paused
+	}
+	return wire.Hold_None
+}
+
+func (g *group) member(instance int64) *groupstate.Member {
+	if i := slices.IndexFunc(g.Members, func(m *groupstate.Member) bool { return m.Instance == instance }); i >= 0 {
+		return g.Members[i]
+	}
+	return nil
+}
+
+// reader returns whose offsets a member of that name uses. A broadcast group is as many groups as it has
+// names, so two runs of one name share its queues, and never both own one.
+func (g *group) reader(name string) string {
+	if g.Broadcast {
+		return name
+	}
+	return ""
+}
+
+func (g *group) findSubscription(topicID int64, reader string) (int, bool) {
+	return slices.BinarySearchFunc(g.Subscriptions, topicID, func(s *groupstate.Subscription, id int64) int {
+		return cmp.Or(cmp.Compare(s.TopicID, id), strings.Compare(s.Reader, reader))
+	})
+}
+
+func (g *group) subscription(topicID int64, reader string) *groupstate.Subscription {
+	if i, ok := g.findSubscription(topicID, reader); ok {
+		return g.Subscriptions[i]
+	}
+	return nil
+}
+
+// reads reports whether m may own queues of s: only a member with the stored filter may, since any other
+// would commit past messages that the group wants.
+func (g *group) reads(m *groupstate.Member, s *groupstate.Subscription) bool {
+	return g.reader(m.Name) == s.Reader && slices.ContainsFunc(m.Topics, func(t *groupstate.MemberTopic) bool {
+		return t.TopicID == s.TopicID && sameFilter(t.Filter, s.Filter)
+	})
+}
+
+// readers returns the members that may own queues of s, in order.
+func (g *group) readers(s *groupstate.Subscription) (members []*groupstate.Member) {
+	for _, m := range g.Members {
+		if g.reads(m, s) {
+			members = append(members, m)
+		}
+	}
+	return members
+}
+
+func (g *group) offsets() (n int) {
+	for _, s := range g.Subscriptions {
+		n += 1 + len(s.Queues)
+	}
+	return n
+}
+
+func findQueue(s *groupstate.Subscription, id int32) (int, bool) {
+	return slices.BinarySearchFunc(s.Queues, id, func(q *groupstate.Queue, id int32) int { return cmp.Compare(q.Queue, id) })
+}
+
+// queueOf returns a queue's state. That of a queue which the topic gained later is at its start, and is
+// not stored until keepQueue.
+func queueOf(s *groupstate.Subscription, id int32) *groupstate.Queue {
+	if i, ok := findQueue(s, id); ok {
+		return s.Queues[i]
+	}
+	return newQueue(&groupstate.QueuePlace{Queue: id})
+}
+
+func keepQueue(s *groupstate.Subscription, q *groupstate.Queue) {
+	if i, ok := findQueue(s, q.Queue); !ok {
+		s.Queues = slices.Insert(s.Queues, i, q)
+	}
+}
+
+func newQueue(at *groupstate.QueuePlace) *groupstate.Queue {
+	return &groupstate.Queue{
+		Queue:   at.Queue,
+		Main:    &groupstate.Track{Progress: &wire.Progress{Offset: at.Offset, Epoch: at.Epoch}},
+		Retries: &groupstate.Track{Progress: &wire.Progress{Offset: at.RetriesOffset, Epoch: at.RetriesEpoch}},
+	}
+}
+
+// sameFilter compares filters that canonical has made.
+func sameFilter(a, b *wire.Filter) bool { return a.SQL == b.SQL && slices.Equal(a.Tags, b.Tags) }
+
+func canonical(f *wire.Filter) *wire.Filter {
+	if f == nil {
+		return &wire.Filter{}
+	}
+	return &wire.Filter{Tags: slices.Compact(slices.Sorted(slices.Values(f.Tags))), SQL: strings.TrimSpace(f.SQL)}
+}
+
+func filterText(f *wire.Filter) string {
+	var parts []string
+	if len(f.Tags) > 0 {
+		parts = append(parts, fmt.Sprintf("tags %.200q", strings.Join(f.Tags, ",")))
+	}
+	if f.SQL != "" {
+		parts = append(parts, fmt.Sprintf("where %.200q", f.SQL))
+	}
+	return cmp.Or(strings.Join(parts, " and "), "no filter")
+}

@@ -1,0 +1,125 @@
+package groups
+
+import (
+	"slices"
+
+	"github.com/perigeemq/perigee/broker/internal/groupstate"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// grantable returns the state of a queue that may be leased to m now, or nil.
+func (t *Table) grantable(g *group, m *groupstate.Member, ref *wire.QueueRef) (*groupstate.Subscription, *groupstate.Queue) {
+	s := g.subscription(ref.TopicID, g.reader(m.Name))
+	if s == nil || !g.reads(m, s) {
+		return nil, nil
+	}
+	if topic, err := t.catalog.Topic(ref.TopicID); err != nil || topic.Queue(ref.Queue) == nil {
+		return nil, nil
+	}
+	if q := queueOf(s, ref.Queue); q.Owner == 0 && g.withheld(s, q) == wire.Hold_None {
+		return s, q
+	}
+	return nil, nil
+}
+
+func (t *Table) grant(e replication.Entry, grant *groupstate.Grant) (frame.Struct, error) {
+	g, m, err := t.member(grant.Group, grant.Instance)
+	if err != nil {
+		return nil, err
+	}
+	for _, ref := range grant.Queues {
+		if s, q := t.grantable(g, m, ref); q != nil {
+			keepQueue(s, q)
+			q.Owner, q.Token, q.Sequence = m.Instance, stampOf(e), 0
+			m.Revision = stampOf(e)
+		}
+	}
+	g.wake()
+	return nil, nil
+}
+
+func (t *Table) member(name string, instance int64) (*group, *groupstate.Member, error) {
+	if g := t.groups[name]; g != nil {
+		if m := g.member(instance); m != nil {
+			return g, m, nil
+		}
+	}
+	return nil, nil, errcode.New(errcode.LeaseLost, "the consumer is not a member of group %.130q", name)
+}
+
+func (t *Table) commit(e replication.Entry, req *wire.CommitOffsetsRequest) (frame.Struct, error) {
+	g, m, _ := t.member(req.Member.Group, req.Member.Instance)
+	response := &wire.CommitOffsetsResponse{}
+	released := false
+	for i, c := range req.Queues {
+		var q *groupstate.Queue
+		if m != nil {
+			if s := g.subscription(c.Queue.TopicID, g.reader(m.Name)); s != nil {
+				q = queueOf(s, c.Queue.Queue)
+			}
+		}
+		switch {
+		case q == nil || q.Token != c.Token || q.Owner != m.Instance && req.Sequence > q.Sequence:
+			response.Refused = append(response.Refused, int32(i))
+			continue
+		case req.Sequence <= q.Sequence:
+			continue // a repeat, or overtaken
+		}
+		q.Sequence = req.Sequence
+		if !q.Overruled {
+			record(q.Main, c.Progress)
+		}
+		record(q.Retries, c.Retries)
+		if c.Release {
+			endLease(q)
+			released = true
+		}
+	}
+	if released {
+		m.Revision = stampOf(e)
+		g.wake()
+	}
+	return response, nil
+}
+
+// record takes an owner's word, also for a lower offset: that is how it rewinds after a lost tail.
+func record(track *groupstate.Track, p *wire.Progress) {
+	if p == nil {
+		return
+	}
+	track.Progress = p
+	if len(track.Skipped) > 0 {
+		track.Skipped = slices.DeleteFunc(slices.Clone(track.Skipped), func(s *wire.Span) bool { return s.End <= p.Offset })
+	}
+}
+
+func endLease(q *groupstate.Queue) {
+	q.Owner, q.Overruled = 0, false
+	for _, track := range []*groupstate.Track{q.Main, q.Retries} {
+		if p := track.Progress; p.Failing != nil {
+			track.Progress = &wire.Progress{Offset: p.Offset, Epoch: p.Epoch, Done: p.Done}
+		}
+	}
+}
+
+// checkProgress refuses what no owner would send. Nil is allowed.
+func checkProgress(p *wire.Progress) error {
+	if p == nil {
+		return nil
+	}
+	valid := p.Offset >= 0 && p.Epoch >= 0 && len(p.Done) <= maxSpans &&
+		(p.Failing == nil || p.Failing.Offset >= 0 && len(p.Failing.Error) <= maxErrorText)
+	end := p.Offset
+	for _, s := range p.Done {
+		valid = valid && s.First >= end && s.End > s.First && s.Epoch >= 0
+		end = s.End
+	}
+	if !valid {
+		return errcode.New(errcode.InvalidArgument, "a commit needs an offset that is not negative, at most %d spans in order beyond it, and at most %d bytes of error",
+			maxSpans, maxErrorText)
+	}
+	return nil
+}

@@ -1,0 +1,198 @@
+package groups
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/perigeemq/perigee/broker/internal/groupstate"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// abandonedMs is how long the offsets of an unnamed broadcast member are kept after it fell silent, in case
+// it was only paused.
+const abandonedMs = 60 * 60 * 1000
+
+func (t *Table) join(e replication.Entry, join *groupstate.Join) (frame.Struct, error) {
+	req := join.Request
+	g := t.groups[req.Member.Group]
+	if g == nil {
+		g = newGroup(&groupstate.Group{Name: req.Member.Group, Ordered: req.Ordered, Broadcast: req.Broadcast, Generation: 1})
+	}
+	if err := t.admit(g, join); err != nil {
+		return nil, err
+	}
+	t.groups[g.Name] = g
+
+	response := &wire.JoinGroupResponse{}
+	if g.Ordered != req.Ordered {
+		response.Changes = append(response.Changes, fmt.Sprintf("the group was %s and is now %s", modeText(g.Ordered), modeText(req.Ordered)))
+	}
+	g.Ordered, g.Allocation = req.Ordered, req.Allocation
+	m := &groupstate.Member{Instance: req.Member.Instance, Name: req.Name, Joined: e.Time, LeaseMs: join.LeaseMs}
+	for _, wanted := range req.Topics {
+		i, ok := g.findSubscription(wanted.TopicID, g.reader(req.Name))
+		if !ok {
+			g.Subscriptions = slices.Insert(g.Subscriptions, i, newSubscription(g, join, wanted))
+		}
+		s := g.Subscriptions[i]
+		if !sameFilter(s.Filter, wanted.Filter) && wanted.FilterVersion >= s.FilterVersion {
+			response.Changes = append(response.Changes, fmt.Sprintf("topic %s was read with %s and is from now on read with %s",
+				t.topicName(s.TopicID), filterText(s.Filter), filterText(wanted.Filter)))
+			s.Filter = wanted.Filter
+		}
+		s.FilterVersion, s.Abandoned = max(s.FilterVersion, wanted.FilterVersion), 0
+		m.Topics = append(m.Topics, &groupstate.MemberTopic{TopicID: s.TopicID, Filter: wanted.Filter})
+		response.Topics = append(response.Topics, &wire.TopicStart{TopicID: s.TopicID, Start: s.Start})
+	}
+	if earlier := g.member(m.Instance); earlier != nil {
+		earlier.Topics = m.Topics
+	} else {
+		at, _ := slices.BinarySearchFunc(g.Members, m, func(a, b *groupstate.Member) int {
+			return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.Instance, b.Instance))
+		})
+		g.Members = slices.Insert(g.Members, at, m)
+	}
+	g.forgetAbandoned(e.Time)
+	g.announce(stampOf(e))
+	return response, nil
+}
+
+func firstPlace(join *groupstate.Join, topicID int64) *groupstate.FirstPlace {
+	if i := slices.IndexFunc(join.Places, func(p *groupstate.FirstPlace) bool { return p.TopicID == topicID }); i >= 0 {
+		return join.Places[i]
+	}
+	return nil
+}
+
+func newSubscription(g *group, join *groupstate.Join, wanted *wire.MemberTopic) *groupstate.Subscription {
+	place := firstPlace(join, wanted.TopicID)
+	s := &groupstate.Subscription{
+		TopicID: wanted.TopicID, Reader: g.reader(join.Request.Name), Unnamed: g.Broadcast && join.Request.Unnamed,
+		Filter: wanted.Filter, Start: place.Start,
+	}
+	for _, at := range place.Queues {
+		s.Queues = append(s.Queues, newQueue(at))
+	}
+	return s
+}
+
+// admit returns why a join is refused, before anything has changed.
+func (t *Table) admit(g *group, join *groupstate.Join) error {
+	req := join.Request
+	earlier := g.member(req.Member.Instance)
+	switch {
+	case earlier != nil && earlier.Name != req.Name:
+		return errcode.New(errcode.GroupConflict, "member %s of group %s cannot change its name", earlier.Name, g.Name)
+	case g.Broadcast && !req.Broadcast:
+		return errcode.New(errcode.GroupConflict, "group %s is a broadcast group; join it with Broadcast set, or use another name", g.Name)
+	case !g.Broadcast && req.Broadcast:
+		return errcode.New(errcode.GroupConflict, "group %s is not a broadcast group, and cannot become one; use another name", g.Name)
+	case g.Ordered != req.Ordered && len(g.Members) > 0:
+		return errcode.New(errcode.GroupConflict, "group %s is %s and this consumer is %s; make them agree, or stop the group's members first",
+			g.Name, modeText(g.Ordered), modeText(req.Ordered))
+	}
+	added := 0
+	for _, wanted := range req.Topics {
+		if _, err := t.catalog.Topic(wanted.TopicID); err != nil {
+			return err
+		}
+		if s := g.subscription(wanted.TopicID, g.reader(req.Name)); s != nil {
+			if err := t.admitFilter(g, s, wanted); err != nil {
+				return err
+			}
+		} else if place := firstPlace(join, wanted.TopicID); place != nil {
+			added += 1 + len(place.Queues)
+		} else {
+			return errcode.New(errcode.Busy, "group %s was deleted while this member joined", g.Name)
+		}
+	}
+	return t.checkLimits(g, earlier == nil, added)
+}
+
+// admitFilter lets a filter replace the stored one if it has a higher version, or the same while nobody
+// reads with the stored one. An older filter may only stand by while a change rolls out.
+func (t *Table) admitFilter(g *group, s *groupstate.Subscription, wanted *wire.MemberTopic) error {
+	inUse := len(g.readers(s)) > 0
+	switch {
+	case sameFilter(s.Filter, wanted.Filter), wanted.FilterVersion > s.FilterVersion,
+		wanted.FilterVersion == s.FilterVersion && !inUse, wanted.FilterVersion < s.FilterVersion && inUse:
+		return nil
+	}
+	return errcode.New(errcode.GroupConflict, "group %s reads topic %s with %s, and this consumer asks for %s, so each would pass over the other's messages; "+
+		"use another group, or set a FilterVersion above %d to replace the group's filter",
+		g.Name, t.topicName(s.TopicID), filterText(s.Filter), filterText(wanted.Filter), s.FilterVersion)
+}
+
+func (t *Table) checkLimits(g *group, newMember bool, newOffsets int) error {
+	members, offsets := 0, newOffsets
+	for _, other := range t.groups {
+		if members += len(other.Members); newOffsets > 0 {
+			offsets += other.offsets()
+		}
+	}
+	const fix = "delete groups that are no longer used with `perigee group delete`"
+	switch {
+	case t.groups[g.Name] == nil && len(t.groups) >= maxGroups:
+		return errcode.New(errcode.LimitReached, "broker group %s has %d consumer groups, which is the limit; %s", t.catalog.Group(), maxGroups, fix)
+	case newMember && len(g.Members) >= maxMembers:
+		return errcode.New(errcode.LimitReached, "group %s has %d members, which is the limit", g.Name, maxMembers)
+	case newMember && members >= maxAllMembers:
+		return errcode.New(errcode.LimitReached, "the consumer groups on broker group %s have %d members, which is the limit", t.catalog.Group(), maxAllMembers)
+	case newOffsets > 0 && g.offsets()+newOffsets > maxOffsets:
+		return errcode.New(errcode.LimitReached, "group %s would have over %d offsets on broker group %s, which is the limit", g.Name, maxOffsets, t.catalog.Group())
+	case offsets > maxAllOffsets:
+		return errcode.New(errcode.LimitReached, "broker group %s would keep over %d offsets, which is the limit; %s", t.catalog.Group(), maxAllOffsets, fix)
+	}
+	return nil
+}
+
+func (t *Table) leave(e replication.Entry, leave *groupstate.Leave) (frame.Struct, error) {
+	g := t.groups[leave.Group]
+	silent := leave.Term != 0
+	if g == nil || g.member(leave.Instance) == nil || silent && leave.Term != int64(e.Term) {
+		return nil, nil
+	}
+	name := g.member(leave.Instance).Name
+	g.Members = slices.DeleteFunc(g.Members, func(m *groupstate.Member) bool { return m.Instance == leave.Instance })
+	g.Subscriptions = slices.DeleteFunc(g.Subscriptions, func(s *groupstate.Subscription) bool { return s.Unnamed && s.Reader == name && !silent })
+	for _, s := range g.Subscriptions {
+		if s.Unnamed && s.Reader == name {
+			s.Abandoned = e.Time
+		}
+		for _, q := range s.Queues {
+			if q.Owner == leave.Instance {
+				endLease(q)
+				q.Token = 0 // its commits are late, not repeated
+			}
+		}
+	}
+	g.forgetAbandoned(e.Time)
+	g.announce(stampOf(e))
+	return nil, nil
+}
+
+func (g *group) forgetAbandoned(now int64) {
+	g.Subscriptions = slices.DeleteFunc(g.Subscriptions, func(s *groupstate.Subscription) bool {
+		return s.Abandoned != 0 && now-s.Abandoned > abandonedMs
+	})
+}
+
+func (t *Table) topicName(id int64) string {
+	topic, err := t.catalog.Topic(id)
+	if err != nil {
+		return "(deleted)"
+	}
+	return topic.Name
+}
+
+func modeText(ordered bool) string {
+	if ordered {
+		return "ordered"
+	}
+	return "not ordered"
+}

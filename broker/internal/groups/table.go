@@ -1,0 +1,165 @@
+// Package groups is consumer groups: their members, the leases on their queues, and their offsets.
+//
+// Table is the part of the state machine. Joining, leaving, leasing and committing are its commands, so a
+// new leader knows every member and owner. Service serves proto/idl/groups.thrift. All that it keeps outside
+// the log is when each member was last heard (presence.go). docs/format/groups.md has the protocol.
+//
+// Lock order: Table.mu, then those of package topics. presence.mu is taken alone.
+package groups
+
+import (
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/groupstate"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+// The commands of command.Groups.
+const (
+	joinGroup uint8 = 48 + iota
+	leaveGroup
+	grantLeases
+	commitOffsets
+	seekGroup
+	pauseGroup
+	skipMessage
+	deleteGroup
+)
+
+// Limits, for one broker group. They are part of the state machine, so every replica must have the same.
+const (
+	maxGroups       = 10_000
+	maxMembers      = 1 << 10 // of one group
+	maxAllMembers   = 1 << 15
+	maxMemberTopics = 256
+	// A subscription counts as one offset more than it has queues.
+	maxOffsets    = 100_000 // of one group
+	maxAllOffsets = 1_000_000
+	maxSpans      = 2048 // of one commit
+	maxSkipped    = 256  // of one queue, beyond its offset
+	maxErrorText  = 1 << 10
+)
+
+// Catalog is what the table needs of a topics.Table.
+type Catalog interface {
+	Topic(id int64) (*topics.Topic, error)
+	Group() string
+}
+
+// Table is safe for concurrent use. Only the state machine's goroutine changes it. It replaces a Progress,
+// Filter, Place or list of spans rather than changing it, so readers may keep those.
+type Table struct {
+	catalog Catalog
+
+	mu     sync.RWMutex
+	groups map[string]*group
+}
+
+func NewTable(catalog Catalog) *Table {
+	return &Table{catalog: catalog, groups: make(map[string]*group)}
+}
+
+// stamp names a command for good: an index is used again after a lost tail, but never in the same term.
+// Stamps rise along the log. They serve as revisions and as leases' tokens.
+type stamp = int64
+
+func stampOf(e replication.Entry) stamp { return int64(e.Term<<40 + e.Index) }
+
+func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch e.Command {
+	case joinGroup:
+		return run(e, t.join)
+	case leaveGroup:
+		return run(e, t.leave)
+	case grantLeases:
+		return run(e, t.grant)
+	case commitOffsets:
+		return run(e, t.commit)
+	case seekGroup:
+		return run(e, t.seek)
+	case pauseGroup:
+		return run(e, t.pause)
+	case skipMessage:
+		return run(e, t.skip)
+	case deleteGroup:
+		return run(e, t.delete)
+	}
+	return nil, command.Unknown(e)
+}
+
+func run[T any, P interface {
+	*T
+	frame.Struct
+}](e replication.Entry, apply func(replication.Entry, *T) (frame.Struct, error)) (frame.Struct, error) {
+	data, err := command.Decode[T, P](e)
+	if err != nil {
+		return nil, err
+	}
+	return apply(e, data)
+}
+
+// DropTopic forgets every offset and lease of a deleted topic. Members learn of it from the catalog.
+func (t *Table) DropTopic(id int64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, g := range t.groups {
+		before := len(g.Subscriptions)
+		g.Subscriptions = slices.DeleteFunc(g.Subscriptions, func(s *groupstate.Subscription) bool { return s.TopicID == id })
+		if len(g.Subscriptions) < before {
+			g.wake()
+		}
+	}
+}
+
+func (t *Table) Snapshot() []byte {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	var state groupstate.State
+	for _, name := range slices.Sorted(maps.Keys(t.groups)) {
+		state.Groups = append(state.Groups, t.groups[name].Group)
+	}
+	return frame.Marshal(&state)
+}
+
+func (t *Table) Restore(_ *engine.Engine, snapshot []byte) error {
+	var state groupstate.State
+	if len(snapshot) > 0 {
+		if err := frame.Unmarshal(snapshot, &state); err != nil {
+			return err
+		}
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.groups = make(map[string]*group, len(state.Groups))
+	for _, stored := range state.Groups {
+		t.groups[stored.Name] = newGroup(stored)
+	}
+	return nil
+}
+
+func (t *Table) group(name string) (*group, error) {
+	if g := t.groups[name]; g != nil {
+		return g, nil
+	}
+	return nil, errcode.New(errcode.GroupNotFound, "no such consumer group %.130q; see `perigee group list`", name)
+}
+
+// inspect calls fn with a group, under the read lock.
+func (t *Table) inspect(name string, fn func(*group) error) error {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	g, err := t.group(name)
+	if err != nil {
+		return err
+	}
+	return fn(g)
+}
