@@ -103,6 +103,9 @@ func (c *Client) DeleteTopic(ctx context.Context, name string) error {
 		return err
 	}
 	_, err = cluster.CallHome(ctx, c.cluster, c.cluster.Broker.DeleteTopic, &wire.DeleteTopicRequest{Name: name, ID: route.Topic.ID})
+	if errors.Is(err, errcode.TopicNotFound) {
+		return nil // that generation is gone, perhaps through an attempt whose reply was lost
+	}
 	return err
 }
 
