@@ -35,6 +35,8 @@ const (
 	MaxTag        = 255
 	// MaxHeaders bounds a message's encoded headers: names, values, and up to 6 bytes for each pair.
 	MaxHeaders = 64 << 10
+	// SystemHeaders is the room beyond MaxHeaders for those that a broker adds, as it does to a retry.
+	SystemHeaders = 1 << 10
 )
 
 const (

@@ -121,7 +121,7 @@ func (r *Reader) Next() bool {
 func (r *Reader) optionalFields(has int) {
 	d, v := &r.directory, &r.View
 	if has&hasHeaders != 0 {
-		v.headersSize = d.number(MaxHeaders)
+		v.headersSize = d.number(MaxHeaders + SystemHeaders)
 		r.flags |= flagHeaders
 	}
 	if has&hasTime != 0 {

@@ -30,6 +30,9 @@ func Validate(data []byte, maxBody int) (Batch, error) {
 		if r.bodySize > maxBody {
 			return Batch{}, errBodySize(r.bodySize, maxBody)
 		}
+		if r.headersSize > MaxHeaders {
+			return Batch{}, errOver("header block", r.headersSize, MaxHeaders)
+		}
 		for f := (fields{rest: r.headers}); len(f.rest) > 0; {
 			f.filled(MaxHeaders)
 			if f.sized(MaxHeaders); f.bad {

@@ -34,9 +34,9 @@ func Call[Request, Response any](ctx context.Context, address string, method Met
 // outgoing is the context that Kitex sees. It tells the pool where to connect and when to give up.
 type outgoing struct {
 	context.Context
-	caller    context.Context
-	address   string
-	connected bool
+	caller  context.Context
+	address string
+	conn    *conn // nil until it is connected
 }
 
 type outgoingKey struct{}
@@ -65,7 +65,7 @@ func (c *outgoing) explain(err error) *errcode.Error {
 	if c.caller.Err() != nil {
 		err = c.caller.Err()
 	}
-	if !c.connected {
+	if c.conn == nil {
 		return errcode.Wrap(errcode.Unreachable, fmt.Errorf("cannot reach %s: %w", c.address, err))
 	}
 	return errcode.Wrap(errcode.OutcomeUnknown, fmt.Errorf("no reply from %s: %w", c.address, err))

@@ -16,6 +16,8 @@ import (
 	"github.com/cloudwego/kitex/pkg/remote"
 	"github.com/cloudwego/kitex/pkg/remote/codec"
 	kitexthrift "github.com/cloudwego/kitex/pkg/remote/codec/thrift"
+	"github.com/cloudwego/kitex/pkg/rpcinfo"
+	"github.com/cloudwego/kitex/transport"
 	"github.com/cloudwego/netpoll"
 
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -42,6 +44,7 @@ func (c frameCodec) Decode(ctx context.Context, msg remote.Message, in remote.By
 		return protocolError(errcode.New(errcode.InvalidArgument, "the peer does not speak Perigee's protocol (Thrift in TTHeader frames)"))
 	}
 	if size := binary.BigEndian.Uint32(head); size > MaxFrame {
+		_ = rpcinfo.AsMutableRPCConfig(msg.RPCInfo().Config()).SetTransportProtocol(transport.TTHeader) // for the refusal
 		return protocolError(errFrameSize(int(size)))
 	}
 	return c.Codec.Decode(ctx, msg, in)
@@ -61,48 +64,59 @@ type payloadCodec struct{ remote.PayloadCodec }
 func newPayloadCodec() remote.PayloadCodec { return payloadCodec{kitexthrift.NewThriftCodec()} }
 
 func (c payloadCodec) Marshal(ctx context.Context, msg remote.Message, out remote.ByteBuffer) error {
+	call := msg.RPCInfo().Invocation()
 	data, ok := msg.Data().(frame.Struct)
 	if !ok || msg.MessageType() == remote.Exception {
+		// A bad frame may be refused before its method is known, and Kitex sends no reply without one.
+		if setter, ok := call.(rpcinfo.InvocationSetter); ok && call.MethodName() == "" {
+			setter.SetMethodName("unknown")
+		}
 		return c.PayloadCodec.Marshal(ctx, msg, out)
 	}
-	call := msg.RPCInfo().Invocation()
 	size := thrift.Binary.MessageBeginLength(call.MethodName()) + data.BLength()
 	if size > MaxFrame-headerRoom {
 		return errFrameSize(size)
 	}
-	w := gatherWriter{scratch: GetBuffer(size)[:size], out: out}
+	w := gatherWriter{scratch: GetBuffer(size)[:size]}
 	defer PutBuffer(w.scratch)
 	n := thrift.Binary.WriteMessageBegin(w.scratch, call.MethodName(), thrift.TMessageType(msg.MessageType()), call.SeqID())
-	w.copyUpTo(n + data.FastWriteNocopy(w.scratch[n:], &w))
-	return w.err
+	return w.flush(out, n+data.FastWriteNocopy(w.scratch[n:], &w))
 }
 
 // gatherWriter passes large fields to the connection by reference, and copies what lies between them.
 type gatherWriter struct {
 	scratch []byte // the encoding, less the large fields
-	copied  int
-	out     remote.ByteBuffer
-	err     error
+	fields  []largeField
 }
 
-// WriteDirect implements thrift.NocopyWriter.
+type largeField struct {
+	at   int // in scratch
+	data []byte
+}
+
+// WriteDirect implements thrift.NocopyWriter. It only takes a note, because generated code goes back to
+// fill in a list's length.
 func (w *gatherWriter) WriteDirect(field []byte, scratchLeft int) error {
-	w.copyUpTo(len(w.scratch) - scratchLeft)
-	if w.err == nil {
-		// Without spare capacity, the connection cannot append to the caller's buffer.
-		_, w.err = w.out.WriteBinary(field[:len(field):len(field)])
-	}
-	return w.err
+	// Without spare capacity, the connection cannot append to the caller's buffer.
+	w.fields = append(w.fields, largeField{len(w.scratch) - scratchLeft, field[:len(field):len(field)]})
+	return nil
 }
 
-func (w *gatherWriter) copyUpTo(end int) {
-	if w.err != nil || end == w.copied {
-		return
+func (w *gatherWriter) flush(out remote.ByteBuffer, end int) error {
+	copied := 0
+	for _, field := range append(w.fields, largeField{at: end}) {
+		between, err := out.Malloc(field.at - copied)
+		if err != nil {
+			return err
+		}
+		copied += copy(between, w.scratch[copied:field.at])
+		if field.data != nil {
+			if _, err := out.WriteBinary(field.data); err != nil {
+				return err
+			}
+		}
 	}
-	var dst []byte
-	dst, w.err = w.out.Malloc(end - w.copied)
-	copy(dst, w.scratch[w.copied:end])
-	w.copied = end
+	return nil
 }
 
 func (c payloadCodec) Unmarshal(ctx context.Context, msg remote.Message, in remote.ByteBuffer) error {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cloudwego/gopkg/bufiox"
 	"github.com/cloudwego/kitex/client"
+	"github.com/cloudwego/kitex/pkg/endpoint"
 	"github.com/cloudwego/kitex/pkg/remote"
 	"github.com/cloudwego/kitex/pkg/remote/trans/gonet"
 	"github.com/cloudwego/kitex/pkg/stats"
@@ -43,7 +44,8 @@ func (p *Pool) Options() []client.Option {
 		client.WithHostPorts("127.0.0.1:0"), // Kitex insists on an address; Call supplies the real one
 		client.WithTransportProtocol(transport.TTHeader),
 		client.WithTransHandlerFactory(gonet.NewCliTransHandlerFactory()),
-		client.WithConnPool(kitexPool{p}),
+		client.WithConnPool(callConn{}),
+		client.WithMiddleware(p.connect),
 		client.WithCodec(newFrameCodec()),
 		client.WithPayloadCodec(newPayloadCodec()),
 		client.WithStatsLevel(stats.LevelDisabled),
@@ -123,41 +125,49 @@ type conn struct {
 	reader   *bufiox.DefaultReader
 	writer   *bufiox.DefaultWriter
 	lastUsed time.Time
-	// unwatch parts the connection from its call's context. It returns false if that has closed it.
-	unwatch func() bool
+	reusable bool // its last call ended cleanly
 }
 
 func (c *conn) Reader() *bufiox.DefaultReader { return c.reader }
 func (c *conn) Writer() *bufiox.DefaultWriter { return c.writer }
 
-// kitexPool is a Pool as Kitex sees it.
-type kitexPool struct{ pool *Pool }
+// connect is the middleware that gives a call its connection. Left to Kitex, a failed dial would be tried
+// six times over, each with a line in the application's log.
+func (p *Pool) connect(next endpoint.Endpoint) endpoint.Endpoint {
+	return func(ctx context.Context, request, response any) error {
+		call, ok := ctx.Value(outgoingKey{}).(*outgoing)
+		if !ok {
+			return errors.New("a stub was called without rpc.Call")
+		}
+		c, err := p.get(call.caller, call.address)
+		if err != nil {
+			return err
+		}
+		call.conn = c
+		unwatch := context.AfterFunc(call.caller, func() { c.Close() })
+		err = next(ctx, request, response)
+		if unwatch() && c.reusable {
+			p.put(c)
+		} else {
+			c.Close()
+		}
+		return err
+	}
+}
 
-func (k kitexPool) Get(ctx context.Context, _, _ string, _ remote.ConnOption) (net.Conn, error) {
-	call, ok := ctx.Value(outgoingKey{}).(*outgoing)
-	if !ok {
-		return nil, errors.New("a stub was called without rpc.Call")
-	}
-	c, err := k.pool.get(call.caller, call.address)
-	if err != nil {
-		return nil, err
-	}
-	call.connected = true
-	c.unwatch = context.AfterFunc(call.caller, func() { c.Close() })
+// callConn is what Kitex takes for its pool. It hands over the connection that connect chose.
+type callConn struct{}
+
+func (callConn) Get(ctx context.Context, _, _ string, _ remote.ConnOption) (net.Conn, error) {
+	c := ctx.Value(outgoingKey{}).(*outgoing).conn
+	c.reusable = false
 	return c, nil
 }
 
-func (k kitexPool) Put(nc net.Conn) error {
-	if c := nc.(*conn); c.unwatch() {
-		k.pool.put(c)
-	}
+func (callConn) Put(c net.Conn) error {
+	c.(*conn).reusable = true
 	return nil
 }
 
-func (k kitexPool) Discard(nc net.Conn) error {
-	nc.(*conn).unwatch()
-	return nc.Close()
-}
-
-// Close does nothing: Kitex calls it when a stub is collected, and stubs share the pool.
-func (kitexPool) Close() error { return nil }
+func (callConn) Discard(net.Conn) error { return nil }
+func (callConn) Close() error           { return nil }
