@@ -33,11 +33,12 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m,
 		goleak.IgnoreAnyFunction("github.com/cloudwego/netpoll.(*defaultPoll).Wait"),
 		goleak.IgnoreAnyFunction("github.com/cloudwego/kitex/pkg/loadbalance/lbcache.(*BalancerFactory).watcher"),
+		goleak.IgnoreAnyFunction("github.com/cloudwego/kitex/pkg/utils.(*SharedTicker).Tick"),
 		goleak.IgnoreCurrent())
 }
 
 const (
-	testTimeout  = 60 * time.Second // for anything that should happen; only a failing test waits this long
+	testTimeout  = 20 * time.Second // for anything that should happen; only a failing test waits this long
 	testElection = time.Second
 	testSegment  = 64 << 10
 	commandAdd   = 1

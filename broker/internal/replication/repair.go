@@ -197,12 +197,16 @@ func (r *replica) repairReported() {
 // scrub finds damage that no reader meets, while another replica still has a good copy.
 func (r *replica) scrub() {
 	for r.config.ScrubRate > 0 && sleep(r.ctx, r.timing.hung) {
-		for d, err := range r.store.Scrub(r.ctx, r.config.ScrubRate) {
-			if err == nil {
-				_ = r.repair(r.ctx, d) // logged there, and met again on the next pass
-			} else if r.ctx.Err() == nil {
-				r.log.Warn("the check of the log for damage stopped early", "error", err)
-			}
+		r.scrubOnce(r.config.ScrubRate)
+	}
+}
+
+func (r *replica) scrubOnce(bytesPerSecond int64) {
+	for d, err := range r.store.Scrub(r.ctx, bytesPerSecond) {
+		if err == nil {
+			_ = r.repair(r.ctx, d) // a failure is logged there, and met again on the next pass
+		} else if r.ctx.Err() == nil {
+			r.log.Warn("the check of the log for damage stopped early", "error", err)
 		}
 	}
 }

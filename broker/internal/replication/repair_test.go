@@ -1,0 +1,166 @@
+package replication
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+// Where to damage a record, in bytes from the start of its data.
+const (
+	inData   = 2
+	inHeader = -12
+)
+
+// flip inverts a bit of the record whose data starts with name, in the log files of m.
+func (c *cluster) flip(m *member, name string, offset int) {
+	c.Helper()
+	if m.Node != nil {
+		must(c, m.store.Sync())
+	}
+	files, err := filepath.Glob(filepath.Join(m.config.Dir, "commitlog", "*"))
+	must(c, err)
+	for _, file := range files {
+		content, err := os.ReadFile(file)
+		must(c, err)
+		if at := bytes.Index(content, []byte(name)); at >= 0 {
+			f, err := os.OpenFile(file, os.O_WRONLY, 0)
+			must(c, err)
+			_, err = f.WriteAt([]byte{content[at+offset] ^ 1}, int64(at+offset))
+			must(c, errors.Join(err, f.Close()))
+			return
+		}
+	}
+	c.Fatalf("%s does not hold %q", m.id, name)
+}
+
+// victim commits an entry to be damaged, with others around it, and returns its index.
+func (c *cluster) victim() (index uint64) {
+	c.Helper()
+	c.write(2)
+	_, err := c.leader().Propose(c.Context(), Proposal{Command: commandAdd, Data: payload("victim", 100)})
+	must(c, err)
+	c.accepted = append(c.accepted, "victim")
+	entries, _ := c.leader().journal.applied()
+	c.writeSized(3, testSegment/2) // a restart does not look at an earlier segment
+	c.converge()
+	return entries[len(entries)-1].Index
+}
+
+func (c *cluster) awaitRepair(m *member) {
+	c.Helper()
+	c.eventually("a repair", func() bool {
+		for range m.store.Scrub(c.Context(), 0) {
+			return false
+		}
+		return true
+	})
+}
+
+func eachKindOfDamage(t *testing.T, test func(t *testing.T, offset int)) {
+	t.Parallel()
+	t.Run("data", func(t *testing.T) { test(t, inData) })
+	t.Run("header", func(t *testing.T) { test(t, inHeader) })
+}
+
+func TestDamageThatAReaderMeetsIsRepaired(t *testing.T) {
+	eachKindOfDamage(t, func(t *testing.T, offset int) {
+		c := startCluster(t, "abc")
+		index := c.victim()
+		_, m, _ := c.roles()
+		c.stop(m)
+		c.flip(m, "victim", offset)
+		c.start(m)
+		_, _, err := m.store.Read(index, nil)
+		damage, ok := errors.AsType[*engine.DamageError](err)
+		if !ok {
+			t.Fatalf("read gave %v", err)
+		}
+		m.Damaged(damage)
+		c.awaitRepair(m)
+		c.converge()
+	})
+}
+
+func TestLeaderRepairsDamageBeforeReplicatingIt(t *testing.T) {
+	eachKindOfDamage(t, func(t *testing.T, offset int) {
+		c := startCluster(t, "abc")
+		c.victim()
+		_, m, wiped := c.roles()
+		c.stop(m) // so that it has to read headers from the disk
+		c.flip(m, "victim", offset)
+		c.start(m)
+		c.eventually("the transfer", func() bool { return c.leader().TransferLeadership(t.Context(), m.id) == nil })
+		c.wipe(wiped)
+		c.start(wiped)
+		c.converge()
+	})
+}
+
+func TestDamageIsMendedAtStart(t *testing.T) {
+	eachKindOfDamage(t, func(t *testing.T, offset int) {
+		c, _ := growFromOne(t) // so that it has no peers in its configuration
+		m := c.members[2]
+		c.victim()
+		c.stop(m)
+		c.flip(m, "victim", offset)
+		must(t, os.RemoveAll(filepath.Join(m.config.Dir, "checkpoint"))) // Open checks what it will replay
+		c.start(m)
+		if m.gate.closed() {
+			t.Error("it gave up entries instead of mending one")
+		}
+		c.converge()
+		c.wantRetained(m, 1)
+	})
+}
+
+func TestDamageThatTheApplierMeetsIsRepaired(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, m, _ := c.roles()
+	resume := stall(t, m)
+	c.write(1)
+	_, err := leader.Propose(t.Context(), Proposal{Command: commandAdd, Data: payload("victim", 100)})
+	must(t, err)
+	c.accepted = append(c.accepted, "victim")
+	c.eventually("the entry to arrive", func() bool { return m.Status().LastIndex == leader.Status().LastIndex })
+	c.flip(m, "victim", inData)
+	resume()
+	c.converge()
+}
+
+func TestScrubFindsDamageThatNobodyReads(t *testing.T) {
+	c := startCluster(t, "abc")
+	c.victim()
+	_, m, _ := c.roles()
+	c.flip(m, "victim", inData)
+	m.scrubOnce(1 << 30)
+	c.converge()
+}
+
+func TestLoneBrokerRefusesToReplayDamage(t *testing.T) {
+	c, m := startAlone(t, nil)
+	index := c.victim()
+	c.stop(m)
+	c.flip(m, "victim", inData)
+	must(t, os.RemoveAll(filepath.Join(m.config.Dir, "checkpoint")))
+	m.config.ElectionTimeout = minElectionTimeout
+	if damage, ok := errors.AsType[*engine.DamageError](c.tryStart(m)); !ok || damage.Index != index {
+		t.Fatalf("got %v, want damage at %d", damage, index)
+	}
+}
+
+func TestLeaderGivesUpADamagedEntryThatOnlyItHolds(t *testing.T) {
+	c := startCluster(t, "abc")
+	old, first, second := c.roles()
+	c.stop(first, second)
+	c.appendUncommitted(old, 1)
+	c.start(old)
+	c.flip(old, "doomed", inData)
+	c.start(first, second) // its log is the longest, so it leads, and cannot replicate
+	c.write(2)
+	c.converge()
+}
