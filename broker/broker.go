@@ -18,6 +18,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/command"
 	"github.com/perigeemq/perigee/broker/internal/registrar"
 	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/broker/internal/schedule"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/rpc"
@@ -81,6 +82,7 @@ func Start(config Config) (*Broker, error) {
 	var ctx context.Context
 	ctx, b.stop = context.WithCancel(context.Background())
 	b.workers.Go(func() { b.reportChanges(ctx, log) })
+	b.workers.Go(func() { schedule.Maintain(ctx, b.parts.parked, log, c.Logger) })
 	for _, work := range leaderWork {
 		b.workers.Go(func() { command.WhileLeading(ctx, log, work) })
 	}

@@ -44,6 +44,13 @@ type Config struct {
 	AutoCreateTopics bool          `toml:"auto_create_topics" help:"create a topic on its first send; read by the home group"`
 	ReadCache        int64         `toml:"read_cache" unit:"bytes" help:"memory for decompressed and filtered batches (default 64MiB)"`
 	ProducerTimeout  time.Duration `toml:"producer_timeout" help:"how long an idle producer is remembered for de-duplication (default 1h)"`
+	ConsumerLease    time.Duration `toml:"consumer_lease" help:"how long a member of a consumer group may be silent before its queues move, from 500ms to 2m (default 8s)"`
+
+	MaxParked                int64         `toml:"max_parked" help:"most delayed messages and open transactions in the group, and most retries and dead letters (default 20000000)"`
+	DeadLetterRetention      time.Duration `toml:"dead_letter_retention" help:"how long a new dead letter or unsettled transaction is kept (default 336h)"`
+	TransactionCheckAfter    time.Duration `toml:"transaction_check_after" help:"how long a transaction is open before a producer is asked about it (default 6s)"`
+	TransactionCheckInterval time.Duration `toml:"transaction_check_interval" help:"how long until a producer is asked again (default 30s)"`
+	TransactionChecks        int           `toml:"transaction_checks" help:"how often to ask before a transaction is left to the operator (default 15)"`
 
 	ElectionTimeout   time.Duration `toml:"election_timeout" help:"how long followers wait for a leader that is silent but not dead (default 2s)"`
 	HeartbeatInterval time.Duration `toml:"heartbeat_interval" help:"how often the broker reports to NameServers when nothing changes (default 30s)"`
@@ -63,7 +70,13 @@ func (c Config) withDefaults() Config {
 	c.Retention = cmp.Or(c.Retention, 72*time.Hour)
 	c.MaxBody = cmp.Or(c.MaxBody, batch.DefaultMaxBody)
 	c.ReadCache = cmp.Or(c.ReadCache, 64<<20)
+	c.ConsumerLease = cmp.Or(c.ConsumerLease, 8*time.Second)
 	c.ProducerTimeout = cmp.Or(c.ProducerTimeout, time.Hour)
+	c.MaxParked = cmp.Or(c.MaxParked, 20_000_000)
+	c.DeadLetterRetention = cmp.Or(c.DeadLetterRetention, 14*24*time.Hour)
+	c.TransactionCheckAfter = cmp.Or(c.TransactionCheckAfter, 6*time.Second)
+	c.TransactionCheckInterval = cmp.Or(c.TransactionCheckInterval, 30*time.Second)
+	c.TransactionChecks = cmp.Or(c.TransactionChecks, 15)
 	c.Logger = cmp.Or(c.Logger, slog.Default()).With("group", c.Group, "node", c.Node)
 	return c
 }
@@ -90,6 +103,9 @@ func (c *Config) check() error {
 	require(c.Flush == "async" || c.Flush == "sync", "flush is %q; use async or sync", c.Flush)
 	require(c.MaxBody > 0 && c.MaxBody <= batch.HighestMaxBody, "max_body is %d; use from 1 to %d bytes", c.MaxBody, batch.HighestMaxBody)
 	require(c.SegmentSize == 0 || c.SegmentSize >= minSegmentSize, "segment_size is %d; use %d bytes or more", c.SegmentSize, minSegmentSize)
+	require(c.TransactionChecks > 0 && c.TransactionChecks <= 10_000, "transaction_checks is %d; use from 1 to 10000", c.TransactionChecks)
+	require(c.TransactionCheckInterval <= 24*time.Hour, "transaction_check_interval is %v; use 24h at most", c.TransactionCheckInterval)
+	require(c.ConsumerLease >= 500*time.Millisecond && c.ConsumerLease <= 2*time.Minute, "consumer_lease is %v; use from 500ms to 2m", c.ConsumerLease)
 	require(!c.Join || len(c.Peers) == 0, "join and peers are both set; a replica either founds its group or joins it")
 	for _, setting := range []struct {
 		key   string
@@ -98,6 +114,8 @@ func (c *Config) check() error {
 		{"flush_interval", int64(c.FlushInterval)}, {"max_unflushed", c.MaxUnflushed}, {"retention", int64(c.Retention)},
 		{"retention_bytes", c.RetentionBytes}, {"disk_reserve", c.DiskReserve}, {"checkpoint_interval", int64(c.CheckpointInterval)},
 		{"read_cache", c.ReadCache}, {"producer_timeout", int64(c.ProducerTimeout)},
+		{"max_parked", c.MaxParked}, {"dead_letter_retention", int64(c.DeadLetterRetention)},
+		{"transaction_check_after", int64(c.TransactionCheckAfter)}, {"transaction_check_interval", int64(c.TransactionCheckInterval)},
 		{"election_timeout", int64(c.ElectionTimeout)}, {"heartbeat_interval", int64(c.HeartbeatInterval)},
 	} {
 		require(setting.value >= 0, "%s is negative", setting.key)

@@ -7,15 +7,20 @@ import (
 	"github.com/cloudwego/kitex/server"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/groups"
 	"github.com/perigeemq/perigee/broker/internal/home"
 	homestub "github.com/perigeemq/perigee/broker/internal/homewire/home"
 	"github.com/perigeemq/perigee/broker/internal/janitor"
 	"github.com/perigeemq/perigee/broker/internal/reading"
+	"github.com/perigeemq/perigee/broker/internal/schedule"
+	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 	"github.com/perigeemq/perigee/broker/internal/service"
 	"github.com/perigeemq/perigee/broker/internal/sessions"
 	"github.com/perigeemq/perigee/broker/internal/state"
 	"github.com/perigeemq/perigee/broker/internal/topics"
 	brokerstub "github.com/perigeemq/perigee/proto/wire/broker"
+	groupsstub "github.com/perigeemq/perigee/proto/wire/groups"
+	schedulestub "github.com/perigeemq/perigee/proto/wire/schedule"
 )
 
 // parts is what exists before the log does: the state machine's parts, and what serves peers.
@@ -23,6 +28,8 @@ type parts struct {
 	machine  state.Machine
 	topics   *topics.Table
 	sessions *sessions.Table
+	groups   *groups.Table
+	parked   *parked.Store
 	trimmer  janitor.Trimmer
 	home     *home.Home
 	cache    *reading.Cache
@@ -36,6 +43,9 @@ func (b *Broker) newParts() (*parts, error) {
 	}
 	p := &parts{topics: topics.New(c.Group), cache: cache}
 	p.sessions = sessions.New(p.topics)
+	p.groups = groups.NewTable(p.topics)
+	p.topics.OnDrop(p.groups.DropTopic)
+	p.parked = parked.New(p.topics)
 	p.home = &home.Home{
 		Topics: p.topics, Cluster: c.Cluster, Founder: c.Home, AutoCreate: c.AutoCreateTopics, Log: b.startedLog, Logger: c.Logger,
 		NameServers: func() []string { return *b.nameServers.Load() },
@@ -43,6 +53,8 @@ func (b *Broker) newParts() (*parts, error) {
 	}
 	p.machine.Add(command.Topics, p.topics)
 	p.machine.Add(command.Sessions, p.sessions)
+	p.machine.Add(command.Groups, p.groups)
+	p.machine.Add(command.Schedule, p.parked)
 	p.machine.Add(command.Housekeeping, &p.trimmer)
 	return p, nil
 }
@@ -61,14 +73,24 @@ func (b *Broker) services(log *command.Log) (register func(server.Server) error,
 	disk := janitor.NewDisk(c.Node, c.DiskReserve, p.topics.Store)
 	reader := &reading.Reader{Log: log, Topics: p.topics, Cache: p.cache}
 	core := &service.Service{Node: c.Node, MaxBody: c.MaxBody, Log: log, Topics: p.topics, Reader: reader, Home: p.home, Disk: disk}
+	scheduler := &schedule.Service{
+		Log: log, Topics: p.topics, Store: p.parked, Reader: reader, Disk: disk, Logger: c.Logger,
+		Settings: schedule.Settings{
+			MaxBody: c.MaxBody, MaxParked: c.MaxParked, DeadLetterRetention: c.DeadLetterRetention,
+			CheckAfter: c.TransactionCheckAfter, CheckInterval: c.TransactionCheckInterval, Checks: c.TransactionChecks,
+		},
+	}
+	consumers := &groups.Service{Table: p.groups, Log: log, Reader: reader, DeadLetter: scheduler.DeadLetter, Lease: c.ConsumerLease, Logger: c.Logger}
 	sweeper := &janitor.Janitor{
-		Log: log, Trimmer: &p.trimmer, Sessions: p.sessions, Disk: disk,
+		Log: log, Trimmer: &p.trimmer, Sessions: p.sessions, Disk: disk, Carry: scheduler.Carry, Carried: p.parked.CopiedBytes,
 		Retention: c.Retention, RetentionBytes: c.RetentionBytes, SessionTimeout: c.ProducerTimeout, Logger: c.Logger,
 	}
 	register = func(s server.Server) error {
 		return errors.Join(
 			brokerstub.RegisterService(s, core),
+			groupsstub.RegisterService(s, consumers),
+			schedulestub.RegisterService(s, scheduler),
 		)
 	}
-	return register, []leaderWork{p.home.Lead, sweeper.Lead}
+	return register, []leaderWork{p.home.Lead, sweeper.Lead, consumers.Lead, scheduler.Lead}
 }

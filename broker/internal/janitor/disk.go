@@ -1,6 +1,7 @@
 package janitor
 
 import (
+	"cmp"
 	"sync"
 	"time"
 
@@ -28,6 +29,7 @@ type Disk struct {
 	checked  time.Time
 	credit   int64 // bytes to admit before the next check
 	lastWord error
+	dire     bool // so little is free that AdmitOwed refuses too
 }
 
 // NewDisk returns the guard of a node's disk. A zero reserve means the default.
@@ -39,7 +41,22 @@ func NewDisk(node string, reserve int64, store func() *engine.Engine) *Disk {
 func (d *Disk) Admit(size int) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.lastWord == nil {
+	return d.admit(size)
+}
+
+// AdmitOwed is Admit for writing again what was accepted earlier, as a timer that fires does. That may use
+// the reserve, down to half of it or half of the default, whichever is less.
+func (d *Disk) AdmitOwed(size int) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := d.admit(size); d.dire {
+		return err
+	}
+	return nil
+}
+
+func (d *Disk) admit(size int) error {
+	if !d.dire {
 		d.credit -= int64(size)
 	}
 	if d.credit >= 0 && time.Since(d.checked) < usageLifetime {
@@ -49,11 +66,10 @@ func (d *Disk) Admit(size int) error {
 	if err != nil {
 		return errcode.New(errcode.Stopping, "broker %s cannot read its disk's usage: %v", d.node, err)
 	}
-	reserve := d.reserve
-	if reserve == 0 {
-		reserve = min(usage.Total/20, maxDefaultReserve)
-	}
+	usual := min(usage.Total/20, maxDefaultReserve)
+	reserve := cmp.Or(d.reserve, usual)
 	d.checked, d.credit, d.lastWord = time.Now(), reserve/8, nil
+	d.dire = usage.Free < min(reserve, usual)/2
 	if usage.Free < reserve {
 		percent := func(free int64) float64 {
 			return 100 * float64(max(usage.Total-free, 0)) / float64(max(usage.Total, 1))

@@ -79,6 +79,8 @@ type Janitor struct {
 	// Carry appends again whatever is still pending in the log up to and including an index. The log
 	// is trimmed only after it has succeeded, and only within the same term.
 	Carry func(ctx context.Context, through uint64) error
+	// Carried returns how many bytes of the log are such copies.
+	Carried func() int64
 
 	Retention      time.Duration
 	RetentionBytes int64 // zero: no limit
@@ -117,8 +119,18 @@ func (j *Janitor) expireSessions(ctx context.Context, now time.Time) error {
 	return command.Commit(ctx, j.Log, command.New(sessions.Expire, &records.ExpireSessions{IdleSince: idleSince}))
 }
 
+// sizeLimit leaves room for what was carried, and for as much again. A log that is over its limit with
+// pending messages alone would otherwise be copied round and round.
+func (j *Janitor) sizeLimit() int64 {
+	if j.RetentionBytes == 0 || j.Carried == nil {
+		return j.RetentionBytes
+	}
+	carried := j.Carried()
+	return carried + max(carried, j.RetentionBytes)
+}
+
 func (j *Janitor) expireSegments(ctx context.Context, term uint64, now time.Time) error {
-	through, roll := j.Disk.store().Expired(now, j.Retention, j.RetentionBytes)
+	through, roll := j.Disk.store().Expired(now, j.Retention, j.sizeLimit())
 	if roll {
 		if err := command.Commit(ctx, j.Log, replication.Proposal{Command: command.Tick, Roll: true, Term: term}); err != nil {
 			return err

@@ -1,0 +1,116 @@
+// The log's commands and the checkpoint of parked messages. docs/format/schedule.md explains them.
+namespace go schedulestate
+
+// The items [first, end) of a writer's request were refused with a common.Code.
+struct Refusals {
+    1: i32 first
+    2: i32 end
+    3: i32 code
+}
+
+// Followed by the records to park.
+struct Park {
+    // Zero: no writer.
+    1: i64 writer
+    2: i64 sequence
+    // Empty, or one for each record. A record whose token was seen lately is skipped.
+    3: list<i64> tokens
+    // Remembered with the writer, for a repeat of its request.
+    4: list<Refusals> refused
+}
+
+// The reply to Park. The records have the ids from `first` on.
+struct Parked {
+    1: i64 term
+    2: i64 first
+    3: list<Refusals> refused
+}
+
+// The parked messages of one kind, group and topic.
+struct SetName {
+    1: i8 kind
+    2: string group
+    3: i64 topic_id
+}
+
+enum Action {
+    // Append a batch to the topic, in their stead.
+    Deliver = 1
+    // Cancel, roll back or discard.
+    Withdraw = 2
+    // Forget.
+    Expire = 3
+    // Hand open transactions to the operator.
+    Abandon = 4
+}
+
+// Takes effect whole, or not at all: only if every id is pending in the set.
+struct Settlement {
+    1: Action action
+    2: SetName set
+    3: list<i64> ids
+    // Compared with the time of the log entry.
+    4: i64 not_before
+    // For Deliver: the layout that chose the queue, and the size of the batch.
+    5: i32 layout_epoch
+    6: i32 queue
+    7: i32 size
+}
+
+// Followed by the batches of its deliveries.
+struct Settle {
+    1: list<Settlement> settlements
+}
+
+// Followed by a copy of each record that was pending in the slots [first, end).
+struct Carry {
+    1: i64 first
+    2: i64 end
+    // Ascending, one for each record.
+    3: list<i64> ids
+}
+
+// Below, a binary field is a 64-bit Roaring bitmap of ids in its portable form.
+
+struct Set {
+    1: SetName name
+    2: binary ids
+}
+
+struct Move {
+    1: i64 slot
+    2: i64 bytes
+    3: binary ids
+}
+
+struct Epoch {
+    1: i64 term
+    2: i64 first
+    3: i64 end
+}
+
+struct Writer {
+    1: i64 id
+    2: i64 sequence
+    3: i64 time
+    4: Parked parked
+}
+
+struct Decisions {
+    1: i64 since
+    2: binary delivered
+    3: binary withdrawn
+}
+
+struct Checkpoint {
+    1: i64 floor
+    2: list<Set> sets
+    3: list<Move> moves
+    4: list<Epoch> epochs
+    // Least recently used first.
+    5: list<Writer> writers
+    // Oldest first.
+    6: list<i64> tokens
+    7: Decisions earlier
+    8: Decisions latest
+}
