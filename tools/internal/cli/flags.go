@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/perigeemq/perigee/internal/units"
 	"github.com/perigeemq/perigee/proto/names"
+	perigee "github.com/perigeemq/perigee/sdk-go"
 )
 
 // arguments checks a command's arguments against its Use line, where "[NAME]" is optional. The first ones
@@ -68,9 +70,22 @@ func parseTime(text string) (time.Time, error) {
 	}
 	t, err := time.Parse(time.RFC3339, text)
 	if err != nil {
-		return t, fmt.Errorf("write a time in RFC 3339 with its zone, such as 2026-01-02T15:04:05Z, or a duration ago, such as 15m")
+		return t, errors.New("write a time in RFC 3339 with its zone, such as 2026-01-02T15:04:05Z, or a duration ago, such as 15m")
 	}
 	return t, nil
+}
+
+// positionFlag adds a flag that takes a place in a topic.
+func positionFlag(flags *pflag.FlagSet, target *perigee.Position, name, help string) {
+	flags.Var(&parsedValue[perigee.Position]{target: target, parse: parsePosition, kind: "POSITION"}, name, help)
+}
+
+// parsePosition adds durations in days to what the SDK reads.
+func parsePosition(text string) (perigee.Position, error) {
+	if t, err := parseTime(text); err == nil && text != "0" {
+		return perigee.AtTime(t), nil
+	}
+	return perigee.ParsePosition(text)
 }
 
 // inRange returns a usage error unless a flag's value is from low to high, both included.

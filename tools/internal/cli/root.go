@@ -79,13 +79,26 @@ func (a *app) root() *cobra.Command {
 	cobra.EnableCommandSorting = false
 	root := noun("perigee", "Run, use and inspect Perigee message queues",
 		a.devCommand(),
+		a.demoCommand(),
+		a.sendCommand(),
+		a.consumeCommand(),
+		a.topicCommand(),
+		a.messageCommand(),
+		a.clusterCommand(),
 		a.storeCommand(),
+		a.benchCommand(),
 	)
 	root.Example = `  perigee dev                    # in one terminal
   perigee send orders hello      # in another
   perigee consume orders --max 1`
 	root.Version = daemon.Version()
 	root.SilenceErrors, root.SilenceUsage = true, true
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		if args := cmd.Flags().Args(); cmd.HasSubCommands() && len(args) > 0 {
+			return cmd.RunE(cmd, args) // the flag is unknown only because the verb is
+		}
+		return err
+	})
 	flags := root.PersistentFlags()
 	flags.StringSliceVar(&a.nameServers, "nameserver", nil, "NameServers, as `HOST:PORT[,...]` (default $PERIGEE_NAMESERVER, else 127.0.0.1:7870)")
 	flags.BoolVar(&a.json, "json", false, "print JSON; messages come one object a line")

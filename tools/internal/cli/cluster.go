@@ -1,0 +1,154 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/internal/units"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+func (a *app) clusterCommand() *cobra.Command {
+	return noun("cluster", "Show the broker groups, and change their replicas",
+		a.clusterStatusCommand(), a.addReplicaCommand(), a.removeReplicaCommand(), a.replaceReplicaCommand(),
+		a.transferCommand(), a.forceRecoverCommand())
+}
+
+type clusterJSON struct {
+	Name        string            `json:"name"`
+	Writable    bool              `json:"writable"`
+	Home        string            `json:"home"`
+	NameServers []string          `json:"nameservers"`
+	Topics      int               `json:"topics"`
+	Groups      []brokerGroupJSON `json:"groups"`
+}
+
+type brokerGroupJSON struct {
+	Name     string        `json:"name"`
+	Writable bool          `json:"writable"`
+	Error    string        `json:"error,omitempty"`
+	Leader   string        `json:"leader"`
+	Term     int64         `json:"term"`
+	Queues   int           `json:"queues"`
+	Replicas []replicaJSON `json:"replicas"`
+}
+
+type replicaJSON struct {
+	Node        string `json:"node"`
+	Role        string `json:"role"`
+	Error       string `json:"error,omitempty"`
+	Voter       bool   `json:"voter"`
+	Address     string `json:"address"`
+	PeerAddress string `json:"peer_address"`
+	Lag         *int64 `json:"lag"`
+	LastIndex   int64  `json:"last_index"`
+	LogBytes    int64  `json:"log_bytes"`
+	DiskFree    int64  `json:"disk_free"`
+	DiskTotal   int64  `json:"disk_total"`
+	HeapBytes   int64  `json:"heap_bytes"`
+	CacheHits   int64  `json:"cache_hits"`
+	CacheMisses int64  `json:"cache_misses"`
+}
+
+func errorText(err error) string {
+	if err == nil {
+		return ""
+	}
+	return err.Error()
+}
+
+func clusterToJSON(s admin.ClusterStatus) clusterJSON {
+	cluster := clusterJSON{Name: s.Name, Writable: s.Writable(), Home: s.Home, NameServers: s.NameServers, Topics: s.Topics}
+	for _, g := range s.Groups {
+		group := brokerGroupJSON{g.Name, g.Writable(), errorText(g.Refusal), g.Leader, g.Term, g.Queues, []replicaJSON{}}
+		for _, r := range g.Replicas {
+			replica := replicaJSON{
+				Node: r.Node, Role: r.Role, Error: errorText(r.Err), Voter: r.Voter, Address: r.Address, PeerAddress: r.PeerAddress,
+				LastIndex: r.LastIndex, LogBytes: r.LogBytes, DiskFree: r.DiskFree, DiskTotal: r.DiskTotal,
+				HeapBytes: r.HeapBytes, CacheHits: r.CacheHits, CacheMisses: r.CacheMisses,
+			}
+			if r.Lag >= 0 {
+				replica.Lag = &r.Lag
+			}
+			group.Replicas = append(group.Replicas, replica)
+		}
+		cluster.Groups = append(cluster.Groups, group)
+	}
+	return cluster
+}
+
+func (a *app) clusterStatusCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "status",
+		Short: "Show groups, leaders, replicas, lag and disk",
+		Long:  "LAG is how many log entries a replica is behind its leader. Exits 0 only if every group can take writes.",
+		Args:  arguments(),
+		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, _ []string) error {
+			status, err := client.ClusterStatus(ctx)
+			if err != nil {
+				return err
+			}
+			if a.json {
+				err = a.printJSON(clusterToJSON(status))
+			} else {
+				err = a.printCluster(status)
+			}
+			var refusals []error
+			for _, g := range status.Groups {
+				if !g.Writable() {
+					refusals = append(refusals, fmt.Errorf("group %s takes no writes: %w", g.Name, g.Refusal))
+				}
+			}
+			if len(refusals) > 0 {
+				return errors.Join(refusals...)
+			}
+			return err
+		}),
+	}
+}
+
+func (a *app) printCluster(s admin.ClusterStatus) error {
+	t := a.table()
+	t.row("Cluster:", s.Name)
+	t.row("NameServers:", strings.Join(s.NameServers, ", "))
+	t.row("Home group:", s.Home)
+	t.row("Topics:", s.Topics)
+	if err := t.end(); err != nil {
+		return err
+	}
+	fmt.Fprintln(a.out)
+	var faults []string
+	t = a.table("GROUP", "WRITABLE", "NODE", "ROLE", "ADDRESS", "TERM", "LAG", "LOG", "DISK-FREE")
+	for _, g := range s.Groups {
+		writable := "yes"
+		if !g.Writable() {
+			writable = "NO"
+		}
+		if len(g.Replicas) == 0 {
+			t.row(g.Name, writable, "", "", "", "", "", "", "")
+		}
+		for _, r := range g.Replicas {
+			var lag string
+			if r.Lag >= 0 {
+				lag = fmt.Sprint(r.Lag)
+			}
+			if r.Err == nil {
+				t.row(g.Name, writable, r.Node, r.Role, r.Address, r.Term, lag, units.Size(r.LogBytes), units.Size(r.DiskFree))
+				continue
+			}
+			t.row(g.Name, writable, r.Node, r.Role, r.Address, "", lag, "", "")
+			if g.Writable() {
+				faults = append(faults, fmt.Sprintf("group %s: %v", g.Name, r.Err))
+			}
+		}
+	}
+	err := t.end()
+	for _, fault := range faults {
+		a.note("%s", fault)
+	}
+	return err
+}

@@ -1,0 +1,227 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/proto/names"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+// pollLimit is how many messages are printed, and then committed, at a time.
+const pollLimit = 4096
+
+type consumeOptions struct {
+	subscription perigee.Subscription
+	group        string
+	ordered      bool
+	max          int
+	idle         time.Duration
+}
+
+func (a *app) consumeCommand() *cobra.Command {
+	var o consumeOptions
+	cmd := &cobra.Command{
+		Use:   "consume TOPIC",
+		Short: "Print a topic's messages, one a line",
+		Long: `Prints each body, or with --json each whole message, until --max, --idle or an interrupt stops it.
+With --group it commits exactly what it printed, so the next run goes on from there.
+
+POSITION is earliest, latest, a time in RFC 3339, a duration ago such as 15m, QUEUE:OFFSET, id:ID, or
+key:KEY (that key's first message). The last three concern one queue.`,
+		Example: `  perigee consume orders --idle 2s
+  perigee consume orders --group billing --max 100 --json
+  perigee consume orders --from 15m --where "region = 'eu' AND total > 100"`,
+		Args: arguments(names.Topic),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if cmd.Flags().Changed("max") && o.max < 1 {
+				return usagef("--max is %d; give 1 or more, or leave it out for no limit", o.max)
+			}
+			if cmd.Flags().Changed("idle") && o.idle == 0 {
+				return usagef("--idle is zero; give a time such as 2s, or leave it out to wait without end")
+			}
+			if err := names.ConsumerGroup.Check(o.group); err != nil && cmd.Flags().Changed("group") {
+				return usageError{err}
+			}
+			o.subscription.Topic = args[0]
+			return a.consume(cmd.Context(), o)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&o.group, "group", "", "read as a member of this consumer `group`, and commit")
+	positionFlag(flags, &o.subscription.From, "from", "where to start; with --group, only if the group is new (default earliest)")
+	flags.IntVar(&o.max, "max", 0, "stop after `N` messages")
+	durationFlag(flags, &o.idle, "idle", 0, "stop when no message has come for this long")
+	flags.BoolVar(&o.ordered, "ordered", false, "read as an ordered group, which gets each key's messages in the order sent")
+	flags.StringSliceVar(&o.subscription.Tags, "tags", nil, "only messages with one of these tags, as `A,B`")
+	flags.StringVar(&o.subscription.Where, "where", "", "only messages whose headers satisfy this `SQL` condition")
+	return cmd
+}
+
+func (a *app) consume(ctx context.Context, o consumeOptions) error {
+	inspector, err := a.connectAdmin(ctx)
+	if err != nil {
+		return err
+	}
+	defer inspector.Close()
+	// A consumer waits for brokers that are down, which from outside looks like an empty topic.
+	if readable, err := a.checkReadable(ctx, inspector, o.subscription.Topic); !readable {
+		return err
+	} else if err != nil {
+		a.note("perigee: %v; reading the others meanwhile", err)
+	}
+	client, err := a.connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	joining, cancel := a.bounded(ctx)
+	defer cancel()
+	consumer, err := client.NewConsumer(joining, perigee.ConsumerConfig{
+		Group: o.group, Ordered: o.ordered, Subscriptions: []perigee.Subscription{o.subscription},
+		OnGap: func(gap perigee.Gap) { fmt.Fprintln(a.stderr, "perigee:", describeGap(gap)) },
+	})
+	if errors.Is(err, perigee.ErrBadFilter) {
+		return usageError{err}
+	}
+	if err != nil {
+		return err
+	}
+	if o.max == 0 && o.idle == 0 && isTerminal(a.stderr) {
+		a.note("Reading %s. Ctrl-C stops.", o.subscription.Topic)
+	}
+	p := printer{app: a, consumer: consumer, options: o}
+	idle, err := p.run(ctx)
+	closing, cancel := a.finishing(ctx)
+	defer cancel()
+	if closeErr := consumer.Close(closing); o.group != "" {
+		err = cmp.Or(err, closeErr)
+	}
+	if idle && err == nil {
+		_, err = a.checkReadable(ctx, inspector, o.subscription.Topic)
+	}
+	return err
+}
+
+// checkReadable says whether any of a topic's queues can be read, and why some cannot.
+func (a *app) checkReadable(ctx context.Context, inspector *admin.Client, name string) (readable bool, err error) {
+	ctx, cancel := a.bounded(ctx)
+	defer cancel()
+	topic, err := inspector.DescribeTopic(ctx, name)
+	if err != nil {
+		return false, err
+	}
+	n, err := unreadableQueues(topic)
+	return n < len(topic.Ranges), err
+}
+
+func describeGap(gap perigee.Gap) string {
+	where := fmt.Sprintf("%s queue %d", gap.Topic, gap.Queue)
+	if gap.Retries {
+		where = "the retries of " + where
+	}
+	what := fmt.Sprintf("%s (offsets %d to %d)", count(gap.End-gap.First, "message"), gap.First, gap.End-1)
+	if gap.Lost {
+		return fmt.Sprintf("gap in %s: the brokers lost %s that had been read; those offsets now hold other messages", where, what)
+	}
+	return fmt.Sprintf("gap in %s: retention deleted %s before they were read", where, what)
+}
+
+// printer polls, prints and commits in turn. It writes past app.out, to know just what has left the process.
+type printer struct {
+	*app
+	consumer *perigee.Consumer
+	options  consumeOptions
+	text     []byte
+	ends     []int // where each message's line ends in text
+}
+
+// run reports whether it stopped for want of messages. An interrupt, and a reader that leaves, are no errors.
+func (p *printer) run(ctx context.Context) (idle bool, err error) {
+	for left := cmp.Or(p.options.max, math.MaxInt); left > 0; {
+		messages, err := p.poll(ctx, min(left, pollLimit))
+		if err != nil {
+			if ctx.Err() != nil {
+				return false, nil
+			}
+			if idle = p.options.idle > 0 && errors.Is(err, context.DeadlineExceeded); idle {
+				return true, nil
+			}
+			return false, err
+		}
+		left -= len(messages)
+		printed, writeErr := p.print(messages)
+		if err := p.commit(ctx, messages, printed); err != nil {
+			return false, fmt.Errorf("the last %s printed may come again, because the commit failed: %w", count(printed, "message"), err)
+		}
+		if closedPipe(writeErr) {
+			break
+		}
+		if writeErr != nil {
+			return false, writeErr
+		}
+	}
+	return false, nil
+}
+
+func (p *printer) poll(ctx context.Context, limit int) ([]perigee.Received, error) {
+	if p.options.idle > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, p.options.idle)
+		defer cancel()
+	}
+	return p.consumer.Poll(ctx, limit)
+}
+
+// print returns how many of the messages it wrote whole.
+func (p *printer) print(messages []perigee.Received) (printed int, err error) {
+	const writeSize = 256 << 10
+	for printed < len(messages) && err == nil {
+		p.text, p.ends = p.text[:0], p.ends[:0]
+		for i := printed; i < len(messages) && len(p.text) < writeSize; i++ {
+			p.text = p.appendMessage(p.text, &messages[i])
+			p.ends = append(p.ends, len(p.text))
+		}
+		var written int
+		written, err = p.stdout.Write(p.text)
+		for _, end := range p.ends {
+			if end <= written {
+				printed++
+			}
+		}
+	}
+	return printed, err
+}
+
+// commit commits the first printed of the messages, which are all that the last poll returned.
+func (p *printer) commit(ctx context.Context, messages []perigee.Received, printed int) error {
+	if p.options.group == "" {
+		return nil
+	}
+	ctx, cancel := p.finishing(ctx)
+	defer cancel()
+	if printed == len(messages) {
+		return p.consumer.Commit(ctx)
+	}
+	// Commit would take the rest too, so each queue is moved past its last printed message instead. A retry
+	// has no offset in its queue, and comes again.
+	next := make(map[int]int64)
+	for _, m := range messages[:printed] {
+		if m.Attempt == 1 {
+			next[m.Queue] = m.Offset + 1
+		}
+	}
+	for queue, offset := range next {
+		if err := p.consumer.Seek(ctx, p.options.subscription.Topic, perigee.AtOffset(queue, offset)); err != nil {
+			return err
+		}
+	}
+	return nil
+}

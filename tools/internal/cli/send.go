@@ -1,0 +1,192 @@
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/internal/units"
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/names"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/internal/jsonl"
+)
+
+type sendOptions struct {
+	// template has what the flags give every message.
+	template      perigee.Message
+	delay         time.Duration
+	compression   perigee.Compression
+	jsonl, whole  bool
+	ignoreUnknown bool
+}
+
+func (a *app) sendCommand() *cobra.Command {
+	var o sendOptions
+	var headers []string
+	cmd := &cobra.Command{
+		Use:   "send TOPIC [BODY]",
+		Short: "Send BODY, or each line of standard input",
+		Long: `Without BODY, sends one message for each line of standard input. With --jsonl each line is an object:
+body or body_base64, and optionally key, lookup_keys, tag and headers, as consume --json prints them.
+The flags fill in what a line lacks.
+
+It stops at the first line that fails, and says how many messages were sent. Exits 0 only if all were
+acknowledged. With --json it prints a receipt for each.`,
+		Example: `  perigee send orders hello --key order-17
+  perigee send logs < app.log
+  echo '{"key":"order-17","headers":{"region":"eu"},"body":"paid"}' | perigee send orders --jsonl`,
+		Args: arguments(names.Topic),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			switch {
+			case len(args) == 2 && (o.jsonl || o.whole):
+				return usagef("--jsonl and --whole read standard input, so they take no BODY")
+			case o.jsonl && o.whole:
+				return usagef("give either --jsonl or --whole")
+			case o.ignoreUnknown && !o.jsonl:
+				return usagef("--ignore-unknown needs --jsonl")
+			}
+			for _, header := range headers {
+				name, value, ok := strings.Cut(header, "=")
+				if !ok {
+					return usagef("--header is %.40q; write it as NAME=VALUE", header)
+				}
+				o.template.Headers = append(o.template.Headers, perigee.Header{Name: name, Value: value})
+			}
+			o.template.Topic = args[0]
+			return a.send(cmd.Context(), o, args[1:])
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&o.template.Key, "key", "", "the `key`, which picks the queue, keeps the order and finds the message")
+	flags.StringArrayVar(&o.template.LookupKeys, "lookup-key", nil, "another `key` to find it by; may be repeated")
+	flags.StringVar(&o.template.Tag, "tag", "", "the `tag`, which consumers can filter by")
+	flags.StringArrayVar(&headers, "header", nil, "a header, as `NAME=VALUE`; may be repeated")
+	durationFlag(flags, &o.delay, "delay", 0, "deliver only after this long, up to a year")
+	flags.BoolVar(&o.jsonl, "jsonl", false, "read each line as a JSON object")
+	flags.BoolVar(&o.ignoreUnknown, "ignore-unknown", false, "with --jsonl, skip unknown fields instead of failing")
+	flags.BoolVar(&o.whole, "whole", false, "send all of standard input as one body, byte for byte")
+	compressionFlag(cmd, &o.compression)
+	return cmd
+}
+
+func compressionFlag(cmd *cobra.Command, target *perigee.Compression) {
+	parse := func(text string) (c perigee.Compression, err error) {
+		err = c.UnmarshalText([]byte(text))
+		return c, err
+	}
+	cmd.Flags().Var(&parsedValue[perigee.Compression]{target: target, parse: parse, kind: "CODEC", text: "none"}, "compression", "none, lz4 or zstd")
+}
+
+func (a *app) send(ctx context.Context, o sendOptions, body []string) error {
+	client, err := a.connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	producer, err := client.NewProducer(perigee.ProducerConfig{Compression: o.compression, DeliveryTimeout: a.timeout})
+	if err != nil {
+		return err
+	}
+	s := newSender(a, producer, o)
+	switch {
+	case len(body) > 0:
+		return s.run(ctx, func(ctx context.Context) error { return s.sendBody(ctx, []byte(body[0])) })
+	case isTerminal(a.stdin):
+		a.note("Reading standard input. Ctrl-D ends it.")
+	}
+	if o.whole {
+		return s.run(ctx, s.sendWhole)
+	}
+	return s.run(ctx, s.sendLines)
+}
+
+var errOverAnyLimit = fmt.Errorf("the body is over %s, which is more than any broker takes; the limit is max_body, %s by default",
+	units.Size(batch.HighestMaxBody), units.Size(batch.DefaultMaxBody))
+
+func (s *sender) sendBody(ctx context.Context, body []byte) error {
+	m := s.options.template
+	m.Body = body
+	return s.submit(ctx, 0, &m)
+}
+
+func (s *sender) sendWhole(ctx context.Context) error {
+	body, err := io.ReadAll(io.LimitReader(s.stdin, batch.HighestMaxBody+1))
+	if err != nil {
+		return err
+	}
+	if len(body) > batch.HighestMaxBody {
+		return errOverAnyLimit
+	}
+	return s.sendBody(ctx, body)
+}
+
+func (s *sender) sendLines(ctx context.Context) error {
+	o := &s.options
+	lines := newLineReader(s.stdin, batch.HighestMaxBody)
+	if o.jsonl {
+		lines.limit = jsonl.MaxLine
+	}
+	parser := jsonl.Parser{IgnoreUnknown: o.ignoreUnknown}
+	var m perigee.Message
+	for number := 1; ctx.Err() == nil; number++ {
+		line, err := lines.next()
+		m = o.template
+		switch {
+		case errors.Is(err, io.EOF):
+			return nil
+		case errors.Is(err, errLongLine):
+			err = errOverAnyLimit
+		case err != nil:
+		case !o.jsonl:
+			m.Body = line
+		default:
+			// Files that were joined with cat have a byte order mark each.
+			if line = bytes.TrimPrefix(line, []byte("\uFEFF")); len(bytes.TrimSpace(line)) == 0 {
+				continue
+			}
+			err = parseLine(&parser, line, &m)
+		}
+		if err == nil {
+			err = s.submit(ctx, number, &m)
+		}
+		if err != nil {
+			return lineError{number, err}
+		}
+	}
+	return ctx.Err()
+}
+
+// parseLine overlays m, which has the flags' values, with what the line has.
+func parseLine(parser *jsonl.Parser, line []byte, m *perigee.Message) error {
+	flags := *m
+	err := parser.Parse(line, m)
+	if errors.Is(err, jsonl.ErrUnknownField) {
+		return fmt.Errorf("%w (--ignore-unknown skips others)", err)
+	}
+	// consume --json prints empty fields too, and those count as lacking.
+	m.Key, m.Tag = cmp.Or(m.Key, flags.Key), cmp.Or(m.Tag, flags.Tag)
+	if len(m.LookupKeys) == 0 {
+		m.LookupKeys = flags.LookupKeys
+	}
+	if len(m.Headers) == 0 {
+		m.Headers = flags.Headers
+	}
+	return err
+}
+
+// lineError is the failure of a line of input, counted from 1.
+type lineError struct {
+	line int
+	err  error
+}
+
+func (e lineError) Error() string { return fmt.Sprintf("line %d: %v", e.line, e.err) }
+func (e lineError) Unwrap() error { return e.err }

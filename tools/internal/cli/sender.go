@@ -1,0 +1,170 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+)
+
+// sender sends what a feed submits, and accounts for every message.
+type sender struct {
+	*app
+	producer *perigee.Producer
+	options  sendOptions
+	// routed is set once the topic's route is known. Only the feed touches it.
+	routed bool
+	// stop ends the feed.
+	stop context.CancelFunc
+	// pending counts the messages that have no result yet.
+	pending atomic.Int64
+	// timers has a token for each delayed message under way.
+	timers chan struct{}
+
+	// mu guards the rest, and app.out while results come in.
+	mu                    sync.Mutex
+	sent, failed, unknown int
+	// failure is that of the earliest line.
+	failure lineError
+	// only describes the message, if the input was one body.
+	only string
+}
+
+// maxTimers is how many delayed messages are sent at once.
+const maxTimers = 256
+
+func newSender(a *app, producer *perigee.Producer, options sendOptions) *sender {
+	return &sender{app: a, producer: producer, options: options, timers: make(chan struct{}, maxTimers)}
+}
+
+// run runs feed until it returns, a message fails or ctx ends. Then it waits for all that was submitted.
+func (s *sender) run(ctx context.Context, feed func(context.Context) error) error {
+	feeding, stop := context.WithCancel(ctx)
+	defer stop()
+	s.stop = stop
+	fed := make(chan error, 1)
+	// A read of standard input cannot be interrupted, so this goroutine may last until the process exits.
+	go func() { fed <- feed(feeding) }()
+	var err error
+	select {
+	case err = <-fed:
+	case <-feeding.Done():
+		err = feeding.Err()
+	}
+	stop()
+	for range maxTimers {
+		s.timers <- struct{}{}
+	}
+	// The producer's delivery timeout bounds this wait.
+	if closeErr := s.producer.Close(context.WithoutCancel(ctx)); err == nil {
+		err = closeErr
+	}
+	return s.conclude(err)
+}
+
+// submit hands m to the producer. The line is zero if the input is one body.
+func (s *sender) submit(ctx context.Context, line int, m *perigee.Message) error {
+	if s.options.delay > 0 {
+		return s.submitDelayed(ctx, line, m)
+	}
+	if !s.routed {
+		s.routed = true
+		var cancel context.CancelFunc
+		ctx, cancel = s.bounded(ctx)
+		defer cancel()
+	}
+	s.pending.Add(1)
+	return s.producer.SendAsync(ctx, m, func(r perigee.Receipt, err error) {
+		s.settle(line, err, func() (receiptJSON, string) {
+			return receiptJSON{Line: line, ID: r.ID.String(), Queue: new(r.Queue), Offset: new(r.Offset), Time: formatTime(r.StoredAt)},
+				fmt.Sprintf("queue %d, offset %d, id %s", r.Queue, r.Offset, r.ID)
+		})
+	})
+}
+
+// receiptJSON is what --json prints of a message that was sent. A delayed one has no place in a queue yet.
+type receiptJSON struct {
+	Line   int    `json:"line,omitempty"`
+	ID     string `json:"id,omitempty"`
+	Timer  string `json:"timer,omitempty"`
+	Topic  string `json:"topic"`
+	Queue  *int   `json:"queue,omitempty"`
+	Offset *int64 `json:"offset,omitempty"`
+	Time   string `json:"time,omitempty"`
+	Due    string `json:"due,omitempty"`
+}
+
+// settle records a message's result. describe is called only if something is to be printed.
+func (s *sender) settle(line int, err error, describe func() (receiptJSON, string)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	last := s.pending.Add(-1) == 0
+	if err != nil {
+		if errors.Is(err, perigee.ErrOutcomeUnknown) {
+			s.unknown++
+		} else {
+			s.failed++
+		}
+		if s.failure.err == nil || line < s.failure.line {
+			s.failure = lineError{line, err}
+		}
+		s.stop()
+		return
+	}
+	s.sent++
+	// Sending goes on if standard output fails. The writer keeps the error for Main.
+	switch {
+	case s.json:
+		receipt, _ := describe()
+		receipt.Topic = s.options.template.Topic
+		if s.printJSON(receipt) == nil && last {
+			_ = s.out.Flush()
+		}
+	case line == 0:
+		_, s.only = describe()
+	}
+}
+
+// conclude reports the totals. err is why the feed ended.
+func (s *sender) conclude(err error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch topic := s.options.template.Topic; {
+	case s.failure.err != nil && s.failure.line == 0:
+		return s.failure.err
+	case s.failure.err != nil:
+		err = s.failure
+	case errors.Is(err, context.Canceled):
+		err = errors.New("interrupted")
+	case err != nil:
+		if _, ofLine := errors.AsType[lineError](err); !ofLine {
+			return err
+		}
+	case s.json:
+		return nil
+	case s.only != "":
+		s.note("Sent to %s: %s.", topic, s.only)
+		return nil
+	default:
+		s.note("Sent %s to %s.", count(s.sent, "message"), topic)
+		return nil
+	}
+	// Plain digits, because a script may resume from this number.
+	totals := fmt.Sprintf("%d messages were sent", s.sent)
+	if s.sent == 1 {
+		totals = "1 message was sent"
+	}
+	if s.failed > 0 {
+		totals += fmt.Sprintf(", %d failed", s.failed)
+	}
+	if s.unknown > 0 {
+		totals += fmt.Sprintf(", %d may or may not be stored", s.unknown)
+	}
+	if s.failure.err != nil && s.sent >= s.failure.line {
+		totals += "; some of those sent come after that line"
+	}
+	return fmt.Errorf("%w\n%s", err, totals)
+}

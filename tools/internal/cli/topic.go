@@ -1,0 +1,214 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/internal/catalog"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+func (a *app) topicCommand() *cobra.Command {
+	return noun("topic", "Create, list, describe and delete topics",
+		a.topicCreateCommand(), a.topicListCommand(), a.topicDescribeCommand(), a.topicDeleteCommand())
+}
+
+type topicJSON struct {
+	Name       string   `json:"name"`
+	Queues     int      `json:"queues"`
+	Groups     []string `json:"broker_groups"`
+	Generation int64    `json:"generation"`
+	Epoch      int      `json:"layout_epoch"`
+	Created    string   `json:"created"`
+}
+
+func topicToJSON(t admin.Topic) topicJSON {
+	var groups []string
+	for _, q := range t.Queues {
+		groups = append(groups, q.Group)
+	}
+	slices.Sort(groups)
+	return topicJSON{t.Name, len(t.Queues), slices.Compact(groups), t.Generation, t.LayoutEpoch, formatTime(t.Created)}
+}
+
+// shellWord quotes a valid name for a command that the user may copy.
+func shellWord(name string) string {
+	if strings.HasPrefix(name, "-") {
+		return "-- '" + name + "'"
+	}
+	if strings.ContainsAny(name, "|%") {
+		return "'" + name + "'"
+	}
+	return name
+}
+
+func (a *app) topicCreateCommand() *cobra.Command {
+	var spec admin.TopicSpec
+	cmd := &cobra.Command{
+		Use:     "create TOPIC",
+		Short:   "Create a topic",
+		Example: "  perigee topic create orders --queues 16",
+		Args:    arguments(names.Topic),
+		PreRunE: func(*cobra.Command, []string) error { return inRange("queues", spec.Queues, 1, catalog.MaxQueues) },
+		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
+			spec.Name = args[0]
+			topic, err := client.CreateTopic(ctx, spec)
+			if err != nil {
+				return err
+			}
+			created := topicToJSON(topic)
+			if a.json {
+				return a.printJSON(created)
+			}
+			a.note("Created %s with %s on %s. Next: perigee send %s hello",
+				topic.Name, count(created.Queues, "queue"), count(len(created.Groups), "broker group"), shellWord(topic.Name))
+			return nil
+		}),
+	}
+	cmd.Flags().IntVar(&spec.Queues, "queues", 8, "number of queues, which bounds how many members of a group can share the topic")
+	cmd.Flags().StringSliceVar(&spec.Groups, "broker-groups", nil, "broker groups to spread the queues over, as `A,B` (default: all)")
+	return cmd
+}
+
+func (a *app) topicListCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "list",
+		Short: "List the topics",
+		Args:  arguments(),
+		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, _ []string) error {
+			topics, err := client.Topics(ctx)
+			if err != nil {
+				return err
+			}
+			list := make([]topicJSON, len(topics))
+			for i, topic := range topics {
+				list[i] = topicToJSON(topic)
+			}
+			if a.json {
+				return a.printJSON(list)
+			}
+			if len(list) == 0 {
+				a.note("There are no topics. Next: perigee topic create orders")
+				return nil
+			}
+			t := a.table("TOPIC", "QUEUES", "BROKER-GROUPS", "CREATED")
+			for _, topic := range list {
+				t.row(topic.Name, topic.Queues, strings.Join(topic.Groups, ","), topic.Created)
+			}
+			return t.end()
+		}),
+	}
+}
+
+type queueJSON struct {
+	Queue    int    `json:"queue"`
+	Group    string `json:"broker_group"`
+	Start    *int64 `json:"start"`
+	End      *int64 `json:"end"`
+	Messages *int64 `json:"messages"`
+	Error    string `json:"error,omitempty"`
+}
+
+type descriptionJSON struct {
+	topicJSON
+	Messages int64       `json:"messages"`
+	Ranges   []queueJSON `json:"ranges"`
+}
+
+func (a *app) topicDescribeCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "describe TOPIC",
+		Short: "Show a topic's queues and their offsets",
+		Long:  "A queue retains the offsets from START up to, but not including, END. Exits 1 if a queue's broker group does not answer.",
+		Args:  arguments(names.Topic),
+		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
+			topic, err := client.DescribeTopic(ctx, args[0])
+			if err != nil {
+				return err
+			}
+			d := descriptionJSON{topicJSON: topicToJSON(topic.Topic)}
+			for _, r := range topic.Ranges {
+				q := queueJSON{Queue: r.ID, Group: r.Group}
+				if r.Err != nil {
+					q.Error = r.Err.Error()
+				} else {
+					q.Start, q.End, q.Messages = &r.Start, &r.End, new(r.End-r.Start)
+					d.Messages += *q.Messages
+				}
+				d.Ranges = append(d.Ranges, q)
+			}
+			if err := a.printDescription(d); err != nil {
+				return err
+			}
+			_, err = unreadableQueues(topic)
+			return err
+		}),
+	}
+}
+
+func (a *app) printDescription(d descriptionJSON) error {
+	if a.json {
+		return a.printJSON(d)
+	}
+	t := a.table()
+	t.row("Topic:", d.Name)
+	t.row("Created:", d.Created)
+	t.row("Queues:", d.Queues)
+	t.row("Messages:", d.Messages)
+	if err := t.end(); err != nil {
+		return err
+	}
+	fmt.Fprintln(a.out)
+	t = a.table("QUEUE", "BROKER-GROUP", "START", "END", "MESSAGES")
+	for _, q := range d.Ranges {
+		if q.Error != "" {
+			t.row(q.Queue, q.Group, "?", "?", "?")
+		} else {
+			t.row(q.Queue, q.Group, *q.Start, *q.End, *q.Messages)
+		}
+	}
+	return t.end()
+}
+
+// unreadableQueues counts the queues whose broker group did not answer, and says why if there are any.
+func unreadableQueues(topic admin.TopicDescription) (n int, err error) {
+	for _, r := range topic.Ranges {
+		if r.Err != nil {
+			n, err = n+1, r.Err
+		}
+	}
+	if err != nil {
+		err = fmt.Errorf("cannot read %d of the %s of %s: %w", n, count(len(topic.Ranges), "queue"), topic.Name, err)
+	}
+	return n, err
+}
+
+func (a *app) topicDeleteCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "delete TOPIC",
+		Short: "Delete a topic, with its messages and offsets",
+		Args:  arguments(names.Topic),
+	}
+	yes := yesFlag(cmd)
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+		return a.confirm(cmd.Context(), *yes, fmt.Sprintf("delete topic %q and all its messages", args[0]))
+	}
+	cmd.RunE = a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
+		if err := client.DeleteTopic(ctx, args[0]); err != nil {
+			return err
+		}
+		if a.json {
+			return a.printJSON(struct {
+				Deleted string `json:"deleted"`
+			}{args[0]})
+		}
+		a.note("Deleted %s.", args[0])
+		return nil
+	})
+	return cmd
+}
