@@ -23,7 +23,7 @@ type TopicSpec struct {
 	Name string
 	// Queues is 8 by default.
 	Queues int
-	// Groups are the broker groups to spread the queues over. The default is all that are registered.
+	// Groups are the broker groups to spread the queues over, which must be registered. The default is all.
 	Groups []string
 }
 
@@ -73,7 +73,7 @@ func topicFrom(t *wire.Topic) Topic {
 }
 
 // CreateTopic creates a topic, or fails with perigee.ErrTopicExists. Other clients can use the topic once
-// it returns. A broker group that is down gets its queues when it is back.
+// it returns.
 func (c *Client) CreateTopic(ctx context.Context, spec TopicSpec) (Topic, error) {
 	if err := names.Topic.Check(spec.Name); err != nil {
 		return Topic{}, err
@@ -82,7 +82,7 @@ func (c *Client) CreateTopic(ctx context.Context, spec TopicSpec) (Topic, error)
 		return Topic{}, errcode.New(errcode.InvalidArgument, "a topic cannot have %d queues", spec.Queues)
 	}
 	for _, group := range spec.Groups {
-		if err := names.BrokerGroup.Check(group); err != nil {
+		if _, err := c.registered(ctx, group); err != nil {
 			return Topic{}, err
 		}
 	}
