@@ -7,6 +7,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/sdk-go/internal/parking"
 	"github.com/perigeemq/perigee/sdk-go/internal/producer"
 )
 
@@ -89,8 +90,9 @@ type SendResult = producer.Result
 //
 // A message that fails was not stored, unless its error matches ErrOutcomeUnknown.
 type Producer struct {
-	client *Client
-	core   *producer.Producer
+	client  *Client
+	core    *producer.Producer
+	parking *parking.Sender
 }
 
 // NewProducer returns a producer. It makes no call until the first send.
@@ -104,7 +106,11 @@ func (c *Client) NewProducer(config ProducerConfig) (*Producer, error) {
 		return nil, ErrClosed
 	default:
 	}
-	return &Producer{client: c, core: producer.New(c.cluster, resolved)}, nil
+	parked, err := parking.NewSender(c.cluster, resolved)
+	if err != nil {
+		return nil, err
+	}
+	return &Producer{client: c, core: producer.New(c.cluster, resolved), parking: parked}, nil
 }
 
 // Send returns once m is stored on a majority of its broker group. Concurrent calls share requests.
@@ -135,4 +141,7 @@ func (p *Producer) Flush(ctx context.Context) error { return p.core.Flush(ctx) }
 
 // Close refuses further sends and flushes. If ctx ends first, what is left fails with ErrClosed. No callback
 // runs after Close has returned.
-func (p *Producer) Close(ctx context.Context) error { return p.core.Close(ctx) }
+func (p *Producer) Close(ctx context.Context) error {
+	defer p.parking.Close(ctx)
+	return p.core.Close(ctx)
+}

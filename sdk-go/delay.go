@@ -1,0 +1,75 @@
+package perigee
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/sdk-go/internal/parking"
+)
+
+// ErrAlreadyDecided means that it is too late: the timer has fired, or the transaction went the other way.
+var ErrAlreadyDecided error = errcode.AlreadyDecided
+
+// TimerID names a delayed message until it enters its topic. It has String, MarshalText and UnmarshalText
+// methods, so it can be stored, and any producer can cancel it later.
+type TimerID struct{ parking.ID }
+
+// ParseTimerID reads what TimerID.String wrote.
+func ParseTimerID(text string) (TimerID, error) {
+	id, err := parking.ParseID(text)
+	return TimerID{id}, err
+}
+
+// SendAt stores m on a majority of its broker group, and has it enter its topic at a time up to 366 days
+// ahead: once, and never early by the broker's clock. A time in the past means now. Delayed messages have
+// no place in their key's order, and outlive retention while they wait.
+//
+// Concurrent calls share requests, and a retry is stored once. A message that fails will not be delivered,
+// unless the error matches ErrOutcomeUnknown.
+func (p *Producer) SendAt(ctx context.Context, m *Message, at time.Time) (TimerID, error) {
+	id, err := p.parking.ParkOne(ctx, parking.Item{Message: m, Due: at})
+	return TimerID{id}, err
+}
+
+// DelayedMessage is a message and when it is to enter its topic.
+type DelayedMessage struct {
+	Message
+	At time.Time
+}
+
+// TimerResult is what became of one message of a SendBatchAt.
+type TimerResult struct {
+	ID  TimerID
+	Err error
+}
+
+// SendBatchAt is SendAt for any number of messages, in as few requests as it can. It is not atomic: there is
+// always a result for each message, and the error is nil only if all were stored.
+func (p *Producer) SendBatchAt(ctx context.Context, messages []DelayedMessage) ([]TimerResult, error) {
+	var (
+		results = make([]TimerResult, len(messages))
+		failed  int
+		first   error
+	)
+	item := func(i int) parking.Item { return parking.Item{Message: &messages[i].Message, Due: messages[i].At} }
+	for i, result := range p.parking.Park(ctx, len(messages), item) {
+		if results[i] = (TimerResult{TimerID{result.ID}, result.Err}); result.Err != nil {
+			if failed++; failed == 1 {
+				first = result.Err
+			}
+		}
+	}
+	if failed > 0 {
+		return results, fmt.Errorf("%d of %d messages failed; the first: %w", failed, len(messages), first)
+	}
+	return results, nil
+}
+
+// CancelTimer withdraws a delayed message. After nil it never enters its topic; ErrAlreadyDecided means that
+// it has. A repeat succeeds for as long as the broker remembers the cancellation: an hour, or a million
+// decisions if those come sooner.
+func (p *Producer) CancelTimer(ctx context.Context, id TimerID) error {
+	return p.parking.Cancel(ctx, id.ID)
+}

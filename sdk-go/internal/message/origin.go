@@ -1,0 +1,27 @@
+package message
+
+import (
+	"strconv"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/msgid"
+)
+
+// ReadOrigin takes in one system header of a retry or a dead letter. Together they make r the receipt of
+// the message's first delivery.
+func ReadOrigin(r *Receipt, name, value string) {
+	switch name {
+	case SystemPrefix + "origin_id":
+		if id, err := msgid.Parse(value); err == nil {
+			r.ID = id
+		}
+	case SystemPrefix + "origin_offset":
+		if offset, err := strconv.ParseInt(value, 10, 64); err == nil {
+			r.Offset = offset
+		}
+	case SystemPrefix + "origin_time":
+		if ms, err := strconv.ParseInt(value, 10, 64); err == nil {
+			r.StoredAt = time.UnixMilli(ms)
+		}
+	}
+}

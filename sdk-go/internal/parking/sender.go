@@ -1,0 +1,294 @@
+// Package parking sends messages that wait on a broker before they enter their queue: delayed messages
+// and the half messages of transactions.
+//
+// A Sender has one request in flight to each broker group, and gathers the next meanwhile. So the broker
+// need only remember the last one to make a retry harmless.
+package parking
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/routing"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/proto/wire/schedule"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
+	"github.com/perigeemq/perigee/sdk-go/internal/producer"
+)
+
+const (
+	// A call encodes this much of its messages at a time.
+	windowCount = 1 << 14
+	windowBytes = 8 << 20
+	// longestRetry is well within the 10 minutes for which a broker remembers a request.
+	longestRetry = 5 * time.Minute
+)
+
+// Item is a message to park: until Due, or until its transaction ends if ProducerGroup is set.
+type Item struct {
+	Message       *message.Message
+	Due           time.Time
+	ProducerGroup string
+}
+
+// Result is what became of an Item.
+type Result struct {
+	ID  ID
+	Err error
+}
+
+// Sender is safe for concurrent use. It runs goroutines only while it has something to send.
+type Sender struct {
+	cluster *cluster.Cluster
+	config  producer.Config
+	stub    schedule.Client
+	life    context.Context
+	end     context.CancelFunc
+	workers sync.WaitGroup
+
+	mu     sync.Mutex
+	closed bool
+	lines  map[lineKey]*line
+	turn   int // picks the slot of a message without a key
+}
+
+// NewStub returns a stub that shares the connections of c.
+func NewStub(c *cluster.Cluster) (schedule.Client, error) {
+	return schedule.NewClient("broker", c.Options()...)
+}
+
+// NewSender returns a sender that routes and retries as a producer with that config does.
+func NewSender(c *cluster.Cluster, config producer.Config) (*Sender, error) {
+	stub, err := NewStub(c)
+	if err != nil {
+		return nil, err
+	}
+	config.DeliveryTimeout = min(config.DeliveryTimeout, longestRetry)
+	s := &Sender{cluster: c, config: config, stub: stub, lines: make(map[lineKey]*line), turn: rand.N(1 << 16)}
+	s.life, s.end = context.WithCancel(context.Background())
+	return s, nil
+}
+
+func (s *Sender) policy() cluster.Policy {
+	return cluster.Policy{Timeout: s.config.RequestTimeout, Patience: s.config.DeliveryTimeout}
+}
+
+// Close refuses further calls, and waits for the requests under way. If ctx ends first, they fail.
+func (s *Sender) Close(ctx context.Context) {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	defer context.AfterFunc(ctx, s.end)()
+	s.workers.Wait()
+	s.end()
+}
+
+// ParkOne is Park for one item.
+func (s *Sender) ParkOne(ctx context.Context, item Item) (ID, error) {
+	result := s.Park(ctx, 1, func(int) Item { return item })[0]
+	return result.ID, result.Err
+}
+
+// Park sends count items, and returns a result for each.
+func (s *Sender) Park(ctx context.Context, count int, item func(int) Item) []Result {
+	c := call{sender: s, item: item, results: make([]Result, count)}
+	for next := 0; next < count; {
+		var window []*parcel
+		for size := 0; next < count && len(window) < windowCount && size < windowBytes; next++ {
+			if p := c.pack(ctx, next); p != nil {
+				window, size = append(window, p), size+len(p.Message)
+			}
+		}
+		s.send(ctx, window)
+		c.collect(window)
+		if again := c.repack(ctx, window); len(again) > 0 {
+			s.send(ctx, again)
+			c.collect(again)
+		}
+	}
+	return c.results
+}
+
+// call is one Park.
+type call struct {
+	sender  *Sender
+	item    func(int) Item
+	results []Result
+	builder batch.Builder
+	routes  map[string]routed // so that a missing topic is looked up once, not once for each message
+}
+
+type routed struct {
+	route *cluster.Route
+	err   error
+}
+
+func (c *call) route(ctx context.Context, topic string, fresh bool) (*cluster.Route, error) {
+	r, ok := c.routes[topic]
+	if !ok {
+		if fresh {
+			_, _ = c.sender.cluster.FreshTopic(ctx, topic) // only to update the cache
+		}
+		if r.route, r.err = c.sender.cluster.TopicForSend(ctx, topic); r.err != nil {
+			r.err = notSent(r.err)
+		}
+		if c.routes == nil {
+			c.routes = make(map[string]routed, 1)
+		}
+		c.routes[topic] = r
+	}
+	return r.route, r.err
+}
+
+// pack encodes and routes an item, or gives it its result and returns nil.
+func (c *call) pack(ctx context.Context, index int) *parcel {
+	p, err := c.encode(ctx, c.item(index))
+	if c.results[index].Err = err; err != nil {
+		return nil
+	}
+	p.index = index
+	return p
+}
+
+func (c *call) encode(ctx context.Context, item Item) (*parcel, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	if item.Message == nil {
+		return nil, errcode.New(errcode.InvalidArgument, "the message is nil")
+	}
+	if item.ProducerGroup == "" && item.Due.IsZero() {
+		return nil, errcode.New(errcode.InvalidArgument, "the time to deliver the message at is not set")
+	}
+	route, err := c.route(ctx, item.Message.Topic, false)
+	if err != nil {
+		return nil, err
+	}
+	var m batch.Message
+	size, err := message.Prepare(&m, item.Message, route.MaxBody)
+	if err != nil {
+		return nil, err
+	}
+	slot, byKey, err := c.sender.pick(route, item.Message)
+	if err != nil {
+		return nil, err
+	}
+	const batchOverhead = 32
+	c.builder.Reset(make([]byte, 0, size+batchOverhead), time.Now().UnixMilli())
+	c.builder.Add(&m)
+	p := &parcel{key: lineKey{slot.Group, route.ClusterID}, Parcel: wire.Parcel{
+		TopicID: route.Topic.ID, Queue: slot.Queue, ProducerGroup: item.ProducerGroup, Message: c.builder.Finish(c.sender.config.Compression),
+	}}
+	if byKey {
+		p.Queue = -1
+	}
+	if item.ProducerGroup == "" {
+		p.Due = dueMillis(item.Due)
+	}
+	return p, nil
+}
+
+// dueMillis rounds up, so that no message is early. Times too far off to count in milliseconds are clamped.
+func dueMillis(t time.Time) int64 {
+	const far = 1 << 40 // seconds
+	if seconds := t.Unix(); seconds > far || seconds < 0 {
+		return max(min(seconds, far), 0) * 1000
+	}
+	return t.Add(time.Millisecond - 1).UnixMilli()
+}
+
+func (c *call) collect(parcels []*parcel) {
+	for _, p := range parcels {
+		c.results[p.index] = p.result
+	}
+}
+
+// repack packs again those parcels that certainly were not stored, and may do better on another route.
+func (c *call) repack(ctx context.Context, parcels []*parcel) (again []*parcel) {
+	forgotten := false
+	for _, p := range parcels {
+		code := errcode.Of(p.result.Err)
+		if code == 0 || ctx.Err() != nil {
+			continue
+		}
+		outdated := code == errcode.TopicNotFound || code == errcode.StaleLayout || code == errcode.WrongCluster
+		movable := code.Retriable() && p.Queue >= 0 && c.sender.config.Selector == nil
+		if !outdated && !movable {
+			continue
+		}
+		if !forgotten {
+			c.routes, forgotten = nil, true
+		}
+		if route, _ := c.route(ctx, c.item(p.index).Message.Topic, true); !outdated && (route == nil || len(route.Groups) == 1) {
+			continue
+		}
+		if p := c.pack(ctx, p.index); p != nil {
+			again = append(again, p)
+		}
+	}
+	return again
+}
+
+// pick chooses the slot of a message. byKey says that the broker is to choose again when it enters.
+func (s *Sender) pick(route *cluster.Route, m *message.Message) (slot cluster.Slot, byKey bool, err error) {
+	slots := route.Slots
+	switch {
+	case s.config.Selector != nil:
+		i := s.config.Selector(*m, len(slots))
+		if i < 0 || i >= len(slots) {
+			return slot, false, errcode.New(errcode.InvalidArgument, "the Selector chose queue %d, and topic %q has %d", i, m.Topic, len(slots))
+		}
+		return slots[i], false, nil
+	case m.Key != "":
+		return slots[routing.Slot(m.Key, len(slots))], true, nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for range slots {
+		s.turn = (s.turn + 1) % (1 << 30)
+		if slot = slots[s.turn%len(slots)]; len(route.Groups) == 1 || !s.lines[lineKey{slot.Group, route.ClusterID}].troubled() {
+			break
+		}
+	}
+	return slot, false, nil
+}
+
+// notSent returns err for a message that never left, whatever became of the request that err is about.
+func notSent(err error) error {
+	if errors.Is(err, errcode.OutcomeUnknown) {
+		return errcode.New(errcode.Unreachable, "the message was not sent, because an earlier request failed: %v", err)
+	}
+	return err
+}
+
+// Cancel withdraws a delayed message.
+func (s *Sender) Cancel(ctx context.Context, id ID) error {
+	place, err := s.locate(ctx, id)
+	if err == nil {
+		_, err = cluster.CallWith(ctx, place.Group, s.policy(), s.stub.CancelTimer, &wire.CancelTimerRequest{ClusterID: place.ClusterID, ID: place.ID})
+	}
+	return err
+}
+
+// End commits a transaction, or rolls it back.
+func (s *Sender) End(ctx context.Context, id ID, commit bool) error {
+	place, err := s.locate(ctx, id)
+	if err == nil {
+		request := &wire.EndTransactionRequest{ClusterID: place.ClusterID, ID: place.ID, Commit: commit}
+		_, err = cluster.CallWith(ctx, place.Group, s.policy(), s.stub.EndTransaction, request)
+	}
+	return err
+}
+
+func (s *Sender) locate(ctx context.Context, id ID) (Place, error) {
+	if s.life.Err() != nil {
+		return Place{}, cluster.ErrClosed
+	}
+	return Locate(ctx, s.cluster, id)
+}
