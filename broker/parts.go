@@ -46,6 +46,7 @@ func (b *Broker) newParts() (*parts, error) {
 	p.groups = groups.NewTable(p.topics)
 	p.topics.OnDrop(p.groups.DropTopic)
 	p.parked = parked.New(p.topics)
+	p.groups.OnDelete = p.parked.DropRetries
 	p.home = &home.Home{
 		Topics: p.topics, Cluster: c.Cluster, Founder: c.Home, AutoCreate: c.AutoCreateTopics, Log: b.startedLog, Logger: c.Logger,
 		NameServers: func() []string { return *b.nameServers.Load() },

@@ -150,5 +150,8 @@ func (t *Table) delete(_ replication.Entry, ref *wire.GroupRef) (frame.Struct, e
 	}
 	delete(t.groups, g.Name)
 	g.wake()
+	if t.OnDelete != nil {
+		t.OnDelete(g.Name)
+	}
 	return nil, nil
 }

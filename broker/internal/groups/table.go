@@ -56,6 +56,9 @@ type Catalog interface {
 // Table is safe for concurrent use. Only the state machine's goroutine changes it. It replaces a Progress,
 // Filter, Place or list of spans rather than changing it, so readers may keep those.
 type Table struct {
+	// OnDelete, if set before the log starts, is called by the Apply that deletes a group.
+	OnDelete func(group string)
+
 	catalog Catalog
 
 	mu     sync.RWMutex
