@@ -2,10 +2,8 @@ package consumer
 
 import (
 	"slices"
-	"strconv"
 	"time"
 
-	"github.com/perigeemq/perigee/proto/msgid"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
 )
@@ -92,20 +90,7 @@ func (l *link) addStream(t *topic, cursor wire.Cursor, h *holding) *stream {
 
 // restoreOrigin gives a retry the receipt of its first delivery.
 func restoreOrigin(m *message.Received, name, value string) {
-	switch name {
-	case message.SystemPrefix + "origin_id":
-		if id, err := msgid.Parse(value); err == nil {
-			m.ID = id
-		}
-	case message.SystemPrefix + "origin_offset":
-		if offset, err := strconv.ParseInt(value, 10, 64); err == nil {
-			m.Offset = offset
-		}
-	case message.SystemPrefix + "origin_time":
-		if ms, err := strconv.ParseInt(value, 10, 64); err == nil {
-			m.StoredAt = time.UnixMilli(ms)
-		}
-	}
+	message.ReadOrigin(&m.Receipt, name, value)
 }
 
 // stop ends delivery and drops what was fetched. The ledger stays, for a last commit.
