@@ -24,7 +24,7 @@ const MaxLine = 6 * (batch.HighestMaxBody + batch.Slack)
 const maxItems = batch.MaxHeaders
 
 // outputOnly are the fields that say where a message was stored, and mean nothing to a send.
-var outputOnly = []string{"id", "topic", "queue", "offset", "time", "attempt"}
+var outputOnly = []string{"id", "topic", "queue", "offset", "time", "attempt", "dead_letter"}
 
 // ErrUnknownField is wrapped by the error for a field that the format does not have.
 var ErrUnknownField = errors.New("unknown field")

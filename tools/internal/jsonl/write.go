@@ -27,15 +27,29 @@ func Append(b []byte, m *perigee.Received) []byte {
 	b = appendQuoted(append(b, `","topic":`...), m.Topic)
 	b = strconv.AppendInt(append(b, `,"queue":`...), int64(m.Queue), 10)
 	b = strconv.AppendInt(append(b, `,"offset":`...), m.Offset, 10)
-	b = appendField(append(b, ','), "key", m.Key)
-	b = appendLookupKeys(b, m.LookupKeys)
-	b = appendField(append(b, ','), "tag", m.Tag)
-	b = appendHeaders(append(b, `,"headers":`...), m.Headers)
+	b = appendAttributes(b, &m.Message)
 	b = appendTime(append(b, `,"time":`...), m.StoredAt)
 	b = appendTime(append(b, `,"sent_time":`...), m.Time)
 	if m.Attempt > 1 {
 		b = strconv.AppendInt(append(b, `,"attempt":`...), int64(m.Attempt), 10)
 	}
+	return appendBodyAndEnd(b, &m.Message)
+}
+
+// AppendUnstored is Append for a message that has no place in a queue.
+func AppendUnstored(b []byte, m *perigee.Message) []byte {
+	b = appendAttributes(appendQuoted(append(b, `{"topic":`...), m.Topic), m)
+	return appendBodyAndEnd(appendTime(append(b, `,"sent_time":`...), m.Time), m)
+}
+
+func appendAttributes(b []byte, m *perigee.Message) []byte {
+	b = appendField(append(b, ','), "key", m.Key)
+	b = appendLookupKeys(b, m.LookupKeys)
+	b = appendField(append(b, ','), "tag", m.Tag)
+	return appendHeaders(append(b, `,"headers":`...), m.Headers)
+}
+
+func appendBodyAndEnd(b []byte, m *perigee.Message) []byte {
 	if utf8.Valid(m.Body) {
 		b = appendQuoted(append(b, `,"body":`...), m.Body)
 	} else {

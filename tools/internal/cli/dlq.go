@@ -1,0 +1,287 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/proto/names"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/internal/jsonl"
+)
+
+const (
+	// letterPage is how many dead letters one request lists or settles.
+	letterPage = 1000
+	// maxListedLetters bounds a table, which is held in memory. Export has no bound.
+	maxListedLetters = 10_000
+	// letterPreviewRunes is how much of an error or a body a table shows.
+	letterPreviewRunes = 40
+)
+
+func (a *app) dlqCommand() *cobra.Command {
+	return noun("dlq", "List, export and resend dead letters",
+		a.dlqListCommand(), a.dlqExportCommand(), a.dlqResendCommand(), a.dlqDropCommand())
+}
+
+// letterCommand adds to cmd what all verbs share: the group, and the flags that select its letters.
+func (a *app) letterCommand(cmd *cobra.Command, run func(context.Context, *admin.Client, admin.DeadLetterQuery) error) *cobra.Command {
+	var query admin.DeadLetterQuery
+	cmd.Args = arguments(names.ConsumerGroup)
+	cmd.Flags().StringVar(&query.Topic, "topic", "", "only the dead letters of this `topic`")
+	cmd.Flags().BoolVar(&query.Transactions, "transactions", false, "GROUP is a producer group: take the transactions that no check-back settled")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		client, err := a.connectAdmin(cmd.Context())
+		if err != nil {
+			return err
+		}
+		defer client.Close()
+		query.Group = args[0]
+		return run(cmd.Context(), client, query)
+	}
+	return cmd
+}
+
+func letterNoun(box admin.DeadLetterBox) string {
+	if box.Transactions {
+		return "unsettled transaction"
+	}
+	return "dead letter"
+}
+
+// eachLetter visits up to limit letters, page by page. It returns the last page, without its letters.
+func (a *app) eachLetter(ctx context.Context, client *admin.Client, query admin.DeadLetterQuery, limit int, visit func(*admin.DeadLetter) error) (admin.DeadLetterPage, error) {
+	for {
+		query.Limit = min(limit, letterPage)
+		bounded, cancel := a.bounded(ctx)
+		page, err := client.DeadLetters(bounded, query)
+		cancel()
+		for i := 0; err == nil && i < len(page.Letters); i++ {
+			query.After, err = page.Letters[i].ID, visit(&page.Letters[i])
+		}
+		if limit -= len(page.Letters); err != nil || limit == 0 || !page.More {
+			return admin.DeadLetterPage{More: page.More, Total: page.Total}, err
+		}
+	}
+}
+
+func (a *app) dlqListCommand() *cobra.Command {
+	var limit int
+	var after admin.DeadLetterID
+	cmd := &cobra.Command{
+		Use:     "list GROUP",
+		Short:   "List a group's dead letters",
+		Long:    "Lists dead letters broker group by broker group, and oldest first in each. With --json it prints what export does.",
+		Example: "  perigee dlq list billing\n  perigee dlq list checkout --transactions",
+		PreRunE: func(*cobra.Command, []string) error { return inRange("limit", limit, 1, maxListedLetters) },
+	}
+	cmd.Flags().IntVar(&limit, "limit", 100, "most dead letters to list, up to 10000")
+	cmd.Flags().Var(&parsedValue[admin.DeadLetterID]{target: &after, parse: admin.ParseDeadLetterID, kind: "ID"}, "after", "go on after this dead letter")
+	return a.letterCommand(cmd, func(ctx context.Context, client *admin.Client, query admin.DeadLetterQuery) error {
+		var rows *table
+		var listed int64
+		query.After = after
+		page, err := a.eachLetter(ctx, client, query, limit, func(l *admin.DeadLetter) error {
+			if listed, after = listed+1, l.ID; a.json {
+				return a.printLetter(l, query.DeadLetterBox)
+			}
+			if rows == nil {
+				rows = new(a.letterTable(query.DeadLetterBox))
+			}
+			if m := &l.Message; query.Transactions {
+				rows.row(l.ID, l.Since, m.Topic, m.Key, letterPreview(string(m.Body)))
+			} else {
+				rows.row(l.ID, l.Since, m.Topic, fmt.Sprintf("%d:%d", l.Origin.Queue, l.Origin.Offset), m.Key, l.Attempts,
+					letterPreview(l.Error), letterPreview(string(m.Body)))
+			}
+			return nil
+		})
+		if rows != nil {
+			_ = rows.end() // the writer keeps its error for Main
+		}
+		switch things := letterNoun(query.DeadLetterBox); {
+		case err != nil:
+			return err
+		case page.More:
+			a.note("Listed %d of %s. Go on with --after %s", listed, count(page.Total, things), after)
+		case page.Total == 0:
+			a.note("Group %s has no %ss.", query.Group, things)
+		}
+		return nil
+	})
+}
+
+func (a *app) letterTable(box admin.DeadLetterBox) table {
+	if box.Transactions {
+		return a.table("ID", "BEGAN", "TOPIC", "KEY", "BODY")
+	}
+	return a.table("ID", "SINCE", "TOPIC", "ORIGIN", "KEY", "ATTEMPTS", "ERROR", "BODY")
+}
+
+func letterPreview(text string) string {
+	if preview := fmt.Sprintf("%.*s", letterPreviewRunes, text); len(preview) < len(text) {
+		return preview + "..."
+	}
+	return text
+}
+
+// letterJSON is the dead_letter field of an exported message.
+type letterJSON struct {
+	ID       admin.DeadLetterID `json:"id"`
+	Group    string             `json:"group"`
+	Attempts int                `json:"attempts"`
+	Error    string             `json:"error"`
+	Since    string             `json:"since"`
+	Expires  string             `json:"expires"`
+}
+
+// printLetter prints the message as consume --json does, with one field more.
+func (a *app) printLetter(l *admin.DeadLetter, box admin.DeadLetterBox) error {
+	extra, err := json.Marshal(letterJSON{l.ID, box.Group, l.Attempts, l.Error, formatTime(l.Since), formatTime(l.Expires)})
+	if err != nil {
+		return err
+	}
+	line := a.out.AvailableBuffer()
+	if box.Transactions {
+		line = jsonl.AppendUnstored(line, &l.Message)
+	} else {
+		line = jsonl.Append(line, &perigee.Received{Message: l.Message, Receipt: l.Origin})
+	}
+	line = append(append(line[:len(line)-1], `,"dead_letter":`...), extra...)
+	_, err = a.out.Write(a.endJSON(append(line, '}'), 0))
+	return err
+}
+
+func (a *app) dlqExportCommand() *cobra.Command {
+	return a.letterCommand(&cobra.Command{
+		Use:     "export GROUP",
+		Short:   "Print a group's dead letters as JSON lines",
+		Long:    "Prints each whole, with its origin and last error, in the form that send --jsonl reads. The dead letters stay.",
+		Example: "  perigee dlq export billing --topic orders | perigee send orders-review --jsonl",
+	}, func(ctx context.Context, client *admin.Client, query admin.DeadLetterQuery) error {
+		exported := 0
+		_, err := a.eachLetter(ctx, client, query, math.MaxInt, func(l *admin.DeadLetter) error {
+			exported++
+			return a.printLetter(l, query.DeadLetterBox)
+		})
+		if err == nil {
+			a.note("Exported %s.", count(exported, letterNoun(query.DeadLetterBox)))
+		}
+		return err
+	})
+}
+
+// letterAction is what resend and drop differ in.
+type letterAction struct {
+	settle func(*admin.Client, context.Context, admin.DeadLetterBox, []admin.DeadLetterID) ([]admin.DeadLetterResult, error)
+	// verb and done are for dead letters, and the other two for transactions.
+	verb, done, transactionVerb, transactionDone string
+	destructive                                  bool
+}
+
+func (a *app) dlqResendCommand() *cobra.Command {
+	return a.settleCommand(&cobra.Command{
+		Use:   "resend GROUP",
+		Short: "Deliver dead letters to their group again",
+		Long: `Resends those named by --id, or else all. They reach this group only, as a first attempt, and leave the
+dead-letter queue. With --transactions it commits them, so that every group gets them.`,
+		Example: "  perigee dlq resend billing\n  perigee dlq resend billing --topic orders",
+	}, letterAction{(*admin.Client).ResendDeadLetters, "resend", "resent", "commit", "committed", false})
+}
+
+func (a *app) dlqDropCommand() *cobra.Command {
+	return a.settleCommand(&cobra.Command{
+		Use:   "drop GROUP",
+		Short: "Discard dead letters",
+		Long:  "Discards those named by --id, or else all. With --transactions it rolls them back.",
+	}, letterAction{(*admin.Client).DropDeadLetters, "drop", "dropped", "roll back", "rolled back", true})
+}
+
+func (a *app) settleCommand(cmd *cobra.Command, action letterAction) *cobra.Command {
+	var named []string
+	var ids []admin.DeadLetterID
+	cmd.Flags().StringSliceVar(&named, "id", nil, "only these dead letters, as `ID[,...]`")
+	yes := yesFlag(cmd)
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if flags := cmd.Flags(); flags.Changed("id") && (len(named) == 0 || flags.Changed("topic")) {
+			return usagef("give --id one id or more, and no --topic with it")
+		}
+		for _, text := range named {
+			id, err := admin.ParseDeadLetterID(text)
+			if err != nil {
+				return usageError{err}
+			}
+			ids = append(ids, id)
+		}
+		return nil
+	}
+	return a.letterCommand(cmd, func(ctx context.Context, client *admin.Client, query admin.DeadLetterQuery) error {
+		things := letterNoun(query.DeadLetterBox)
+		if query.Transactions {
+			action.verb, action.done = action.transactionVerb, action.transactionDone
+		}
+		// All are listed first, so that one that fails again at once is not resent a second time.
+		if len(named) == 0 {
+			collect := func(l *admin.DeadLetter) error { ids = append(ids, l.ID); return nil }
+			if _, err := a.eachLetter(ctx, client, query, math.MaxInt, collect); err != nil {
+				return err
+			}
+		}
+		if len(ids) == 0 {
+			a.note("Group %s has no %ss.", query.Group, things)
+			return nil
+		}
+		if action.destructive || query.Transactions && len(named) == 0 {
+			if err := a.confirm(ctx, *yes, fmt.Sprintf("%s %s of group %s", action.verb, count(len(ids), things), query.Group)); err != nil {
+				return err
+			}
+		}
+		return a.settleLetters(ctx, client, query.DeadLetterBox, ids, action)
+	})
+}
+
+// letterResultJSON is what --json prints of each letter that was to be resent or dropped.
+type letterResultJSON struct {
+	ID     admin.DeadLetterID `json:"id"`
+	Result string             `json:"result"`
+	Error  string             `json:"error,omitempty"`
+}
+
+func (a *app) settleLetters(ctx context.Context, client *admin.Client, box admin.DeadLetterBox, ids []admin.DeadLetterID, action letterAction) error {
+	done := 0
+	for chunk := range slices.Chunk(ids, letterPage) {
+		if ctx.Err() != nil {
+			break
+		}
+		bounded, cancel := a.finishing(ctx)
+		results, _ := action.settle(client, bounded, box, chunk) // each result has its own error
+		cancel()
+		// Work goes on if standard output fails. The writer keeps the error for Main.
+		for _, r := range results {
+			line := letterResultJSON{ID: r.ID, Result: action.done}
+			if r.Err != nil {
+				line.Result, line.Error = "failed", r.Err.Error()
+			} else {
+				done++
+			}
+			switch {
+			case a.json:
+				_ = a.printJSON(line)
+			case r.Err != nil:
+				fmt.Fprintf(a.out, "%s  %s: %s\n", r.ID, line.Result, escape(line.Error))
+			default:
+				fmt.Fprintf(a.out, "%s  %s\n", r.ID, line.Result)
+			}
+		}
+	}
+	if done < len(ids) {
+		return fmt.Errorf("%s %d of %s", action.done, done, count(len(ids), letterNoun(box)))
+	}
+	a.note("Done: %s %s.", action.done, count(done, letterNoun(box)))
+	return nil
+}
