@@ -83,6 +83,9 @@ func BaseState(portable []byte) ([]byte, error) {
 }
 
 func decodeBase(portable []byte) (*checkpoint.Checkpoint, error) {
+	if len(portable) == 0 { // the base of a whole log: installing it empties the store
+		return &checkpoint.Checkpoint{}, nil
+	}
 	c, err := checkpoint.Decode(portable)
 	if err != nil {
 		return nil, fmt.Errorf("%w: base: %w", ErrInvalid, err)

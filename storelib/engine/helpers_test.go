@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
+	"iter"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -190,4 +191,13 @@ func expectVerified(t testing.TB, dir string) Report {
 		t.Fatalf("Verify: %+v, error %v", report.Problems, err)
 	}
 	return report
+}
+
+func collect(t fatalist, all iter.Seq2[Located, error]) (list []Located) {
+	t.Helper()
+	for found, err := range all {
+		must(t, err)
+		list = append(list, found)
+	}
+	return list
 }

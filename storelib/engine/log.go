@@ -11,7 +11,7 @@ import (
 
 // Header describes a record of the log.
 type Header struct {
-	Index, Term   uint64 // indexes are consecutive from 1
+	Index, Term   uint64 // indexes are consecutive from 1, and terms do not decrease
 	Time          int64  // Unix milliseconds; retention by age goes by it
 	Kind, Command uint8  // the caller's own
 	Sync          bool   // flush before Append returns, in any mode
@@ -88,7 +88,7 @@ func (e *Engine) Truncate(from uint64) error {
 	if at := e.checkpointed.Load(); from <= at {
 		return fmt.Errorf("%w: truncate from %d, but records through %d are applied", ErrInvalid, from, at)
 	}
-	return export(e.log.Truncate(max(from, 1)))
+	return export(e.log.Truncate(from))
 }
 
 // Sync makes durable every record appended so far.
@@ -96,7 +96,8 @@ func (e *Engine) Sync() error { return e.log.Sync() }
 
 // Repair rewrites in place the damaged record, and the damaged ones next to it, from the copies that
 // fetch returns. Their data must stay valid until Repair returns. No lock is held during fetch.
-// A copy that cannot be the stored record is refused with ErrInvalid.
+// A copy that cannot be the stored record is refused with ErrInvalid. Where the header is gone too,
+// only its size and the order of terms can show that.
 func (e *Engine) Repair(d *DamageError, fetch func(index uint64) (Record, error)) error {
 	if d.Index == 0 {
 		return d

@@ -127,10 +127,9 @@ func (l *Log) Segments() []Segment {
 
 // Extent is what a log holds.
 type Extent struct {
-	First, Next      uint64 // First is inclusive and Next exclusive
-	Start, End       int64  // the same as positions
-	FlushedTo        int64
-	TermBeforeOldest uint64
+	First, Next uint64 // First is inclusive and Next exclusive
+	Start, End  int64  // the same as positions
+	FlushedTo   int64
 }
 
 // Extent returns what the log holds now.
@@ -138,7 +137,7 @@ func (l *Log) Extent() Extent {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	start, end := l.segments[0].start, l.active().end
-	return Extent{start.index, end.index, start.position, end.position, l.flushed.position, start.term}
+	return Extent{start.index, end.index, start.position, end.position, l.flushed.position}
 }
 
 // SegmentStart returns the position of the record with the index, if it is the first of a segment.

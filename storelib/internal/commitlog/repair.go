@@ -81,7 +81,9 @@ func (l *Log) gather(at cursor, cuts uint64, fetch func(uint64) (Record, error))
 		}
 		old, _, err := (&scanner{view: pinned.view}).record(at)
 		l.unpin(pinned)
-		if asDamage(err) == nil {
+		if n := len(p.headers); err == nil && n > 0 && p.headers[n-1].Term > old.Term {
+			return patch{}, wrongCopy(at.index - 1)
+		} else if asDamage(err) == nil {
 			return p, err
 		}
 		r, err := fetch(at.index)
@@ -93,13 +95,17 @@ func (l *Log) gather(at cursor, cuts uint64, fetch func(uint64) (Record, error))
 		fits := next.index < end.index && next.position < end.position || next.cursor == end.cursor && next.term == end.term
 		differs := old.Index == at.index && (old.Term != h.Term || old.size != h.size || old.crc != h.crc)
 		if r.Index != at.index || !fits || differs {
-			return patch{}, fmt.Errorf("%w: the copy of record %d is not the record that was stored", storeerr.ErrInvalid, at.index)
+			return patch{}, wrongCopy(at.index)
 		}
 		p.headers, p.records = append(p.headers, h), append(p.records, r)
 		if at = next.cursor; at == end.cursor {
 			return p, nil
 		}
 	}
+}
+
+func wrongCopy(index uint64) error {
+	return fmt.Errorf("%w: the copy of record %d is not the record that was stored", storeerr.ErrInvalid, index)
 }
 
 func (l *Log) apply(p patch, cuts uint64) error {

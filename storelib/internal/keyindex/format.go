@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math/bits"
+	"slices"
+	"sync"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -102,14 +104,7 @@ func (s stretch) keysOf(i int) []Key {
 func (s stretch) appendTo(b []byte) []byte {
 	start, lines := len(b), (len(s.keys)+keysPerLine-1)/keysPerLine
 	b = append(b, make([]byte, blockSize*(1+lines))...)
-	filter := b[start+blockSize:]
-	for _, k := range s.keys {
-		word := filter[wordOffset(k.word(lines*wordsPerLine)):]
-		le.PutUint64(word, le.Uint64(word)|k.mask())
-	}
-	for line := range lines {
-		codec.Seal(filter[line*blockSize:][:blockSize], uint32(line))
-	}
+	fillFilter(b[start+blockSize:], s.keys)
 
 	directory := len(b)
 	b = binary.AppendUvarint(b, uint64(len(s.items)))
@@ -121,11 +116,7 @@ func (s stretch) appendTo(b []byte) []byte {
 		}
 		b = binary.AppendVarint(b, it.Position-previous.Position)
 		b = binary.AppendVarint(b, it.Time-previous.Time)
-		keys := s.keysOf(i)
-		b = binary.AppendUvarint(b, uint64(len(keys)))
-		for _, k := range keys {
-			b = le.AppendUint16(b, k.fingerprint())
-		}
+		b = appendFingerprints(b, s.keysOf(i))
 		previous, minTime, maxTime = it, min(minTime, it.Time), max(maxTime, it.Time)
 	}
 	b = le.AppendUint32(b, 0)
@@ -139,6 +130,37 @@ func (s stretch) appendTo(b []byte) []byte {
 	le.PutUint32(header[36:], uint32(len(b)-directory))
 	codec.Seal(header, 0)
 	return append(b, make([]byte, -(len(b)-start)&(blockSize-1))...)
+}
+
+// filterWords holds filters while they are built: whole words are quicker to update than lines of bytes.
+var filterWords = sync.Pool{New: func() any { return new([]uint64) }}
+
+func fillFilter(filter []byte, keys []Key) {
+	lines := len(filter) / blockSize
+	buffer := filterWords.Get().(*[]uint64)
+	defer filterWords.Put(buffer)
+	words := append((*buffer)[:0], make([]uint64, lines*wordsPerLine)...)
+	*buffer = words
+	for _, k := range keys {
+		words[k.word(len(words))] |= k.mask()
+	}
+	for i := range lines {
+		line := filter[i*blockSize:][:blockSize]
+		for j, word := range words[i*wordsPerLine:][:wordsPerLine] {
+			le.PutUint64(line[8*j:], word)
+		}
+		codec.Seal(line, uint32(i))
+	}
+}
+
+func appendFingerprints(b []byte, keys []Key) []byte {
+	b = binary.AppendUvarint(b, uint64(len(keys)))
+	b = slices.Grow(b, 2*len(keys))
+	out := b[len(b):][:2*len(keys)]
+	for i, k := range keys {
+		le.PutUint16(out[2*i:2*i+2], k.fingerprint())
+	}
+	return b[:len(b)+len(out)]
 }
 
 // block is a stretch on disk whose header has been checked. Its slices alias the file.

@@ -130,12 +130,7 @@ func (x *Index) Add(it Item, seed uint64, hashes []uint64) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	s := &x.open
-	keys := slices.Grow(s.keys, len(hashes))
-	for i, hash := range hashes {
-		if i == 0 || hash != hashes[i-1] {
-			keys = append(keys, NewKey(seed, hash))
-		}
-	}
+	keys := appendKeys(s.keys, seed, hashes)
 	s.items, s.keyEnds, s.keys = append(s.items, it), append(s.keyEnds, len(keys)), keys
 	if len(s.items) >= maxItems || len(s.keys) >= maxKeys {
 		full := *s
@@ -144,6 +139,22 @@ func (x *Index) Add(it Item, seed uint64, hashes []uint64) {
 		s.items, s.keyEnds = make([]Item, 0, len(full.items)), make([]int, 0, len(full.items))
 		s.keys = make([]Key, 0, min(len(full.keys), 2*maxKeys))
 	}
+}
+
+// appendKeys leaves out repeats in a row, which a batch for one ordering key consists of.
+func appendKeys(keys []Key, seed uint64, hashes []uint64) []Key {
+	if len(hashes) == 0 {
+		return keys
+	}
+	keys = slices.Grow(keys, len(hashes))
+	out, n, previous := keys[len(keys):][:len(hashes)], 0, ^hashes[0]
+	for _, hash := range hashes {
+		if hash != previous {
+			out[n], previous = NewKey(seed, hash), hash
+			n++
+		}
+	}
+	return keys[:len(keys)+n]
 }
 
 // Seal ends the open stretch, and with endFile the file too, so that retention can remove it whole.

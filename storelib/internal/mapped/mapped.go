@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/edsrzf/mmap-go"
+	"golang.org/x/sys/unix"
 )
 
 // ErrFault reports a page that could not be read: it is past the end of the file, or the device failed.
@@ -47,6 +48,12 @@ func (r *Region) Read(off, length int64, fn func([]byte) error) (err error) {
 		}
 	}()
 	return fn(r.bytes[off : off+length : off+length])
+}
+
+// Release takes the first length bytes out of the process's resident set. They stay in the page
+// cache, and can still be read.
+func (r *Region) Release(length int64) {
+	_ = unix.Madvise(r.bytes[:min(length, r.Len())], unix.MADV_DONTNEED) // only advice
 }
 
 // Close unmaps the region. No Read may be running.
