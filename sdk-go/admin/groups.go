@@ -1,0 +1,269 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/proto/wire/groups"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+// Group is a consumer group in brief.
+type Group struct {
+	Name                       string
+	Ordered, Broadcast, Paused bool
+	Members                    int
+	// Topics are those that the group has offsets for, by name.
+	Topics []string
+	// Lag is the sum of the queues' Lag and RetryLag.
+	Lag int64
+}
+
+// GroupList is the consumer groups of a cluster.
+type GroupList struct {
+	// Groups are in order of name.
+	Groups []Group
+	// Incomplete is set if some broker group did not answer, so that its share is missing.
+	Incomplete error
+}
+
+// GroupDescription is a consumer group in full.
+type GroupDescription struct {
+	Name                       string
+	Ordered, Broadcast, Paused bool
+	Allocation                 perigee.Allocation
+	// Members are in order of name.
+	Members []GroupMember
+	// Filters are in order of topic and reader, and Queues also of queue.
+	Filters []GroupFilter
+	Queues  []GroupQueue
+	// Incomplete is set if some broker group did not answer, so that its queues are missing.
+	Incomplete error
+}
+
+// GroupMember is a running consumer.
+type GroupMember struct {
+	Name   string
+	Joined time.Time
+	Topics []string
+	// Outdated are the topics for which it has an older filter than the group, and so gets no queue.
+	Outdated []string
+	// Queues is how many it owns.
+	Queues int
+}
+
+// GroupFilter is the filter with which a group reads a topic. It may let everything through.
+type GroupFilter struct {
+	Topic string
+	// Reader is, in a broadcast group, the name of the member that this concerns.
+	Reader  string
+	Tags    []string
+	Where   string
+	Version int
+}
+
+// GroupQueue is how far a group has come in one queue.
+type GroupQueue struct {
+	Topic string
+	Queue int
+	// Reader is, in a broadcast group, the name of the member that this concerns.
+	Reader string
+	// Owner is the name of the member that holds the queue's lease, if any does.
+	Owner string
+	// Offset is the committed one: everything before it is finished. The queue retains [Start, End), so
+	// if Offset is below Start, the group has missed the difference.
+	Offset, Start, End int64
+	// Lag counts the retained messages that are not finished, whether or not they pass the filter.
+	// RetryLag counts the retries that are due and not finished.
+	Lag, RetryLag int64
+	Hold          Hold
+	// Failing is set if a message is being retried in place.
+	Failing *FailingMessage
+}
+
+// Hold is why a queue's messages are not flowing. It is empty if they are.
+type Hold string
+
+// The holds.
+const (
+	// HoldPaused means that the group is paused.
+	HoldPaused Hold = "paused"
+	// HoldNoMember means that no running member reads the topic with the group's filter.
+	HoldNoMember Hold = "no-member"
+	// HoldMoving means that the queue is between two owners.
+	HoldMoving Hold = "moving"
+	// HoldFailing means that a message is being retried in place. Other keys may still flow.
+	HoldFailing Hold = "failing"
+)
+
+var holds = map[wire.Hold]Hold{
+	wire.Hold_Paused: HoldPaused, wire.Hold_NoMember: HoldNoMember, wire.Hold_Moving: HoldMoving, wire.Hold_Failing: HoldFailing,
+}
+
+// FailingMessage is the first message of a queue that its owner is retrying in place.
+type FailingMessage struct {
+	Offset   int64
+	Attempts int
+	// Error is the text of the handler's last error, cut to 1 KiB.
+	Error string
+}
+
+func (c *Client) groups() (groups.Client, error) {
+	return groups.NewClient("groups", c.cluster.Options()...)
+}
+
+// groupService is the way to the consumer groups of a cluster.
+type groupService struct {
+	groups.Client
+	clusterID int32
+	// hosts are all broker groups: those that are registered, and those that only a topic names.
+	hosts []*cluster.Group
+}
+
+func (c *Client) groupService(ctx context.Context) (*groupService, error) {
+	survey, err := c.cluster.Survey(ctx, true)
+	if err != nil {
+		return nil, err
+	}
+	hosts := make(map[string]bool)
+	for _, g := range survey.Cluster.Groups {
+		hosts[g.Name] = true
+	}
+	for _, t := range survey.Topics {
+		for _, q := range topicFrom(t).Queues {
+			hosts[q.Group] = true
+		}
+	}
+	s := &groupService{clusterID: survey.Cluster.ID}
+	for name := range hosts {
+		s.hosts = append(s.hosts, c.cluster.Group(name))
+	}
+	slices.SortFunc(s.hosts, func(a, b *cluster.Group) int { return cmp.Compare(a.Name, b.Name) })
+	s.Client, err = c.groups()
+	return s, err
+}
+
+// gather makes a call about a consumer group on each of hosts. It returns the replies, and the failures
+// other than that a broker group does not know the consumer group, which is an error only if all say so.
+func gather[Reply any](hosts []*cluster.Group, call func(*cluster.Group) (Reply, error)) (replies []Reply, err error) {
+	all, errs := inParallel(hosts, call)
+	var unknown error
+	for i, failure := range errs {
+		switch {
+		case failure == nil:
+			replies = append(replies, all[i])
+		case errors.Is(failure, errcode.GroupNotFound):
+			unknown = failure
+		case len(hosts) == 1:
+			err = failure
+		default:
+			err = errors.Join(err, fmt.Errorf("broker group %s: %w", hosts[i].Name, failure))
+		}
+	}
+	if len(replies) == 0 && err == nil {
+		err = cmp.Or[error](unknown, errcode.New(errcode.NoBroker, "no broker is registered; start one (perigee-broker), or run `perigee dev`"))
+	}
+	return replies, err
+}
+
+// Groups lists the consumer groups. It is no error if some broker groups are down.
+func (c *Client) Groups(ctx context.Context) (GroupList, error) {
+	s, err := c.groupService(ctx)
+	if err != nil {
+		return GroupList{}, err
+	}
+	replies, err := gather(s.hosts, func(g *cluster.Group) (*wire.ListGroupsResponse, error) {
+		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, s.ListGroups, &wire.ListGroupsRequest{ClusterID: s.clusterID})
+	})
+	if len(replies) == 0 {
+		return GroupList{}, err
+	}
+	list := GroupList{Incomplete: err}
+	var shares []*wire.GroupSummary
+	for _, reply := range replies {
+		shares = append(shares, reply.Groups...)
+	}
+	slices.SortStableFunc(shares, func(a, b *wire.GroupSummary) int { return cmp.Compare(a.Name, b.Name) })
+	for i, share := range shares {
+		if i == 0 || share.Name != shares[i-1].Name {
+			list.Groups = append(list.Groups, Group{Name: share.Name, Ordered: share.Ordered, Broadcast: share.Broadcast})
+		}
+		g := &list.Groups[len(list.Groups)-1]
+		g.Paused, g.Members, g.Lag = g.Paused || share.Paused, max(g.Members, int(share.Members)), g.Lag+share.Lag
+		g.Topics = slices.Compact(slices.Sorted(slices.Values(append(g.Topics, share.Topics...))))
+	}
+	return list, nil
+}
+
+// DescribeGroup returns a consumer group's members, offsets and lag, or perigee.ErrGroupNotFound. It is no
+// error if some broker groups are down.
+func (c *Client) DescribeGroup(ctx context.Context, name string) (GroupDescription, error) {
+	if err := names.ConsumerGroup.Check(name); err != nil {
+		return GroupDescription{}, err
+	}
+	s, err := c.groupService(ctx)
+	if err != nil {
+		return GroupDescription{}, err
+	}
+	shares, err := gather(s.hosts, func(g *cluster.Group) (*wire.GroupDescription, error) {
+		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, s.DescribeGroup, &wire.GroupRef{ClusterID: s.clusterID, Group: name})
+	})
+	if len(shares) == 0 {
+		return GroupDescription{}, err
+	}
+	d := mergeDescriptions(shares)
+	d.Incomplete = err
+	return d, nil
+}
+
+func mergeDescriptions(shares []*wire.GroupDescription) GroupDescription {
+	first := shares[0]
+	d := GroupDescription{Name: first.Name, Ordered: first.Ordered, Broadcast: first.Broadcast, Allocation: perigee.Allocation(first.Allocation)}
+	members := make(map[int64]int) // from an instance to its index
+	for _, share := range shares {
+		d.Paused = d.Paused || share.Paused
+		for _, m := range share.Members {
+			if _, known := members[m.Instance]; !known {
+				members[m.Instance] = len(d.Members)
+				d.Members = append(d.Members, GroupMember{Name: m.Name, Joined: time.UnixMilli(m.Joined), Topics: m.Topics, Outdated: m.Outdated})
+			}
+		}
+		for _, sub := range share.Subscriptions {
+			filter := cmp.Or(sub.Filter, &wire.Filter{})
+			d.Filters = append(d.Filters, GroupFilter{Topic: sub.Topic, Reader: sub.Reader, Tags: filter.Tags, Where: filter.SQL, Version: int(sub.FilterVersion)})
+			for _, q := range sub.Queues {
+				queue := GroupQueue{
+					Topic: sub.Topic, Queue: int(q.Queue), Reader: sub.Reader,
+					Offset: q.Offset, Start: q.Start, End: q.End, Lag: q.Lag, RetryLag: q.RetryLag, Hold: holds[q.Hold],
+				}
+				if i, owned := members[q.Owner]; owned {
+					queue.Owner = d.Members[i].Name
+					d.Members[i].Queues++
+				}
+				if f := q.Failing; f != nil {
+					queue.Failing = &FailingMessage{Offset: f.Offset, Attempts: int(f.Attempts), Error: f.Error}
+				}
+				d.Queues = append(d.Queues, queue)
+			}
+		}
+	}
+	slices.SortStableFunc(d.Members, func(a, b GroupMember) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(d.Filters, func(a, b GroupFilter) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Reader, b.Reader), cmp.Compare(b.Version, a.Version))
+	})
+	d.Filters = slices.CompactFunc(d.Filters, func(a, b GroupFilter) bool {
+		return a.Topic == b.Topic && a.Reader == b.Reader && a.Where == b.Where && slices.Equal(a.Tags, b.Tags)
+	})
+	slices.SortFunc(d.Queues, func(a, b GroupQueue) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Reader, b.Reader), cmp.Compare(a.Queue, b.Queue))
+	})
+	return d
+}

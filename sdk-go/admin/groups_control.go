@@ -1,0 +1,188 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/wire"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+	"github.com/perigeemq/perigee/sdk-go/internal/position"
+)
+
+// SeekSpec says where to move a consumer group in one topic.
+type SeekSpec struct {
+	Group, Topic string
+	To           perigee.Position
+	// Reader names the one member of a broadcast group to move. The default is all.
+	Reader string
+	// DryRun only reports what would move.
+	DryRun bool
+}
+
+// OffsetMove is what a seek does to one queue.
+type OffsetMove struct {
+	Queue int
+	// Reader is, in a broadcast group, the name of the member that this concerns.
+	Reader        string
+	Before, After int64
+}
+
+// SeekGroup moves a consumer group's offsets, whether or not it is running. Members finish the calls that
+// they have begun, and go on from the new offsets. Retries that are under way still arrive.
+//
+// Nothing moves unless every broker group concerned answers. If one fails after that, the error says so,
+// and the seek is to be repeated.
+func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, error) {
+	route, ref, err := c.groupTopic(ctx, spec.Group, spec.Topic)
+	if err != nil {
+		return nil, err
+	}
+	stub, err := c.groups()
+	if err != nil {
+		return nil, err
+	}
+	place, err := position.Resolve(ctx, c.cluster, route, spec.To)
+	if err != nil {
+		return nil, err
+	}
+	hosts := route.Groups
+	if place.One != nil {
+		hosts = []*cluster.Group{route.GroupOf(place.One.Queue)}
+	}
+	seek := func(dryRun bool) ([]*wire.SeekGroupResponse, error) {
+		request := &wire.SeekGroupRequest{Group: ref, TopicID: route.Topic.ID, To: place, Reader: spec.Reader, DryRun: dryRun}
+		replies, errs := inParallel(hosts, func(g *cluster.Group) (*wire.SeekGroupResponse, error) {
+			return cluster.Call(ctx, g, stub.SeekGroup, request)
+		})
+		return replies, cmp.Or(errs...)
+	}
+	replies, err := seek(true)
+	if err != nil {
+		return nil, err
+	}
+	if !spec.DryRun {
+		if replies, err = seek(false); err != nil {
+			return nil, fmt.Errorf("some queues may have moved, so repeat the seek: %w", err)
+		}
+	}
+	var moves []OffsetMove
+	for _, reply := range replies {
+		for _, m := range reply.Moves {
+			moves = append(moves, OffsetMove{Queue: int(m.Queue), Reader: m.Reader, Before: m.Before, After: m.After})
+		}
+	}
+	slices.SortFunc(moves, func(a, b OffsetMove) int {
+		return cmp.Or(cmp.Compare(a.Reader, b.Reader), cmp.Compare(a.Queue, b.Queue))
+	})
+	return moves, nil
+}
+
+func (c *Client) groupTopic(ctx context.Context, group, topic string) (*cluster.Route, *wire.GroupRef, error) {
+	if err := names.ConsumerGroup.Check(group); err != nil {
+		return nil, nil, err
+	}
+	route, err := c.cluster.FreshTopic(ctx, topic)
+	if err != nil {
+		return nil, nil, err
+	}
+	return route, &wire.GroupRef{ClusterID: route.ClusterID, Group: group}, nil
+}
+
+// PauseGroup stops delivery to a consumer group. Its members stay, finish what they have begun, and give
+// up their queues; the call waits up to 2 s for that. A broker group that is down is an error, and the
+// others are paused all the same.
+func (c *Client) PauseGroup(ctx context.Context, name string) error {
+	return c.setPaused(ctx, name, true)
+}
+
+// ResumeGroup undoes PauseGroup.
+func (c *Client) ResumeGroup(ctx context.Context, name string) error {
+	return c.setPaused(ctx, name, false)
+}
+
+func (c *Client) setPaused(ctx context.Context, name string, paused bool) error {
+	if err := names.ConsumerGroup.Check(name); err != nil {
+		return err
+	}
+	s, err := c.groupService(ctx)
+	if err != nil {
+		return err
+	}
+	request := &wire.PauseGroupRequest{Group: &wire.GroupRef{ClusterID: s.clusterID, Group: name}, Paused: paused}
+	_, err = gather(s.hosts, func(g *cluster.Group) (*wire.Empty, error) { return cluster.Call(ctx, g, s.PauseGroup, request) })
+	return err
+}
+
+// SkipSpec names a message that holds up a consumer group.
+type SkipSpec struct {
+	Group, Topic string
+	Queue        int
+	// Offset is the message's. If it is nil, the one that DescribeGroup shows as Failing is meant.
+	Offset *int64
+	// Reader names the member of a broadcast group that is held up.
+	Reader string
+}
+
+// Skipped is the message that Skip took out of a group's way.
+type Skipped struct {
+	Offset int64
+	// Retry is set if it was a retry or a resent dead letter. Those have offsets of their own.
+	Retry bool
+	// Expired is set if retention had deleted it, so that no dead letter could be made.
+	Expired bool
+}
+
+// Skip makes a message a dead letter of a consumer group, which then goes on as if it had been handled.
+// It fails with perigee.ErrMessageNotFound if no message is failing, or the one named is finished. A running
+// member that has already fetched the message may try it once more.
+func (c *Client) Skip(ctx context.Context, spec SkipSpec) (Skipped, error) {
+	route, ref, err := c.groupTopic(ctx, spec.Group, spec.Topic)
+	if err != nil {
+		return Skipped{}, err
+	}
+	if spec.Queue < 0 || spec.Queue > math.MaxInt32 || route.GroupOf(int32(spec.Queue)) == nil {
+		return Skipped{}, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %[1]s`", spec.Topic, spec.Queue)
+	}
+	stub, err := c.groups()
+	if err != nil {
+		return Skipped{}, err
+	}
+	// Without an offset, a repeat could take the next message that fails.
+	reply, err := cluster.CallWith(ctx, route.GroupOf(int32(spec.Queue)), cluster.Policy{Once: spec.Offset == nil}, stub.SkipMessage, &wire.SkipMessageRequest{
+		Group: ref, Queue: &wire.QueueRef{TopicID: route.Topic.ID, Queue: int32(spec.Queue)}, Reader: spec.Reader, Offset: spec.Offset,
+	})
+	if err != nil {
+		return Skipped{}, err
+	}
+	return Skipped{Offset: reply.Offset, Retry: reply.Retry, Expired: reply.Expired}, nil
+}
+
+// DeleteGroup deletes a consumer group's offsets and settings. It fails with perigee.ErrGroupConflict while
+// the group has members. Its dead letters stay until they expire.
+func (c *Client) DeleteGroup(ctx context.Context, name string) error {
+	d, err := c.DescribeGroup(ctx, name)
+	if err = cmp.Or(err, d.Incomplete); err != nil {
+		return err
+	}
+	if len(d.Members) > 0 {
+		return errcode.New(errcode.GroupConflict, "group %s has running members, such as %s; stop them first", name, d.Members[0].Name)
+	}
+	s, err := c.groupService(ctx)
+	if err != nil {
+		return err
+	}
+	_, err = gather(s.hosts, func(g *cluster.Group) (*wire.Empty, error) {
+		return cluster.Call(ctx, g, s.DeleteGroup, &wire.GroupRef{ClusterID: s.clusterID, Group: name})
+	})
+	if errors.Is(err, errcode.GroupNotFound) {
+		return nil // it is gone, perhaps through an attempt whose reply was lost
+	}
+	return err
+}
