@@ -84,6 +84,7 @@ func (a *app) root() *cobra.Command {
 		a.consumeCommand(),
 		a.topicCommand(),
 		a.messageCommand(),
+		a.groupCommand(),
 		a.dlqCommand(),
 		a.clusterCommand(),
 		a.storeCommand(),

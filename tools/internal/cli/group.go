@@ -1,0 +1,247 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+func (a *app) groupCommand() *cobra.Command {
+	return noun("group", "Inspect and steer consumer groups",
+		&cobra.Command{Use: "list", Short: "List consumer groups with their lag", Args: arguments(), RunE: a.withAdmin(a.listGroups)},
+		&cobra.Command{
+			Use: "describe GROUP", Short: "Show a group's members, offsets and lag, and why a queue is held",
+			Args: arguments(names.ConsumerGroup), RunE: a.withAdmin(a.describeGroup),
+		},
+		a.groupSeekCommand(),
+		a.groupPauseCommand("pause", "Stop delivery to a group; its members stay", (*admin.Client).PauseGroup, true),
+		a.groupPauseCommand("resume", "Let a paused group go on", (*admin.Client).ResumeGroup, false),
+		a.groupSkipCommand(),
+		a.groupDeleteCommand(),
+	)
+}
+
+type groupJSON struct {
+	Name      string   `json:"name"`
+	Ordered   bool     `json:"ordered"`
+	Broadcast bool     `json:"broadcast"`
+	Paused    bool     `json:"paused"`
+	Members   int      `json:"members"`
+	Topics    []string `json:"topics"`
+	Lag       int64    `json:"lag"`
+}
+
+func (a *app) listGroups(ctx context.Context, client *admin.Client, _ []string) error {
+	list, err := client.Groups(ctx)
+	if err != nil {
+		return err
+	}
+	switch {
+	case a.json:
+		groups := make([]groupJSON, len(list.Groups))
+		for i, g := range list.Groups {
+			g.Topics = append([]string{}, g.Topics...)
+			groups[i] = groupJSON(g)
+		}
+		err = a.printJSON(groups)
+	case len(list.Groups) == 0:
+		a.note("No consumer groups yet. One is created by: perigee consume TOPIC --group GROUP")
+	default:
+		t := a.table("GROUP", "MODE", "STATE", "MEMBERS", "LAG", "TOPICS")
+		for _, g := range list.Groups {
+			t.row(g.Name, groupMode(g.Ordered, g.Broadcast), groupState(g.Paused, g.Members), g.Members, g.Lag, strings.Join(g.Topics, ","))
+		}
+		err = t.end()
+	}
+	if err == nil && list.Incomplete != nil {
+		err = fmt.Errorf("the list is incomplete: %w", list.Incomplete)
+	}
+	return err
+}
+
+func groupMode(ordered, broadcast bool) string {
+	mode := "concurrent"
+	if ordered {
+		mode = "ordered"
+	}
+	if broadcast {
+		mode += ",broadcast"
+	}
+	return mode
+}
+
+func groupState(paused bool, members int) string {
+	switch {
+	case paused:
+		return "paused"
+	case members == 0:
+		return "idle"
+	}
+	return "running"
+}
+
+type groupDescriptionJSON struct {
+	Name       string            `json:"name"`
+	Ordered    bool              `json:"ordered"`
+	Broadcast  bool              `json:"broadcast"`
+	Paused     bool              `json:"paused"`
+	Allocation string            `json:"allocation"`
+	Lag        int64             `json:"lag"`
+	Members    []groupMemberJSON `json:"members"`
+	Filters    []groupFilterJSON `json:"filters"`
+	Queues     []groupQueueJSON  `json:"queues"`
+}
+
+type groupMemberJSON struct {
+	Name     string   `json:"name"`
+	Joined   string   `json:"joined"`
+	Topics   []string `json:"topics"`
+	Outdated []string `json:"outdated_filter,omitempty"`
+	Queues   int      `json:"queues"`
+}
+
+type groupFilterJSON struct {
+	Topic   string   `json:"topic"`
+	Reader  string   `json:"member,omitempty"`
+	Tags    []string `json:"tags,omitempty"`
+	Where   string   `json:"where,omitempty"`
+	Version int      `json:"version"`
+}
+
+type groupQueueJSON struct {
+	Topic    string       `json:"topic"`
+	Queue    int          `json:"queue"`
+	Reader   string       `json:"member,omitempty"`
+	Owner    string       `json:"owner"`
+	Offset   int64        `json:"offset"`
+	Start    int64        `json:"start"`
+	End      int64        `json:"end"`
+	Lag      int64        `json:"lag"`
+	RetryLag int64        `json:"retry_lag"`
+	Held     admin.Hold   `json:"held,omitempty"`
+	Failing  *failingJSON `json:"failing,omitempty"`
+}
+
+type failingJSON struct {
+	Offset   int64  `json:"offset"`
+	Attempts int    `json:"attempts"`
+	Error    string `json:"error"`
+}
+
+func (a *app) describeGroup(ctx context.Context, client *admin.Client, args []string) error {
+	d, err := client.DescribeGroup(ctx, args[0])
+	if err != nil {
+		return err
+	}
+	if a.json {
+		err = a.printJSON(groupAsJSON(&d))
+	} else {
+		err = a.printGroup(&d)
+	}
+	if err == nil && d.Incomplete != nil {
+		err = fmt.Errorf("some queues may be missing: %w", d.Incomplete)
+	}
+	return err
+}
+
+func groupLag(d *admin.GroupDescription) (lag int64) {
+	for _, q := range d.Queues {
+		lag += q.Lag + q.RetryLag
+	}
+	return lag
+}
+
+func groupAsJSON(d *admin.GroupDescription) groupDescriptionJSON {
+	out := groupDescriptionJSON{
+		Name: d.Name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Allocation: d.Allocation.String(), Lag: groupLag(d),
+		Members: []groupMemberJSON{}, Filters: []groupFilterJSON{}, Queues: []groupQueueJSON{},
+	}
+	for _, m := range d.Members {
+		out.Members = append(out.Members, groupMemberJSON{m.Name, formatTime(m.Joined), append([]string{}, m.Topics...), m.Outdated, m.Queues})
+	}
+	for _, f := range d.Filters {
+		out.Filters = append(out.Filters, groupFilterJSON(f))
+	}
+	for _, q := range d.Queues {
+		out.Queues = append(out.Queues, groupQueueJSON{
+			q.Topic, q.Queue, q.Reader, q.Owner, q.Offset, q.Start, q.End, q.Lag, q.RetryLag, q.Hold, (*failingJSON)(q.Failing),
+		})
+	}
+	return out
+}
+
+func (a *app) printGroup(d *admin.GroupDescription) error {
+	t := a.table()
+	t.row("Group:", d.Name)
+	t.row("Mode:", groupMode(d.Ordered, d.Broadcast))
+	t.row("State:", groupState(d.Paused, len(d.Members)))
+	t.row("Allocation:", d.Allocation)
+	t.row("Lag:", groupLag(d))
+	section := func(headings ...string) {
+		_ = t.end() // a.out keeps its error for Main
+		fmt.Fprintln(a.out)
+		t = a.table(headings...)
+	}
+	if len(d.Members) > 0 {
+		section("MEMBER", "JOINED", "QUEUES", "TOPICS")
+		for _, m := range d.Members {
+			topics := slices.Clone(m.Topics)
+			for i, topic := range topics {
+				if slices.Contains(m.Outdated, topic) {
+					topics[i] += " (outdated filter)"
+				}
+			}
+			t.row(m.Name, m.Joined, m.Queues, strings.Join(topics, ","))
+		}
+	}
+	if slices.ContainsFunc(d.Filters, func(f admin.GroupFilter) bool { return len(f.Tags) > 0 || f.Where != "" }) {
+		section("TOPIC", "FILTER VERSION", "TAGS", "WHERE")
+		for _, f := range d.Filters {
+			t.row(topicAndReader(f.Topic, f.Reader), f.Version, strings.Join(f.Tags, ","), f.Where)
+		}
+	}
+	if len(d.Queues) > 0 {
+		section("TOPIC", "QUEUE", "OFFSET", "END", "LAG", "RETRIES", "OWNER", "HELD")
+		for _, q := range d.Queues {
+			t.row(topicAndReader(q.Topic, q.Reader), q.Queue, q.Offset, q.End, q.Lag, q.RetryLag, q.Owner, q.Hold)
+		}
+	}
+	err := t.end()
+	a.adviseOnGroup(d)
+	return err
+}
+
+func topicAndReader(topic, reader string) string {
+	if reader == "" {
+		return topic
+	}
+	return topic + " (" + reader + ")"
+}
+
+// adviseOnGroup says what needs an operator, and what to type.
+func (a *app) adviseOnGroup(d *admin.GroupDescription) {
+	if d.Paused {
+		a.note("\nThe group is paused. To go on: perigee group resume %s", d.Name)
+	}
+	var missed int64
+	for _, q := range d.Queues {
+		missed += max(q.Start-q.Offset, 0)
+		if f := q.Failing; f != nil {
+			member := ""
+			if q.Reader != "" {
+				member = " --member " + q.Reader
+			}
+			a.note("\nOffset %d of queue %d of %s has failed %s: %q\nTo make it a dead letter: perigee group skip %s --topic %s --queue %d%s",
+				f.Offset, q.Queue, q.Topic, count(f.Attempts, "time"), f.Error, d.Name, q.Topic, q.Queue, member)
+		}
+	}
+	if missed > 0 {
+		a.note("\nRetention has deleted %s that the group had not committed.", count(missed, "message"))
+	}
+}

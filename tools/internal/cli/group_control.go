@@ -1,0 +1,189 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+type offsetMoveJSON struct {
+	Queue  int    `json:"queue"`
+	Reader string `json:"member,omitempty"`
+	Before int64  `json:"before"`
+	After  int64  `json:"after"`
+}
+
+func (a *app) groupSeekCommand() *cobra.Command {
+	var spec admin.SeekSpec
+	cmd := &cobra.Command{
+		Use: "seek GROUP", Short: "Move a group's offsets in a topic, while it runs or not",
+		Example: `  perigee group seek billing --topic orders --to 15m --dry-run
+  perigee group seek billing --topic orders --to earliest`,
+		Args: arguments(names.ConsumerGroup),
+		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
+			spec.Group = args[0]
+			moves, err := client.SeekGroup(ctx, spec)
+			if err != nil {
+				return err
+			}
+			return a.printMoves(spec, moves)
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&spec.Topic, "topic", "", "the `TOPIC` in which to move")
+	flags.Var(&parsedValue[perigee.Position]{target: &spec.To, parse: parsePosition, kind: "POSITION"}, "to",
+		"earliest, latest, a time, a duration ago, or in one queue QUEUE:OFFSET, id:ID or key:KEY")
+	flags.StringVar(&spec.Reader, "member", "", "in a broadcast group, the `NAME` of the one member to move")
+	flags.BoolVar(&spec.DryRun, "dry-run", false, "only show what would move")
+	_, _ = cmd.MarkFlagRequired("topic"), cmd.MarkFlagRequired("to") // both exist
+	return cmd
+}
+
+func (a *app) printMoves(spec admin.SeekSpec, moves []admin.OffsetMove) error {
+	if a.json {
+		list := make([]offsetMoveJSON, len(moves))
+		for i, m := range moves {
+			list[i] = offsetMoveJSON(m)
+		}
+		return a.printJSON(list)
+	}
+	var again, skipped int64
+	t := a.table("TOPIC", "QUEUE", "BEFORE", "AFTER", "CHANGE")
+	for _, m := range moves {
+		t.row(topicAndReader(spec.Topic, m.Reader), m.Queue, m.Before, m.After, fmt.Sprintf("%+d", m.After-m.Before))
+		again, skipped = again+max(m.Before-m.After, 0), skipped+max(m.After-m.Before, 0)
+	}
+	err := t.end()
+	if spec.DryRun {
+		a.note("Nothing has moved. Without --dry-run, the group would read %s again and pass over %s.", count(again, "message"), count(skipped, "message"))
+	} else {
+		a.note("The group reads %s again and passes over %s.", count(again, "message"), count(skipped, "message"))
+	}
+	return err
+}
+
+func (a *app) groupPauseCommand(verb, summary string, call func(*admin.Client, context.Context, string) error, paused bool) *cobra.Command {
+	return &cobra.Command{
+		Use: verb + " GROUP", Short: summary, Args: arguments(names.ConsumerGroup),
+		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
+			switch err := call(client, ctx, args[0]); {
+			case err != nil:
+				return err
+			case a.json:
+				return a.printJSON(struct {
+					Name   string `json:"name"`
+					Paused bool   `json:"paused"`
+				}{args[0], paused})
+			case paused:
+				a.note("Paused group %s. To go on: perigee group resume %[1]s", args[0])
+			default:
+				a.note("Resumed group %s.", args[0])
+			}
+			return nil
+		}),
+	}
+}
+
+func (a *app) groupSkipCommand() *cobra.Command {
+	var (
+		spec   admin.SkipSpec
+		offset int64
+	)
+	cmd := &cobra.Command{
+		Use: "skip GROUP", Short: "Make a dead letter of a message that holds up a group",
+		Long: `Make a dead letter of a message that an ordered group keeps retrying, so that its key goes on.
+If only one queue has such a message, no flag is needed.`,
+		Args: arguments(names.ConsumerGroup),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&spec.Topic, "topic", "", "the message's `TOPIC`")
+	flags.IntVar(&spec.Queue, "queue", 0, "the message's `QUEUE`")
+	flags.Int64Var(&offset, "offset", 0, "the message's `OFFSET`, to skip one that is not reported as failing; needs --topic and --queue")
+	flags.StringVar(&spec.Reader, "member", "", "in a broadcast group, the `NAME` of the member that is held up")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if flags.Changed("offset") && (spec.Topic == "" || !flags.Changed("queue") || offset < 0) {
+			return usagef("--offset needs --topic and --queue, and must not be negative")
+		}
+		return nil
+	}
+	cmd.RunE = a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
+		if spec.Group = args[0]; flags.Changed("offset") {
+			spec.Offset = &offset
+		} else if err := findFailing(ctx, client, &spec, flags.Changed("queue")); err != nil {
+			return err
+		}
+		skipped, err := client.Skip(ctx, spec)
+		switch {
+		case err != nil:
+			return err
+		case a.json:
+			return a.printJSON(struct {
+				Topic      string `json:"topic"`
+				Queue      int    `json:"queue"`
+				Offset     int64  `json:"offset"`
+				Retry      bool   `json:"retry"`
+				DeadLetter bool   `json:"dead_letter"`
+			}{spec.Topic, spec.Queue, skipped.Offset, skipped.Retry, !skipped.Expired})
+		case skipped.Expired:
+			a.note("Skipped offset %d of queue %d of %s. Retention had deleted it, so there is no dead letter.", skipped.Offset, spec.Queue, spec.Topic)
+		case skipped.Retry:
+			a.note("Skipped a retry in queue %d of %s. To see it: perigee dlq list %s", spec.Queue, spec.Topic, spec.Group)
+		default:
+			a.note("Skipped offset %d of queue %d of %s. To see it: perigee dlq list %s", skipped.Offset, spec.Queue, spec.Topic, spec.Group)
+		}
+		return nil
+	})
+	return cmd
+}
+
+// findFailing completes spec with the one failing queue that fits what it has.
+func findFailing(ctx context.Context, client *admin.Client, spec *admin.SkipSpec, hasQueue bool) error {
+	d, err := client.DescribeGroup(ctx, spec.Group)
+	if err != nil {
+		return err
+	}
+	failing := slices.DeleteFunc(d.Queues, func(q admin.GroupQueue) bool {
+		return q.Failing == nil || spec.Topic != "" && q.Topic != spec.Topic || hasQueue && q.Queue != spec.Queue || spec.Reader != "" && q.Reader != spec.Reader
+	})
+	switch {
+	case len(failing) == 1:
+		spec.Topic, spec.Queue, spec.Reader = failing[0].Topic, failing[0].Queue, failing[0].Reader
+		return nil
+	case len(failing) > 1:
+		return fmt.Errorf("a message is failing in each of %d queues; choose one with --topic and --queue, as `perigee group describe %s` shows", len(failing), spec.Group)
+	case d.Incomplete != nil:
+		return d.Incomplete
+	}
+	return errcode.New(errcode.MessageNotFound, "no member of group %s reports such a failing message; to skip one all the same, give --topic, --queue and --offset", spec.Group)
+}
+
+func (a *app) groupDeleteCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "delete GROUP", Short: "Delete the offsets and settings of a group that has no members", Args: arguments(names.ConsumerGroup)}
+	yes := yesFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := a.confirm(cmd.Context(), *yes, fmt.Sprintf("delete consumer group %q and its offsets", args[0])); err != nil {
+			return err
+		}
+		return a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
+			if err := client.DeleteGroup(ctx, args[0]); err != nil {
+				return err
+			}
+			if a.json {
+				return a.printJSON(struct {
+					Name    string `json:"name"`
+					Deleted bool   `json:"deleted"`
+				}{args[0], true})
+			}
+			a.note("Deleted group %s.", args[0])
+			return nil
+		})(cmd, args)
+	}
+	return cmd
+}
