@@ -2,6 +2,7 @@
 namespace go homewire
 
 include "common.thrift"
+include "records.thrift"
 
 struct WatchCatalogRequest {
     1: string cluster
@@ -11,6 +12,8 @@ struct WatchCatalogRequest {
     // The version that the caller's group has applied. This is also its acknowledgement.
     4: i64 version
     5: i32 wait_ms
+    // For every change that is fencing, as of `version` or later.
+    6: list<records.RecordedFences> fences
 }
 
 struct WatchCatalogResponse {

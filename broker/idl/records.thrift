@@ -42,10 +42,24 @@ struct CreationToken {
     2: i64 token
 }
 
+// Replaces a topic, unless its version is no longer the one in `topic`.
+struct UpdateTopic {
+    1: common.Topic topic
+}
+
+// The fences that this group recorded for a change that is under way.
+struct RecordedFences {
+    1: i64 topic_id
+    // The change's.
+    2: i32 epoch
+    3: list<common.Fence> fences
+}
+
 struct TopicsState {
     1: optional common.CatalogDelta catalog
     2: list<Lane> lanes
     3: list<CreationToken> tokens
+    4: list<RecordedFences> fences
 }
 
 // A producer's last batch on one queue, and where it went.

@@ -19,7 +19,7 @@ import (
 // These limits keep the whole catalog within one frame.
 const (
 	MaxTopics = 20_000
-	// MaxQueues is for all topics together.
+	// MaxQueues is for the Weight of all topics together.
 	MaxQueues = 100_000
 	// A copy older than the oldest tombstone is sent the whole catalog.
 	maxTombstones = 4_000
@@ -48,7 +48,16 @@ func (c *Catalog) ClusterID() int32 { return c.clusterID }
 func (c *Catalog) Version() int64   { return c.version }
 func (c *Catalog) Home() string     { return c.home }
 
-// Size returns the number of topics, and of their queues.
+// Weight counts what a live topic adds to the catalog: its queues, open, retired or planned, and its fences.
+func Weight(topic *wire.Topic) int {
+	weight := len(topic.Layout.Slots) + len(topic.Layout.Retired) + len(topic.Layout.Fences) + 2*len(topic.History)
+	if topic.Change != nil {
+		weight += len(topic.Change.Slots)
+	}
+	return weight
+}
+
+// Size returns the number of topics, and their Weight.
 func (c *Catalog) Size() (topics, queues int) { return len(c.live), c.queues }
 
 // Topic returns the live topic of that name, or nil.
@@ -152,13 +161,13 @@ func (c *Catalog) put(topic *wire.Topic, changes []Change) []Change {
 		return changes
 	}
 	c.live[topic.Name] = topic
-	c.queues += len(topic.Layout.Slots)
+	c.queues += Weight(topic)
 	return append(changes, Change{Old: old, New: topic})
 }
 
 func (c *Catalog) remove(topic *wire.Topic) {
 	delete(c.live, topic.Name)
-	c.queues -= len(topic.Layout.Slots)
+	c.queues -= Weight(topic)
 }
 
 // check refuses a delta that would make a reader of the catalog fail.

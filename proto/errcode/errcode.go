@@ -38,10 +38,13 @@ const (
 	NoHome       = Code(wire.Code_NoHome)
 	NotHome      = Code(wire.Code_NotHome)
 
-	TopicNotFound = Code(wire.Code_TopicNotFound)
-	TopicExists   = Code(wire.Code_TopicExists)
-	TopicNotReady = Code(wire.Code_TopicNotReady)
-	StaleLayout   = Code(wire.Code_StaleLayout)
+	TopicNotFound  = Code(wire.Code_TopicNotFound)
+	TopicExists    = Code(wire.Code_TopicExists)
+	TopicNotReady  = Code(wire.Code_TopicNotReady)
+	StaleLayout    = Code(wire.Code_StaleLayout)
+	TopicPaused    = Code(wire.Code_TopicPaused)
+	ChangeConflict = Code(wire.Code_ChangeConflict)
+	ChangeAborted  = Code(wire.Code_ChangeAborted)
 
 	SessionExpired     = Code(wire.Code_SessionExpired)
 	OutOfSequence      = Code(wire.Code_OutOfSequence)

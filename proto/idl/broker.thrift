@@ -188,6 +188,42 @@ struct DeleteTopicRequest {
     2: i64 id
 }
 
+struct ChangeLayoutRequest {
+    1: string name
+    2: i64 id
+    3: common.ChangeKind kind
+    // How many queues take writes afterwards. For a move, zero means as many as now.
+    4: i32 queues
+    // The broker groups for the new queues; at least one.
+    5: list<string> groups
+    // Random. A repeat of a request then waits for the same change.
+    6: i64 token
+    // Change nothing, and return the topic with the change that would begin.
+    7: bool dry_run
+}
+
+struct TopicRef {
+    1: string name
+    2: i64 id
+}
+
+struct PauseTopicRequest {
+    1: string name
+    2: i64 id
+    3: bool paused
+}
+
+struct ForgetQueuesRequest {
+    1: string name
+    2: i64 id
+    // The broker group whose retired queues, and their fences, leave the layout.
+    3: string group
+}
+
+struct MoveHomeRequest {
+    1: string group
+}
+
 struct TopicChange {
     1: common.Topic topic
     // Hosting groups that had not applied the change in time. They do so when they return.
@@ -243,9 +279,18 @@ service Broker {
     FindResponse Find(1: FindRequest req) throws (1: common.Failure failure)
     FindResponse FindByID(1: FindByIDRequest req) throws (1: common.Failure failure)
 
-    // Only the home group serves these two.
+    // Only the home group serves these.
     TopicChange CreateTopic(1: CreateTopicRequest req) throws (1: common.Failure failure)
     TopicChange DeleteTopic(1: DeleteTopicRequest req) throws (1: common.Failure failure)
+    // Returns once the new layout takes writes. The home finishes or aborts the change without the caller.
+    TopicChange ChangeLayout(1: ChangeLayoutRequest req) throws (1: common.Failure failure)
+    // Takes back a change that is not yet published.
+    TopicChange AbortLayoutChange(1: TopicRef req) throws (1: common.Failure failure)
+    TopicChange PauseTopic(1: PauseTopicRequest req) throws (1: common.Failure failure)
+    // What the queues hold can no longer be read. The caller checks first that every group has drained them.
+    TopicChange ForgetQueues(1: ForgetQueuesRequest req) throws (1: common.Failure failure)
+    // Hands the home role to another broker group, and returns once that has it.
+    common.Empty MoveHome(1: MoveHomeRequest req) throws (1: common.Failure failure)
 
     BrokerStatus Status(1: common.Empty req) throws (1: common.Failure failure)
     // Returns once the replica has caught up and votes. Safe to repeat.

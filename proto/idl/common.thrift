@@ -31,6 +31,12 @@ enum Code {
     TopicNotReady = 62
     // The caller routed by a layout that no longer holds.
     StaleLayout = 63
+    // An operator has paused writes to the topic.
+    TopicPaused = 64
+    // Another change of the topic is under way, or came first.
+    ChangeConflict = 65
+    // The change was taken back, and the topic has the queues that it had.
+    ChangeAborted = 66
 
     SessionExpired = 80
     // The sequence is not the next one, nor a repeat of the last.
@@ -62,11 +68,63 @@ struct Empty {}
 struct Slot {
     1: string group
     2: i32 queue
+    // The layout epoch in which the queue opened.
+    3: i32 first_epoch
+}
+
+// Where a layout epoch ended on one queue: its keyed messages all lie before `offset`.
+struct Fence {
+    1: i32 epoch
+    2: string group
+    3: i32 queue
+    4: i64 offset
 }
 
 struct Layout {
+    // Rises with each change, and is never used again.
     1: i32 epoch
+    // The queues that take writes.
     2: list<Slot> slots
+    // Queues that a move has closed for good. They are still read.
+    3: list<Slot> retired
+    // An ordered reader may begin a queue once it is past every fence of every epoch before the queue's
+    // first. A queue that was empty when an epoch ended has no fence for it.
+    4: list<Fence> fences
+}
+
+enum ChangeKind {
+    // Adds slots.
+    Expand = 1
+    // Replaces every slot.
+    Move = 2
+}
+
+enum ChangeStep {
+    // Waiting until every broker group involved has heard of the change. Writes go on.
+    Preparing = 1
+    // The old queues refuse keyed sends, and a move's refuse all, until their fences are gathered.
+    Fencing = 2
+    Published = 3
+    Aborted = 4
+}
+
+// A change of a topic's layout, under way or over.
+struct LayoutChange {
+    // The epoch that the change publishes. It names the change.
+    1: i32 epoch
+    2: ChangeKind kind
+    3: ChangeStep step
+    // The slots of the new layout; empty once the change is over.
+    4: list<Slot> slots
+    5: i32 queues_before
+    6: i32 queues_after
+    // Unix milliseconds.
+    7: i64 started
+    8: i64 ended
+    // That of the request that began it.
+    9: i64 token
+    // Why it was aborted.
+    10: string reason
 }
 
 struct Topic {
@@ -80,6 +138,11 @@ struct Topic {
     5: i64 created
     // A tombstone, which has no layout. Found only in a CatalogDelta.
     6: bool deleted
+    // Sends are refused.
+    7: bool paused
+    8: optional LayoutChange change
+    // The last few changes that are over, oldest first.
+    9: list<LayoutChange> history
 }
 
 // The changes that bring a copy of the cluster's topic catalog from version `base` to `version`.

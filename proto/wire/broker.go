@@ -1220,6 +1220,255 @@ var fieldIDToName_DeleteTopicRequest = map[int16]string{
 	2: "id",
 }
 
+type ChangeLayoutRequest struct {
+	Name string     `thrift:"name,1" frugal:"1,default,string" json:"name"`
+	ID   int64      `thrift:"id,2" frugal:"2,default,i64" json:"id"`
+	Kind ChangeKind `thrift:"kind,3" frugal:"3,default,ChangeKind" json:"kind"`
+	// How many queues take writes afterwards. For a move, zero means as many as now.
+	Queues int32 `thrift:"queues,4" frugal:"4,default,i32" json:"queues"`
+	// The broker groups for the new queues; at least one.
+	Groups []string `thrift:"groups,5" frugal:"5,default,list<string>" json:"groups"`
+	// Random. A repeat of a request then waits for the same change.
+	Token int64 `thrift:"token,6" frugal:"6,default,i64" json:"token"`
+	// Change nothing, and return the topic with the change that would begin.
+	DryRun bool `thrift:"dry_run,7" frugal:"7,default,bool" json:"dry_run"`
+}
+
+func NewChangeLayoutRequest() *ChangeLayoutRequest {
+	return &ChangeLayoutRequest{}
+}
+
+func (p *ChangeLayoutRequest) InitDefault() {
+}
+
+func (p *ChangeLayoutRequest) GetName() (v string) {
+	return p.Name
+}
+
+func (p *ChangeLayoutRequest) GetID() (v int64) {
+	return p.ID
+}
+
+func (p *ChangeLayoutRequest) GetKind() (v ChangeKind) {
+	return p.Kind
+}
+
+func (p *ChangeLayoutRequest) GetQueues() (v int32) {
+	return p.Queues
+}
+
+func (p *ChangeLayoutRequest) GetGroups() (v []string) {
+	return p.Groups
+}
+
+func (p *ChangeLayoutRequest) GetToken() (v int64) {
+	return p.Token
+}
+
+func (p *ChangeLayoutRequest) GetDryRun() (v bool) {
+	return p.DryRun
+}
+func (p *ChangeLayoutRequest) SetName(val string) {
+	p.Name = val
+}
+func (p *ChangeLayoutRequest) SetID(val int64) {
+	p.ID = val
+}
+func (p *ChangeLayoutRequest) SetKind(val ChangeKind) {
+	p.Kind = val
+}
+func (p *ChangeLayoutRequest) SetQueues(val int32) {
+	p.Queues = val
+}
+func (p *ChangeLayoutRequest) SetGroups(val []string) {
+	p.Groups = val
+}
+func (p *ChangeLayoutRequest) SetToken(val int64) {
+	p.Token = val
+}
+func (p *ChangeLayoutRequest) SetDryRun(val bool) {
+	p.DryRun = val
+}
+
+func (p *ChangeLayoutRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ChangeLayoutRequest(%+v)", *p)
+}
+
+var fieldIDToName_ChangeLayoutRequest = map[int16]string{
+	1: "name",
+	2: "id",
+	3: "kind",
+	4: "queues",
+	5: "groups",
+	6: "token",
+	7: "dry_run",
+}
+
+type TopicRef struct {
+	Name string `thrift:"name,1" frugal:"1,default,string" json:"name"`
+	ID   int64  `thrift:"id,2" frugal:"2,default,i64" json:"id"`
+}
+
+func NewTopicRef() *TopicRef {
+	return &TopicRef{}
+}
+
+func (p *TopicRef) InitDefault() {
+}
+
+func (p *TopicRef) GetName() (v string) {
+	return p.Name
+}
+
+func (p *TopicRef) GetID() (v int64) {
+	return p.ID
+}
+func (p *TopicRef) SetName(val string) {
+	p.Name = val
+}
+func (p *TopicRef) SetID(val int64) {
+	p.ID = val
+}
+
+func (p *TopicRef) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicRef(%+v)", *p)
+}
+
+var fieldIDToName_TopicRef = map[int16]string{
+	1: "name",
+	2: "id",
+}
+
+type PauseTopicRequest struct {
+	Name   string `thrift:"name,1" frugal:"1,default,string" json:"name"`
+	ID     int64  `thrift:"id,2" frugal:"2,default,i64" json:"id"`
+	Paused bool   `thrift:"paused,3" frugal:"3,default,bool" json:"paused"`
+}
+
+func NewPauseTopicRequest() *PauseTopicRequest {
+	return &PauseTopicRequest{}
+}
+
+func (p *PauseTopicRequest) InitDefault() {
+}
+
+func (p *PauseTopicRequest) GetName() (v string) {
+	return p.Name
+}
+
+func (p *PauseTopicRequest) GetID() (v int64) {
+	return p.ID
+}
+
+func (p *PauseTopicRequest) GetPaused() (v bool) {
+	return p.Paused
+}
+func (p *PauseTopicRequest) SetName(val string) {
+	p.Name = val
+}
+func (p *PauseTopicRequest) SetID(val int64) {
+	p.ID = val
+}
+func (p *PauseTopicRequest) SetPaused(val bool) {
+	p.Paused = val
+}
+
+func (p *PauseTopicRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PauseTopicRequest(%+v)", *p)
+}
+
+var fieldIDToName_PauseTopicRequest = map[int16]string{
+	1: "name",
+	2: "id",
+	3: "paused",
+}
+
+type ForgetQueuesRequest struct {
+	Name string `thrift:"name,1" frugal:"1,default,string" json:"name"`
+	ID   int64  `thrift:"id,2" frugal:"2,default,i64" json:"id"`
+	// The broker group whose retired queues, and their fences, leave the layout.
+	Group string `thrift:"group,3" frugal:"3,default,string" json:"group"`
+}
+
+func NewForgetQueuesRequest() *ForgetQueuesRequest {
+	return &ForgetQueuesRequest{}
+}
+
+func (p *ForgetQueuesRequest) InitDefault() {
+}
+
+func (p *ForgetQueuesRequest) GetName() (v string) {
+	return p.Name
+}
+
+func (p *ForgetQueuesRequest) GetID() (v int64) {
+	return p.ID
+}
+
+func (p *ForgetQueuesRequest) GetGroup() (v string) {
+	return p.Group
+}
+func (p *ForgetQueuesRequest) SetName(val string) {
+	p.Name = val
+}
+func (p *ForgetQueuesRequest) SetID(val int64) {
+	p.ID = val
+}
+func (p *ForgetQueuesRequest) SetGroup(val string) {
+	p.Group = val
+}
+
+func (p *ForgetQueuesRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ForgetQueuesRequest(%+v)", *p)
+}
+
+var fieldIDToName_ForgetQueuesRequest = map[int16]string{
+	1: "name",
+	2: "id",
+	3: "group",
+}
+
+type MoveHomeRequest struct {
+	Group string `thrift:"group,1" frugal:"1,default,string" json:"group"`
+}
+
+func NewMoveHomeRequest() *MoveHomeRequest {
+	return &MoveHomeRequest{}
+}
+
+func (p *MoveHomeRequest) InitDefault() {
+}
+
+func (p *MoveHomeRequest) GetGroup() (v string) {
+	return p.Group
+}
+func (p *MoveHomeRequest) SetGroup(val string) {
+	p.Group = val
+}
+
+func (p *MoveHomeRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MoveHomeRequest(%+v)", *p)
+}
+
+var fieldIDToName_MoveHomeRequest = map[int16]string{
+	1: "group",
+}
+
 type TopicChange struct {
 	Topic *Topic `thrift:"topic,1" frugal:"1,default,Topic" json:"topic"`
 	// Hosting groups that had not applied the change in time. They do so when they return.
@@ -1581,10 +1830,20 @@ type Broker interface {
 	Find(ctx context.Context, req *FindRequest) (r *FindResponse, err error)
 
 	FindByID(ctx context.Context, req *FindByIDRequest) (r *FindResponse, err error)
-	// Only the home group serves these two.
+	// Only the home group serves these.
 	CreateTopic(ctx context.Context, req *CreateTopicRequest) (r *TopicChange, err error)
 
 	DeleteTopic(ctx context.Context, req *DeleteTopicRequest) (r *TopicChange, err error)
+	// Returns once the new layout takes writes. The home finishes or aborts the change without the caller.
+	ChangeLayout(ctx context.Context, req *ChangeLayoutRequest) (r *TopicChange, err error)
+	// Takes back a change that is not yet published.
+	AbortLayoutChange(ctx context.Context, req *TopicRef) (r *TopicChange, err error)
+
+	PauseTopic(ctx context.Context, req *PauseTopicRequest) (r *TopicChange, err error)
+	// What the queues hold can no longer be read. The caller checks first that every group has drained them.
+	ForgetQueues(ctx context.Context, req *ForgetQueuesRequest) (r *TopicChange, err error)
+	// Hands the home role to another broker group, and returns once that has it.
+	MoveHome(ctx context.Context, req *MoveHomeRequest) (r *Empty, err error)
 
 	Status(ctx context.Context, req *Empty) (r *BrokerStatus, err error)
 	// Returns once the replica has caught up and votes. Safe to repeat.
@@ -2439,6 +2698,476 @@ func (p *BrokerDeleteTopicResult) String() string {
 }
 
 var fieldIDToName_BrokerDeleteTopicResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type BrokerChangeLayoutArgs struct {
+	Req *ChangeLayoutRequest `thrift:"req,1" frugal:"1,default,ChangeLayoutRequest" json:"req"`
+}
+
+func NewBrokerChangeLayoutArgs() *BrokerChangeLayoutArgs {
+	return &BrokerChangeLayoutArgs{}
+}
+
+func (p *BrokerChangeLayoutArgs) InitDefault() {
+}
+
+var BrokerChangeLayoutArgs_Req_DEFAULT *ChangeLayoutRequest
+
+func (p *BrokerChangeLayoutArgs) GetReq() (v *ChangeLayoutRequest) {
+	if !p.IsSetReq() {
+		return BrokerChangeLayoutArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *BrokerChangeLayoutArgs) SetReq(val *ChangeLayoutRequest) {
+	p.Req = val
+}
+
+func (p *BrokerChangeLayoutArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *BrokerChangeLayoutArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerChangeLayoutArgs(%+v)", *p)
+}
+
+var fieldIDToName_BrokerChangeLayoutArgs = map[int16]string{
+	1: "req",
+}
+
+type BrokerChangeLayoutResult struct {
+	Success *TopicChange `thrift:"success,0,optional" frugal:"0,optional,TopicChange" json:"success,omitempty"`
+	Failure *Failure     `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewBrokerChangeLayoutResult() *BrokerChangeLayoutResult {
+	return &BrokerChangeLayoutResult{}
+}
+
+func (p *BrokerChangeLayoutResult) InitDefault() {
+}
+
+var BrokerChangeLayoutResult_Success_DEFAULT *TopicChange
+
+func (p *BrokerChangeLayoutResult) GetSuccess() (v *TopicChange) {
+	if !p.IsSetSuccess() {
+		return BrokerChangeLayoutResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerChangeLayoutResult_Failure_DEFAULT *Failure
+
+func (p *BrokerChangeLayoutResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return BrokerChangeLayoutResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *BrokerChangeLayoutResult) SetSuccess(x interface{}) {
+	p.Success = x.(*TopicChange)
+}
+func (p *BrokerChangeLayoutResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *BrokerChangeLayoutResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerChangeLayoutResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *BrokerChangeLayoutResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerChangeLayoutResult(%+v)", *p)
+}
+
+var fieldIDToName_BrokerChangeLayoutResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type BrokerAbortLayoutChangeArgs struct {
+	Req *TopicRef `thrift:"req,1" frugal:"1,default,TopicRef" json:"req"`
+}
+
+func NewBrokerAbortLayoutChangeArgs() *BrokerAbortLayoutChangeArgs {
+	return &BrokerAbortLayoutChangeArgs{}
+}
+
+func (p *BrokerAbortLayoutChangeArgs) InitDefault() {
+}
+
+var BrokerAbortLayoutChangeArgs_Req_DEFAULT *TopicRef
+
+func (p *BrokerAbortLayoutChangeArgs) GetReq() (v *TopicRef) {
+	if !p.IsSetReq() {
+		return BrokerAbortLayoutChangeArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *BrokerAbortLayoutChangeArgs) SetReq(val *TopicRef) {
+	p.Req = val
+}
+
+func (p *BrokerAbortLayoutChangeArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *BrokerAbortLayoutChangeArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerAbortLayoutChangeArgs(%+v)", *p)
+}
+
+var fieldIDToName_BrokerAbortLayoutChangeArgs = map[int16]string{
+	1: "req",
+}
+
+type BrokerAbortLayoutChangeResult struct {
+	Success *TopicChange `thrift:"success,0,optional" frugal:"0,optional,TopicChange" json:"success,omitempty"`
+	Failure *Failure     `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewBrokerAbortLayoutChangeResult() *BrokerAbortLayoutChangeResult {
+	return &BrokerAbortLayoutChangeResult{}
+}
+
+func (p *BrokerAbortLayoutChangeResult) InitDefault() {
+}
+
+var BrokerAbortLayoutChangeResult_Success_DEFAULT *TopicChange
+
+func (p *BrokerAbortLayoutChangeResult) GetSuccess() (v *TopicChange) {
+	if !p.IsSetSuccess() {
+		return BrokerAbortLayoutChangeResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerAbortLayoutChangeResult_Failure_DEFAULT *Failure
+
+func (p *BrokerAbortLayoutChangeResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return BrokerAbortLayoutChangeResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *BrokerAbortLayoutChangeResult) SetSuccess(x interface{}) {
+	p.Success = x.(*TopicChange)
+}
+func (p *BrokerAbortLayoutChangeResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *BrokerAbortLayoutChangeResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerAbortLayoutChangeResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *BrokerAbortLayoutChangeResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerAbortLayoutChangeResult(%+v)", *p)
+}
+
+var fieldIDToName_BrokerAbortLayoutChangeResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type BrokerPauseTopicArgs struct {
+	Req *PauseTopicRequest `thrift:"req,1" frugal:"1,default,PauseTopicRequest" json:"req"`
+}
+
+func NewBrokerPauseTopicArgs() *BrokerPauseTopicArgs {
+	return &BrokerPauseTopicArgs{}
+}
+
+func (p *BrokerPauseTopicArgs) InitDefault() {
+}
+
+var BrokerPauseTopicArgs_Req_DEFAULT *PauseTopicRequest
+
+func (p *BrokerPauseTopicArgs) GetReq() (v *PauseTopicRequest) {
+	if !p.IsSetReq() {
+		return BrokerPauseTopicArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *BrokerPauseTopicArgs) SetReq(val *PauseTopicRequest) {
+	p.Req = val
+}
+
+func (p *BrokerPauseTopicArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *BrokerPauseTopicArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerPauseTopicArgs(%+v)", *p)
+}
+
+var fieldIDToName_BrokerPauseTopicArgs = map[int16]string{
+	1: "req",
+}
+
+type BrokerPauseTopicResult struct {
+	Success *TopicChange `thrift:"success,0,optional" frugal:"0,optional,TopicChange" json:"success,omitempty"`
+	Failure *Failure     `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewBrokerPauseTopicResult() *BrokerPauseTopicResult {
+	return &BrokerPauseTopicResult{}
+}
+
+func (p *BrokerPauseTopicResult) InitDefault() {
+}
+
+var BrokerPauseTopicResult_Success_DEFAULT *TopicChange
+
+func (p *BrokerPauseTopicResult) GetSuccess() (v *TopicChange) {
+	if !p.IsSetSuccess() {
+		return BrokerPauseTopicResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerPauseTopicResult_Failure_DEFAULT *Failure
+
+func (p *BrokerPauseTopicResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return BrokerPauseTopicResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *BrokerPauseTopicResult) SetSuccess(x interface{}) {
+	p.Success = x.(*TopicChange)
+}
+func (p *BrokerPauseTopicResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *BrokerPauseTopicResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerPauseTopicResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *BrokerPauseTopicResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerPauseTopicResult(%+v)", *p)
+}
+
+var fieldIDToName_BrokerPauseTopicResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type BrokerForgetQueuesArgs struct {
+	Req *ForgetQueuesRequest `thrift:"req,1" frugal:"1,default,ForgetQueuesRequest" json:"req"`
+}
+
+func NewBrokerForgetQueuesArgs() *BrokerForgetQueuesArgs {
+	return &BrokerForgetQueuesArgs{}
+}
+
+func (p *BrokerForgetQueuesArgs) InitDefault() {
+}
+
+var BrokerForgetQueuesArgs_Req_DEFAULT *ForgetQueuesRequest
+
+func (p *BrokerForgetQueuesArgs) GetReq() (v *ForgetQueuesRequest) {
+	if !p.IsSetReq() {
+		return BrokerForgetQueuesArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *BrokerForgetQueuesArgs) SetReq(val *ForgetQueuesRequest) {
+	p.Req = val
+}
+
+func (p *BrokerForgetQueuesArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *BrokerForgetQueuesArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerForgetQueuesArgs(%+v)", *p)
+}
+
+var fieldIDToName_BrokerForgetQueuesArgs = map[int16]string{
+	1: "req",
+}
+
+type BrokerForgetQueuesResult struct {
+	Success *TopicChange `thrift:"success,0,optional" frugal:"0,optional,TopicChange" json:"success,omitempty"`
+	Failure *Failure     `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewBrokerForgetQueuesResult() *BrokerForgetQueuesResult {
+	return &BrokerForgetQueuesResult{}
+}
+
+func (p *BrokerForgetQueuesResult) InitDefault() {
+}
+
+var BrokerForgetQueuesResult_Success_DEFAULT *TopicChange
+
+func (p *BrokerForgetQueuesResult) GetSuccess() (v *TopicChange) {
+	if !p.IsSetSuccess() {
+		return BrokerForgetQueuesResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerForgetQueuesResult_Failure_DEFAULT *Failure
+
+func (p *BrokerForgetQueuesResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return BrokerForgetQueuesResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *BrokerForgetQueuesResult) SetSuccess(x interface{}) {
+	p.Success = x.(*TopicChange)
+}
+func (p *BrokerForgetQueuesResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *BrokerForgetQueuesResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerForgetQueuesResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *BrokerForgetQueuesResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerForgetQueuesResult(%+v)", *p)
+}
+
+var fieldIDToName_BrokerForgetQueuesResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type BrokerMoveHomeArgs struct {
+	Req *MoveHomeRequest `thrift:"req,1" frugal:"1,default,MoveHomeRequest" json:"req"`
+}
+
+func NewBrokerMoveHomeArgs() *BrokerMoveHomeArgs {
+	return &BrokerMoveHomeArgs{}
+}
+
+func (p *BrokerMoveHomeArgs) InitDefault() {
+}
+
+var BrokerMoveHomeArgs_Req_DEFAULT *MoveHomeRequest
+
+func (p *BrokerMoveHomeArgs) GetReq() (v *MoveHomeRequest) {
+	if !p.IsSetReq() {
+		return BrokerMoveHomeArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *BrokerMoveHomeArgs) SetReq(val *MoveHomeRequest) {
+	p.Req = val
+}
+
+func (p *BrokerMoveHomeArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *BrokerMoveHomeArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerMoveHomeArgs(%+v)", *p)
+}
+
+var fieldIDToName_BrokerMoveHomeArgs = map[int16]string{
+	1: "req",
+}
+
+type BrokerMoveHomeResult struct {
+	Success *Empty   `thrift:"success,0,optional" frugal:"0,optional,Empty" json:"success,omitempty"`
+	Failure *Failure `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewBrokerMoveHomeResult() *BrokerMoveHomeResult {
+	return &BrokerMoveHomeResult{}
+}
+
+func (p *BrokerMoveHomeResult) InitDefault() {
+}
+
+var BrokerMoveHomeResult_Success_DEFAULT *Empty
+
+func (p *BrokerMoveHomeResult) GetSuccess() (v *Empty) {
+	if !p.IsSetSuccess() {
+		return BrokerMoveHomeResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerMoveHomeResult_Failure_DEFAULT *Failure
+
+func (p *BrokerMoveHomeResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return BrokerMoveHomeResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *BrokerMoveHomeResult) SetSuccess(x interface{}) {
+	p.Success = x.(*Empty)
+}
+func (p *BrokerMoveHomeResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *BrokerMoveHomeResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerMoveHomeResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *BrokerMoveHomeResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerMoveHomeResult(%+v)", *p)
+}
+
+var fieldIDToName_BrokerMoveHomeResult = map[int16]string{
 	0: "success",
 	1: "failure",
 }

@@ -34,7 +34,13 @@ const (
 	// The broker has not yet heard of the topic or layout that the caller routed by.
 	Code_TopicNotReady Code = 62
 	// The caller routed by a layout that no longer holds.
-	Code_StaleLayout    Code = 63
+	Code_StaleLayout Code = 63
+	// An operator has paused writes to the topic.
+	Code_TopicPaused Code = 64
+	// Another change of the topic is under way, or came first.
+	Code_ChangeConflict Code = 65
+	// The change was taken back, and the topic has the queues that it had.
+	Code_ChangeAborted  Code = 66
 	Code_SessionExpired Code = 80
 	// The sequence is not the next one, nor a repeat of the last.
 	Code_OutOfSequence Code = 81
@@ -98,6 +104,12 @@ func (p Code) String() string {
 		return "TopicNotReady"
 	case Code_StaleLayout:
 		return "StaleLayout"
+	case Code_TopicPaused:
+		return "TopicPaused"
+	case Code_ChangeConflict:
+		return "ChangeConflict"
+	case Code_ChangeAborted:
+		return "ChangeAborted"
 	case Code_SessionExpired:
 		return "SessionExpired"
 	case Code_OutOfSequence:
@@ -168,6 +180,12 @@ func CodeFromString(s string) (Code, error) {
 		return Code_TopicNotReady, nil
 	case "StaleLayout":
 		return Code_StaleLayout, nil
+	case "TopicPaused":
+		return Code_TopicPaused, nil
+	case "ChangeConflict":
+		return Code_ChangeConflict, nil
+	case "ChangeAborted":
+		return Code_ChangeAborted, nil
 	case "SessionExpired":
 		return Code_SessionExpired, nil
 	case "OutOfSequence":
@@ -192,6 +210,78 @@ func CodeFromString(s string) (Code, error) {
 
 func CodePtr(v Code) *Code { return &v }
 
+type ChangeKind int64
+
+const (
+	// Adds slots.
+	ChangeKind_Expand ChangeKind = 1
+	// Replaces every slot.
+	ChangeKind_Move ChangeKind = 2
+)
+
+func (p ChangeKind) String() string {
+	switch p {
+	case ChangeKind_Expand:
+		return "Expand"
+	case ChangeKind_Move:
+		return "Move"
+	}
+	return "<UNSET>"
+}
+
+func ChangeKindFromString(s string) (ChangeKind, error) {
+	switch s {
+	case "Expand":
+		return ChangeKind_Expand, nil
+	case "Move":
+		return ChangeKind_Move, nil
+	}
+	return ChangeKind(0), fmt.Errorf("not a valid ChangeKind string")
+}
+
+func ChangeKindPtr(v ChangeKind) *ChangeKind { return &v }
+
+type ChangeStep int64
+
+const (
+	// Waiting until every broker group involved has heard of the change. Writes go on.
+	ChangeStep_Preparing ChangeStep = 1
+	// The old queues refuse keyed sends, and a move's refuse all, until their fences are gathered.
+	ChangeStep_Fencing   ChangeStep = 2
+	ChangeStep_Published ChangeStep = 3
+	ChangeStep_Aborted   ChangeStep = 4
+)
+
+func (p ChangeStep) String() string {
+	switch p {
+	case ChangeStep_Preparing:
+		return "Preparing"
+	case ChangeStep_Fencing:
+		return "Fencing"
+	case ChangeStep_Published:
+		return "Published"
+	case ChangeStep_Aborted:
+		return "Aborted"
+	}
+	return "<UNSET>"
+}
+
+func ChangeStepFromString(s string) (ChangeStep, error) {
+	switch s {
+	case "Preparing":
+		return ChangeStep_Preparing, nil
+	case "Fencing":
+		return ChangeStep_Fencing, nil
+	case "Published":
+		return ChangeStep_Published, nil
+	case "Aborted":
+		return ChangeStep_Aborted, nil
+	}
+	return ChangeStep(0), fmt.Errorf("not a valid ChangeStep string")
+}
+
+func ChangeStepPtr(v ChangeStep) *ChangeStep { return &v }
+
 type Empty struct {
 }
 
@@ -215,6 +305,8 @@ var fieldIDToName_Empty = map[int16]string{}
 type Slot struct {
 	Group string `thrift:"group,1" frugal:"1,default,string" json:"group"`
 	Queue int32  `thrift:"queue,2" frugal:"2,default,i32" json:"queue"`
+	// The layout epoch in which the queue opened.
+	FirstEpoch int32 `thrift:"first_epoch,3" frugal:"3,default,i32" json:"first_epoch"`
 }
 
 func NewSlot() *Slot {
@@ -231,11 +323,18 @@ func (p *Slot) GetGroup() (v string) {
 func (p *Slot) GetQueue() (v int32) {
 	return p.Queue
 }
+
+func (p *Slot) GetFirstEpoch() (v int32) {
+	return p.FirstEpoch
+}
 func (p *Slot) SetGroup(val string) {
 	p.Group = val
 }
 func (p *Slot) SetQueue(val int32) {
 	p.Queue = val
+}
+func (p *Slot) SetFirstEpoch(val int32) {
+	p.FirstEpoch = val
 }
 
 func (p *Slot) String() string {
@@ -248,11 +347,76 @@ func (p *Slot) String() string {
 var fieldIDToName_Slot = map[int16]string{
 	1: "group",
 	2: "queue",
+	3: "first_epoch",
+}
+
+// Where a layout epoch ended on one queue: its keyed messages all lie before `offset`.
+type Fence struct {
+	Epoch  int32  `thrift:"epoch,1" frugal:"1,default,i32" json:"epoch"`
+	Group  string `thrift:"group,2" frugal:"2,default,string" json:"group"`
+	Queue  int32  `thrift:"queue,3" frugal:"3,default,i32" json:"queue"`
+	Offset int64  `thrift:"offset,4" frugal:"4,default,i64" json:"offset"`
+}
+
+func NewFence() *Fence {
+	return &Fence{}
+}
+
+func (p *Fence) InitDefault() {
+}
+
+func (p *Fence) GetEpoch() (v int32) {
+	return p.Epoch
+}
+
+func (p *Fence) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *Fence) GetQueue() (v int32) {
+	return p.Queue
+}
+
+func (p *Fence) GetOffset() (v int64) {
+	return p.Offset
+}
+func (p *Fence) SetEpoch(val int32) {
+	p.Epoch = val
+}
+func (p *Fence) SetGroup(val string) {
+	p.Group = val
+}
+func (p *Fence) SetQueue(val int32) {
+	p.Queue = val
+}
+func (p *Fence) SetOffset(val int64) {
+	p.Offset = val
+}
+
+func (p *Fence) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Fence(%+v)", *p)
+}
+
+var fieldIDToName_Fence = map[int16]string{
+	1: "epoch",
+	2: "group",
+	3: "queue",
+	4: "offset",
 }
 
 type Layout struct {
-	Epoch int32   `thrift:"epoch,1" frugal:"1,default,i32" json:"epoch"`
+	// Rises with each change, and is never used again.
+	Epoch int32 `thrift:"epoch,1" frugal:"1,default,i32" json:"epoch"`
+	// The queues that take writes.
 	Slots []*Slot `thrift:"slots,2" frugal:"2,default,list<Slot>" json:"slots"`
+	// Queues that a move has closed for good. They are still read.
+	Retired []*Slot `thrift:"retired,3" frugal:"3,default,list<Slot>" json:"retired"`
+	// An ordered reader may begin a queue once it is past every fence of every epoch before the queue's
+	// first. A queue that was empty when an epoch ended has no fence for it.
+	Fences []*Fence `thrift:"fences,4" frugal:"4,default,list<Fence>" json:"fences"`
 }
 
 func NewLayout() *Layout {
@@ -269,11 +433,25 @@ func (p *Layout) GetEpoch() (v int32) {
 func (p *Layout) GetSlots() (v []*Slot) {
 	return p.Slots
 }
+
+func (p *Layout) GetRetired() (v []*Slot) {
+	return p.Retired
+}
+
+func (p *Layout) GetFences() (v []*Fence) {
+	return p.Fences
+}
 func (p *Layout) SetEpoch(val int32) {
 	p.Epoch = val
 }
 func (p *Layout) SetSlots(val []*Slot) {
 	p.Slots = val
+}
+func (p *Layout) SetRetired(val []*Slot) {
+	p.Retired = val
+}
+func (p *Layout) SetFences(val []*Fence) {
+	p.Fences = val
 }
 
 func (p *Layout) String() string {
@@ -286,6 +464,124 @@ func (p *Layout) String() string {
 var fieldIDToName_Layout = map[int16]string{
 	1: "epoch",
 	2: "slots",
+	3: "retired",
+	4: "fences",
+}
+
+// A change of a topic's layout, under way or over.
+type LayoutChange struct {
+	// The epoch that the change publishes. It names the change.
+	Epoch int32      `thrift:"epoch,1" frugal:"1,default,i32" json:"epoch"`
+	Kind  ChangeKind `thrift:"kind,2" frugal:"2,default,ChangeKind" json:"kind"`
+	Step  ChangeStep `thrift:"step,3" frugal:"3,default,ChangeStep" json:"step"`
+	// The slots of the new layout; empty once the change is over.
+	Slots        []*Slot `thrift:"slots,4" frugal:"4,default,list<Slot>" json:"slots"`
+	QueuesBefore int32   `thrift:"queues_before,5" frugal:"5,default,i32" json:"queues_before"`
+	QueuesAfter  int32   `thrift:"queues_after,6" frugal:"6,default,i32" json:"queues_after"`
+	// Unix milliseconds.
+	Started int64 `thrift:"started,7" frugal:"7,default,i64" json:"started"`
+	Ended   int64 `thrift:"ended,8" frugal:"8,default,i64" json:"ended"`
+	// That of the request that began it.
+	Token int64 `thrift:"token,9" frugal:"9,default,i64" json:"token"`
+	// Why it was aborted.
+	Reason string `thrift:"reason,10" frugal:"10,default,string" json:"reason"`
+}
+
+func NewLayoutChange() *LayoutChange {
+	return &LayoutChange{}
+}
+
+func (p *LayoutChange) InitDefault() {
+}
+
+func (p *LayoutChange) GetEpoch() (v int32) {
+	return p.Epoch
+}
+
+func (p *LayoutChange) GetKind() (v ChangeKind) {
+	return p.Kind
+}
+
+func (p *LayoutChange) GetStep() (v ChangeStep) {
+	return p.Step
+}
+
+func (p *LayoutChange) GetSlots() (v []*Slot) {
+	return p.Slots
+}
+
+func (p *LayoutChange) GetQueuesBefore() (v int32) {
+	return p.QueuesBefore
+}
+
+func (p *LayoutChange) GetQueuesAfter() (v int32) {
+	return p.QueuesAfter
+}
+
+func (p *LayoutChange) GetStarted() (v int64) {
+	return p.Started
+}
+
+func (p *LayoutChange) GetEnded() (v int64) {
+	return p.Ended
+}
+
+func (p *LayoutChange) GetToken() (v int64) {
+	return p.Token
+}
+
+func (p *LayoutChange) GetReason() (v string) {
+	return p.Reason
+}
+func (p *LayoutChange) SetEpoch(val int32) {
+	p.Epoch = val
+}
+func (p *LayoutChange) SetKind(val ChangeKind) {
+	p.Kind = val
+}
+func (p *LayoutChange) SetStep(val ChangeStep) {
+	p.Step = val
+}
+func (p *LayoutChange) SetSlots(val []*Slot) {
+	p.Slots = val
+}
+func (p *LayoutChange) SetQueuesBefore(val int32) {
+	p.QueuesBefore = val
+}
+func (p *LayoutChange) SetQueuesAfter(val int32) {
+	p.QueuesAfter = val
+}
+func (p *LayoutChange) SetStarted(val int64) {
+	p.Started = val
+}
+func (p *LayoutChange) SetEnded(val int64) {
+	p.Ended = val
+}
+func (p *LayoutChange) SetToken(val int64) {
+	p.Token = val
+}
+func (p *LayoutChange) SetReason(val string) {
+	p.Reason = val
+}
+
+func (p *LayoutChange) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("LayoutChange(%+v)", *p)
+}
+
+var fieldIDToName_LayoutChange = map[int16]string{
+	1:  "epoch",
+	2:  "kind",
+	3:  "step",
+	4:  "slots",
+	5:  "queues_before",
+	6:  "queues_after",
+	7:  "started",
+	8:  "ended",
+	9:  "token",
+	10: "reason",
 }
 
 type Topic struct {
@@ -299,6 +595,11 @@ type Topic struct {
 	Created int64 `thrift:"created,5" frugal:"5,default,i64" json:"created"`
 	// A tombstone, which has no layout. Found only in a CatalogDelta.
 	Deleted bool `thrift:"deleted,6" frugal:"6,default,bool" json:"deleted"`
+	// Sends are refused.
+	Paused bool          `thrift:"paused,7" frugal:"7,default,bool" json:"paused"`
+	Change *LayoutChange `thrift:"change,8,optional" frugal:"8,optional,LayoutChange" json:"change,omitempty"`
+	// The last few changes that are over, oldest first.
+	History []*LayoutChange `thrift:"history,9" frugal:"9,default,list<LayoutChange>" json:"history"`
 }
 
 func NewTopic() *Topic {
@@ -336,6 +637,23 @@ func (p *Topic) GetCreated() (v int64) {
 func (p *Topic) GetDeleted() (v bool) {
 	return p.Deleted
 }
+
+func (p *Topic) GetPaused() (v bool) {
+	return p.Paused
+}
+
+var Topic_Change_DEFAULT *LayoutChange
+
+func (p *Topic) GetChange() (v *LayoutChange) {
+	if !p.IsSetChange() {
+		return Topic_Change_DEFAULT
+	}
+	return p.Change
+}
+
+func (p *Topic) GetHistory() (v []*LayoutChange) {
+	return p.History
+}
 func (p *Topic) SetName(val string) {
 	p.Name = val
 }
@@ -354,9 +672,22 @@ func (p *Topic) SetCreated(val int64) {
 func (p *Topic) SetDeleted(val bool) {
 	p.Deleted = val
 }
+func (p *Topic) SetPaused(val bool) {
+	p.Paused = val
+}
+func (p *Topic) SetChange(val *LayoutChange) {
+	p.Change = val
+}
+func (p *Topic) SetHistory(val []*LayoutChange) {
+	p.History = val
+}
 
 func (p *Topic) IsSetLayout() bool {
 	return p.Layout != nil
+}
+
+func (p *Topic) IsSetChange() bool {
+	return p.Change != nil
 }
 
 func (p *Topic) String() string {
@@ -373,6 +704,9 @@ var fieldIDToName_Topic = map[int16]string{
 	4: "version",
 	5: "created",
 	6: "deleted",
+	7: "paused",
+	8: "change",
+	9: "history",
 }
 
 // The changes that bring a copy of the cluster's topic catalog from version `base` to `version`.

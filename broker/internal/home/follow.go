@@ -1,6 +1,7 @@
 package home
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -36,7 +37,8 @@ type follower struct {
 	addresses []string
 }
 
-// Lead founds the cluster if this is the home group, and otherwise follows the catalog, until ctx ends.
+// Lead founds the cluster and drives layout changes if this is the home group, and otherwise follows the
+// catalog, until ctx ends.
 // It is work for command.WhileLeading.
 func (h *Home) Lead(ctx context.Context, _ uint64) {
 	pool := rpc.NewPool()
@@ -64,15 +66,16 @@ func (h *Home) Lead(ctx context.Context, _ uint64) {
 }
 
 func (f *follower) step(ctx context.Context) error {
-	head, changed := f.Topics.Head()
+	head, _ := f.Topics.Head()
 	if f.Name() == f.Topics.Group() {
 		if head.Version == 0 {
 			return f.found(ctx, f.log)
 		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
+		if len(f.addresses) > 0 {
+			_, _ = f.poll(ctx, head, 0) // tells the former home that the role has arrived
+			f.addresses = nil
 		}
+		f.drive(ctx, f.log)
 		return nil
 	}
 	if len(f.addresses) == 0 {
@@ -80,11 +83,7 @@ func (f *follower) step(ctx context.Context) error {
 			return err
 		}
 	}
-	call, cancel := context.WithTimeout(ctx, pollWait+callTimeout)
-	defer cancel()
-	response, err := rpc.Call(call, f.addresses[0], f.home.WatchCatalog, &homewire.WatchCatalogRequest{
-		Cluster: f.Cluster, ClusterID: head.ClusterID, Group: f.Topics.Group(), Version: head.Version, WaitMs: int32(pollWait.Milliseconds()),
-	})
+	response, err := f.poll(ctx, head, pollWait)
 	if err != nil {
 		failed := f.addresses[0]
 		_ = f.locate(ctx) // without NameServers, the known addresses are tried in turn
@@ -99,6 +98,15 @@ func (f *follower) step(ctx context.Context) error {
 	return command.Commit(ctx, f.log, topics.Change(topics.FollowCatalog, response.Delta))
 }
 
+func (f *follower) poll(ctx context.Context, head topics.Head, wait time.Duration) (*homewire.WatchCatalogResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, wait+callTimeout)
+	defer cancel()
+	return rpc.Call(ctx, f.addresses[0], f.home.WatchCatalog, &homewire.WatchCatalogRequest{
+		Cluster: f.Cluster, ClusterID: head.ClusterID, Group: f.Topics.Group(),
+		Version: head.Version, Fences: f.Topics.Fences(), WaitMs: int32(wait.Milliseconds()),
+	})
+}
+
 // locate asks the NameServers for the home group's addresses.
 func (f *follower) locate(ctx context.Context) error {
 	var err error = errcode.New(errcode.NoHome, "the home group, %s, is not registered", f.Name())
@@ -106,12 +114,17 @@ func (f *follower) locate(ctx context.Context) error {
 		call, cancel := context.WithTimeout(ctx, callTimeout)
 		route, callErr := rpc.Call(call, address, f.nameServer.Route, &wire.RouteRequest{})
 		cancel()
-		if callErr != nil {
-			err = callErr
+		if callErr != nil || route.Cluster == nil {
+			err = cmp.Or(callErr, err)
 			continue
 		}
-		for _, group := range route.GetCluster().GetGroups() {
-			if group.Name != f.Name() || len(group.Replicas) == 0 {
+		// The home may have moved while this group was away, and the former one be gone.
+		home, cluster := f.Name(), route.GetCluster()
+		if head, _ := f.Topics.Head(); cluster.GetCatalogVersion() > head.Version && cluster.Home != f.Topics.Group() {
+			home = cluster.Home
+		}
+		for _, group := range cluster.GetGroups() {
+			if group.Name != home || len(group.Replicas) == 0 {
 				continue
 			}
 			f.addresses = nil

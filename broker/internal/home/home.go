@@ -3,6 +3,9 @@
 // The home group's leader decides changes. The leader of each other group long-polls it for deltas and
 // commits them to its own log; its next poll acknowledges them. So one loop serves a change, a new group,
 // and a group that returns after any time away.
+//
+// A change of layout is three versions of its topic: preparing, fencing and published. The polls carry
+// the fences back.
 package home
 
 import (
@@ -10,7 +13,6 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
@@ -26,7 +28,6 @@ const (
 	// spreadTimeout is how long a change waits for the groups that host the topic, and for NameServers.
 	spreadTimeout = 2 * time.Second
 	maxWait       = 30 * time.Second
-	maxFollowers  = 1 << 10
 )
 
 // Home is a broker's share in the catalog, whichever group it is of.
@@ -44,9 +45,7 @@ type Home struct {
 	Published func(ctx context.Context, version int64)
 	Logger    *slog.Logger
 
-	mu       sync.Mutex
-	applied  map[string]int64 // by group: the version that it has acknowledged
-	progress chan struct{}    // closed when applied changes; nil while nobody waits
+	acks acks
 }
 
 // Name returns the name of the home group.
@@ -118,50 +117,21 @@ func (h *Home) spread(ctx context.Context, topic *wire.Topic) *wire.TopicChange 
 	ctx, cancel := context.WithTimeout(ctx, spreadTimeout)
 	defer cancel()
 	head, _ := h.Topics.Head()
-	var pending []string
-	for _, slot := range topic.Layout.Slots {
-		if slot.Group != h.Topics.Group() && !slices.Contains(pending, slot.Group) {
-			pending = append(pending, slot.Group)
-		}
-	}
 	h.Published(ctx, head.Version)
-	for {
-		h.mu.Lock()
-		pending = slices.DeleteFunc(pending, func(group string) bool { return h.applied[group] >= head.Version })
-		if h.progress == nil {
-			h.progress = make(chan struct{})
-		}
-		progress := h.progress
-		h.mu.Unlock()
-		if len(pending) == 0 || ctx.Err() != nil {
-			return &wire.TopicChange{Topic: topic, Pending: pending}
-		}
-		select {
-		case <-progress:
-		case <-ctx.Done():
-		}
-	}
+	others := slices.DeleteFunc(groupsOf(topic.Layout.Slots), func(group string) bool { return group == h.Topics.Group() })
+	return &wire.TopicChange{Topic: topic, Pending: h.acks.await(ctx, others, head.Version)}
 }
 
-func (h *Home) acknowledge(group string, version int64) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.applied == nil || len(h.applied) >= maxFollowers {
-		h.applied = make(map[string]int64)
-	}
-	h.applied[group] = version
-	if h.progress != nil {
-		close(h.progress)
-		h.progress = nil
-	}
-}
-
-// WatchCatalog implements the RPC.
+// WatchCatalog implements the RPC. A former home still gives what it has, so that the others learn of the
+// hand-over.
 func (h *Home) WatchCatalog(ctx context.Context, req *homewire.WatchCatalogRequest) (*homewire.WatchCatalogResponse, error) {
 	if err := names.BrokerGroup.Check(req.Group); err != nil {
 		return nil, err
 	}
-	log, err := h.deciding()
+	log, err := h.Log()
+	if err == nil {
+		_, err = log.Leading()
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -173,17 +143,17 @@ func (h *Home) WatchCatalog(ctx context.Context, req *homewire.WatchCatalogReque
 			return nil, err
 		}
 	}
-	h.acknowledge(req.Group, req.Version)
+	h.acks.note(req.Group, ack{req.Version, req.Fences})
 	timer := time.NewTimer(min(time.Duration(req.WaitMs)*time.Millisecond, maxWait))
 	defer timer.Stop()
 	for {
 		_, catalogChanged := h.Topics.Head()
 		roleChanged := log.Changed()
-		if _, err := h.deciding(); err != nil {
-			return nil, err
-		}
 		if delta := h.Topics.Since(req.Version); delta != nil {
 			return &homewire.WatchCatalogResponse{Delta: delta}, nil
+		}
+		if _, err := h.deciding(); err != nil {
+			return nil, err
 		}
 		select {
 		case <-catalogChanged:

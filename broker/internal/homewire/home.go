@@ -5,6 +5,7 @@ package homewire
 import (
 	"context"
 	"fmt"
+	"github.com/perigeemq/perigee/broker/internal/records"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -16,6 +17,8 @@ type WatchCatalogRequest struct {
 	// The version that the caller's group has applied. This is also its acknowledgement.
 	Version int64 `thrift:"version,4" frugal:"4,default,i64" json:"version"`
 	WaitMs  int32 `thrift:"wait_ms,5" frugal:"5,default,i32" json:"wait_ms"`
+	// For every change that is fencing, as of `version` or later.
+	Fences []*records.RecordedFences `thrift:"fences,6" frugal:"6,default,list<records.RecordedFences>" json:"fences"`
 }
 
 func NewWatchCatalogRequest() *WatchCatalogRequest {
@@ -44,6 +47,10 @@ func (p *WatchCatalogRequest) GetVersion() (v int64) {
 func (p *WatchCatalogRequest) GetWaitMs() (v int32) {
 	return p.WaitMs
 }
+
+func (p *WatchCatalogRequest) GetFences() (v []*records.RecordedFences) {
+	return p.Fences
+}
 func (p *WatchCatalogRequest) SetCluster(val string) {
 	p.Cluster = val
 }
@@ -59,6 +66,9 @@ func (p *WatchCatalogRequest) SetVersion(val int64) {
 func (p *WatchCatalogRequest) SetWaitMs(val int32) {
 	p.WaitMs = val
 }
+func (p *WatchCatalogRequest) SetFences(val []*records.RecordedFences) {
+	p.Fences = val
+}
 
 func (p *WatchCatalogRequest) String() string {
 	if p == nil {
@@ -73,6 +83,7 @@ var fieldIDToName_WatchCatalogRequest = map[int16]string{
 	3: "group",
 	4: "version",
 	5: "wait_ms",
+	6: "fences",
 }
 
 type WatchCatalogResponse struct {

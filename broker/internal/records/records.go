@@ -276,10 +276,99 @@ var fieldIDToName_CreationToken = map[int16]string{
 	2: "token",
 }
 
+// Replaces a topic, unless its version is no longer the one in `topic`.
+type UpdateTopic struct {
+	Topic *wire.Topic `thrift:"topic,1" frugal:"1,default,wire.Topic" json:"topic"`
+}
+
+func NewUpdateTopic() *UpdateTopic {
+	return &UpdateTopic{}
+}
+
+func (p *UpdateTopic) InitDefault() {
+}
+
+var UpdateTopic_Topic_DEFAULT *wire.Topic
+
+func (p *UpdateTopic) GetTopic() (v *wire.Topic) {
+	if !p.IsSetTopic() {
+		return UpdateTopic_Topic_DEFAULT
+	}
+	return p.Topic
+}
+func (p *UpdateTopic) SetTopic(val *wire.Topic) {
+	p.Topic = val
+}
+
+func (p *UpdateTopic) IsSetTopic() bool {
+	return p.Topic != nil
+}
+
+func (p *UpdateTopic) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("UpdateTopic(%+v)", *p)
+}
+
+var fieldIDToName_UpdateTopic = map[int16]string{
+	1: "topic",
+}
+
+// The fences that this group recorded for a change that is under way.
+type RecordedFences struct {
+	TopicID int64 `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
+	// The change's.
+	Epoch  int32         `thrift:"epoch,2" frugal:"2,default,i32" json:"epoch"`
+	Fences []*wire.Fence `thrift:"fences,3" frugal:"3,default,list<wire.Fence>" json:"fences"`
+}
+
+func NewRecordedFences() *RecordedFences {
+	return &RecordedFences{}
+}
+
+func (p *RecordedFences) InitDefault() {
+}
+
+func (p *RecordedFences) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *RecordedFences) GetEpoch() (v int32) {
+	return p.Epoch
+}
+
+func (p *RecordedFences) GetFences() (v []*wire.Fence) {
+	return p.Fences
+}
+func (p *RecordedFences) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *RecordedFences) SetEpoch(val int32) {
+	p.Epoch = val
+}
+func (p *RecordedFences) SetFences(val []*wire.Fence) {
+	p.Fences = val
+}
+
+func (p *RecordedFences) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("RecordedFences(%+v)", *p)
+}
+
+var fieldIDToName_RecordedFences = map[int16]string{
+	1: "topic_id",
+	2: "epoch",
+	3: "fences",
+}
+
 type TopicsState struct {
 	Catalog *wire.CatalogDelta `thrift:"catalog,1,optional" frugal:"1,optional,wire.CatalogDelta" json:"catalog,omitempty"`
 	Lanes   []*Lane            `thrift:"lanes,2" frugal:"2,default,list<Lane>" json:"lanes"`
 	Tokens  []*CreationToken   `thrift:"tokens,3" frugal:"3,default,list<CreationToken>" json:"tokens"`
+	Fences  []*RecordedFences  `thrift:"fences,4" frugal:"4,default,list<RecordedFences>" json:"fences"`
 }
 
 func NewTopicsState() *TopicsState {
@@ -305,6 +394,10 @@ func (p *TopicsState) GetLanes() (v []*Lane) {
 func (p *TopicsState) GetTokens() (v []*CreationToken) {
 	return p.Tokens
 }
+
+func (p *TopicsState) GetFences() (v []*RecordedFences) {
+	return p.Fences
+}
 func (p *TopicsState) SetCatalog(val *wire.CatalogDelta) {
 	p.Catalog = val
 }
@@ -313,6 +406,9 @@ func (p *TopicsState) SetLanes(val []*Lane) {
 }
 func (p *TopicsState) SetTokens(val []*CreationToken) {
 	p.Tokens = val
+}
+func (p *TopicsState) SetFences(val []*RecordedFences) {
+	p.Fences = val
 }
 
 func (p *TopicsState) IsSetCatalog() bool {
@@ -330,6 +426,7 @@ var fieldIDToName_TopicsState = map[int16]string{
 	1: "catalog",
 	2: "lanes",
 	3: "tokens",
+	4: "fences",
 }
 
 // A producer's last batch on one queue, and where it went.

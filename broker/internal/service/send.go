@@ -78,7 +78,8 @@ func (s *Service) screen(envelopes []byte) (good []byte, results []*wire.SendRes
 			return nil, nil, err
 		}
 		end := at + batch.EnvelopeSize + len(data)
-		if _, err = s.Topics.Destination(&envelope); err == nil {
+		// Fences and pauses are left to the state machine, which first looks for a repeat.
+		if _, err = s.Topics.Routed(&envelope); err == nil {
 			_, err = batch.Validate(data, s.MaxBody)
 		}
 		if err != nil {

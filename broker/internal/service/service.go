@@ -14,12 +14,14 @@ import (
 
 // Service implements wire.Broker.
 type Service struct {
+	// Home serves the calls that change the catalog.
+	*home.Home
+
 	Node    string
 	MaxBody int
 	Log     *command.Log
 	Topics  *topics.Table
 	Reader  *reading.Reader
-	Home    *home.Home
 	Disk    *janitor.Disk
 }
 
@@ -39,12 +41,4 @@ func (s *Service) Find(ctx context.Context, req *wire.FindRequest) (*wire.FindRe
 
 func (s *Service) FindByID(_ context.Context, req *wire.FindByIDRequest) (*wire.FindResponse, error) {
 	return s.Reader.FindByID(req)
-}
-
-func (s *Service) CreateTopic(ctx context.Context, req *wire.CreateTopicRequest) (*wire.TopicChange, error) {
-	return s.Home.CreateTopic(ctx, req)
-}
-
-func (s *Service) DeleteTopic(ctx context.Context, req *wire.DeleteTopicRequest) (*wire.TopicChange, error) {
-	return s.Home.DeleteTopic(ctx, req)
 }

@@ -51,7 +51,11 @@ func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte
 			return resultOf(last), nil
 		}
 	}
-	q, err := t.topics.Destination(envelope)
+	b, err := batch.ParseVerified(data)
+	if err != nil {
+		return wire.SendResult_{}, err
+	}
+	q, err := t.topics.Destination(envelope, b.Keyed())
 	if err != nil {
 		return wire.SendResult_{}, err
 	}

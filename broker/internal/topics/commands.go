@@ -13,7 +13,7 @@ import (
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
-// The commands of command.Topics. The first three are the home group's.
+// The commands of command.Topics. All but FollowCatalog are the home group's.
 const (
 	// FoundCluster carries records.FoundCluster, and makes the first version of the catalog.
 	FoundCluster uint8 = 16 + iota
@@ -23,6 +23,10 @@ const (
 	DeleteTopic
 	// FollowCatalog carries a wire.CatalogDelta from the home group.
 	FollowCatalog
+	// UpdateTopic carries records.UpdateTopic, and replies the wire.Topic with its new version.
+	UpdateTopic
+	// MoveHome carries a wire.MoveHomeRequest.
+	MoveHome
 )
 
 const (
@@ -48,13 +52,18 @@ func CheckCreate(req *wire.CreateTopicRequest) error {
 	if req.Queues == 0 {
 		req.Queues = DefaultQueues
 	}
-	if req.Queues < 0 || req.Queues > MaxQueues {
-		return errcode.New(errcode.InvalidArgument, "a topic has from 1 to %d queues, not %d", MaxQueues, req.Queues)
+	return CheckPlacement(req.Queues, req.Groups)
+}
+
+// CheckPlacement refuses a number of queues, or a list of broker groups, that no topic could have.
+func CheckPlacement(queues int32, groups []string) error {
+	if queues < 1 || queues > MaxQueues {
+		return errcode.New(errcode.InvalidArgument, "a topic has from 1 to %d queues, not %d", MaxQueues, queues)
 	}
-	if len(req.Groups) == 0 || len(req.Groups) > maxGroups {
-		return errcode.New(errcode.InvalidArgument, "a topic lies on from 1 to %d broker groups, not %d", maxGroups, len(req.Groups))
+	if len(groups) == 0 || len(groups) > maxGroups {
+		return errcode.New(errcode.InvalidArgument, "a topic lies on from 1 to %d broker groups, not %d", maxGroups, len(groups))
 	}
-	for _, group := range req.Groups {
+	for _, group := range groups {
 		if err := names.BrokerGroup.Check(group); err != nil {
 			return err
 		}
@@ -63,7 +72,24 @@ func CheckCreate(req *wire.CreateTopicRequest) error {
 }
 
 func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
+	if home := t.catalog.Home(); e.Command != FollowCatalog && home != "" && home != t.group {
+		// Proposed before a hand-over, and committed after it.
+		return nil, errcode.New(errcode.NotHome, "the cluster's home has moved to broker group %s", home)
+	}
 	switch e.Command {
+	case UpdateTopic:
+		update, err := command.Decode[records.UpdateTopic](e)
+		if err != nil {
+			return nil, err
+		}
+		return t.update(update.Topic)
+	case MoveHome:
+		req, err := command.Decode[wire.MoveHomeRequest](e)
+		if err != nil {
+			return nil, err
+		}
+		version := t.catalog.Version()
+		return nil, t.advance(&wire.CatalogDelta{ClusterID: t.catalog.ClusterID(), Base: version, Version: version + 1, Home: req.Group})
 	case FoundCluster:
 		found, err := command.Decode[records.FoundCluster](e)
 		if err != nil || t.catalog.Version() > 0 {
@@ -110,9 +136,24 @@ func (t *Table) create(req *wire.CreateTopicRequest, now int64) (*wire.Topic, er
 	for queue := range req.Queues {
 		// Starting from the id spreads topics with few queues over all the groups.
 		group := req.Groups[(topic.ID+int64(queue))%int64(len(req.Groups))]
-		topic.Layout.Slots = append(topic.Layout.Slots, &wire.Slot{Group: group, Queue: queue})
+		topic.Layout.Slots = append(topic.Layout.Slots, &wire.Slot{Group: group, Queue: queue, FirstEpoch: 1})
 	}
 	t.tokens[topic.ID] = req.Token
+	return topic, t.advance(t.catalog.Next(topic))
+}
+
+func (t *Table) update(topic *wire.Topic) (*wire.Topic, error) {
+	old := t.catalog.Topic(topic.Name)
+	if old == nil || old.Version != topic.Version {
+		return nil, errcode.New(errcode.ChangeConflict, "topic %s was changed meanwhile", topic.Name)
+	}
+	// A change is admitted with room for its fences, so only its beginning can be refused.
+	if _, weight := t.catalog.Size(); old.Change == nil && topic.Change != nil {
+		if needed := len(topic.Change.Slots) + len(old.Layout.Slots); weight+needed > catalog.MaxQueues {
+			return nil, errcode.New(errcode.LimitReached, "the cluster has %d queues and fences, and the change needs %d more; the limit is %d",
+				weight, needed, catalog.MaxQueues)
+		}
+	}
 	return topic, t.advance(t.catalog.Next(topic))
 }
 

@@ -13,7 +13,6 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/records"
 	"github.com/perigeemq/perigee/internal/catalog"
-	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -30,15 +29,19 @@ type Table struct {
 	store   *engine.Engine
 	catalog catalog.Catalog
 	byID    map[int64]*Topic
-	tokens  map[int64]int64 // by topic id: that of the request that created it
+	tokens  map[int64]int64                   // by topic id: that of the request that created it
+	fences  map[int64]*records.RecordedFences // by topic id, while its change is fencing
 	changed chan struct{}
 }
 
 // Topic is a live topic as of one catalog version. It does not change.
 type Topic struct {
 	*wire.Topic
-	// Hosted is its queues on this broker group, by id. It may be empty.
+	// Hosted is its queues on this broker group, open or retired, by id. It may be empty.
 	Hosted []*Queue
+
+	retired map[int32]bool // of Hosted
+	stored  bool           // it has had a queue here, so the store may have its files
 }
 
 // Dir returns the topic's name in the store. The id in it parts a topic from its successors.
@@ -138,18 +141,6 @@ func (t *Table) Queue(topicID int64, id int32) (*Queue, error) {
 	return t.queueOf(topic, id)
 }
 
-// Destination returns the queue that takes an envelope, or why none does.
-func (t *Table) Destination(e *batch.Envelope) (*Queue, error) {
-	topic, err := t.Topic(e.TopicID)
-	if err != nil {
-		return nil, err
-	}
-	if e.LayoutEpoch > topic.Layout.Epoch {
-		return nil, errcode.New(errcode.TopicNotReady, "broker group %s has not yet heard of layout %d of topic %s", t.group, e.LayoutEpoch, topic.Name)
-	}
-	return t.queueOf(topic, e.Queue)
-}
-
 func (t *Table) queueOf(topic *Topic, id int32) (*Queue, error) {
 	if q := topic.Queue(id); q != nil {
 		return q, nil
@@ -167,6 +158,7 @@ func (t *Table) advance(delta *wire.CatalogDelta) error {
 			dropped = append(dropped, t.byID[change.Old.ID])
 			delete(t.byID, change.Old.ID)
 			delete(t.tokens, change.Old.ID)
+			delete(t.fences, change.Old.ID)
 		} else if err == nil {
 			err = t.host(change.New)
 		}
@@ -181,24 +173,34 @@ func (t *Table) advance(delta *wire.CatalogDelta) error {
 	return err
 }
 
-// host adds a topic, or its new layout. Queues that it had stay.
+// host adds a topic, or its new version. A queue that stays in the layout keeps its identity.
 func (t *Table) host(meta *wire.Topic) error {
-	topic := &Topic{Topic: meta}
 	old := cmp.Or(t.byID[meta.ID], &Topic{})
-	topic.Hosted = slices.Clone(old.Hosted)
+	topic := &Topic{Topic: meta, stored: old.stored}
 	dir := topic.Dir()
-	for _, slot := range meta.Layout.Slots {
-		if slot.Group != t.group || old.Queue(slot.Queue) != nil {
+	for i, slot := range slices.Concat(meta.Layout.Slots, meta.Layout.Retired) {
+		if slot.Group != t.group {
 			continue
 		}
-		stored, err := t.store.Queue(engine.QueueID{Topic: dir, Queue: uint32(slot.Queue)})
-		if err != nil {
-			return err
+		q := old.Queue(slot.Queue)
+		if q == nil {
+			stored, err := t.store.Queue(engine.QueueID{Topic: dir, Queue: uint32(slot.Queue)})
+			if err != nil {
+				return err
+			}
+			q = &Queue{TopicID: meta.ID, ID: slot.Queue, Stored: stored}
 		}
-		topic.Hosted = append(topic.Hosted, &Queue{TopicID: meta.ID, ID: slot.Queue, Stored: stored})
+		topic.Hosted, topic.stored = append(topic.Hosted, q), true
+		if i >= len(meta.Layout.Slots) {
+			if topic.retired == nil {
+				topic.retired = make(map[int32]bool)
+			}
+			topic.retired[q.ID] = true
+		}
 	}
 	slices.SortFunc(topic.Hosted, func(a, b *Queue) int { return cmp.Compare(a.ID, b.ID) })
 	t.byID[meta.ID] = topic
+	t.recordFences(topic)
 	return nil
 }
 
@@ -213,7 +215,7 @@ func (t *Table) drop(topic *Topic) {
 	for name := range lanes {
 		t.store.DropTopic(laneDir(topic.ID, name))
 	}
-	if len(topic.Hosted) > 0 {
+	if topic.stored {
 		t.store.DropTopic(topic.Dir())
 	}
 	for _, fn := range t.onDrop {
@@ -222,7 +224,7 @@ func (t *Table) drop(topic *Topic) {
 }
 
 func (t *Table) Snapshot() []byte {
-	state := records.TopicsState{Catalog: t.Since(0)}
+	state := records.TopicsState{Catalog: t.Since(0), Fences: t.Fences()}
 	for _, id := range slices.Sorted(maps.Keys(t.byID)) {
 		if token, ok := t.tokens[id]; ok {
 			state.Tokens = append(state.Tokens, &records.CreationToken{TopicID: id, Token: token})
@@ -246,6 +248,10 @@ func (t *Table) Restore(store *engine.Engine, snapshot []byte) error {
 	t.mu.Lock()
 	t.store, t.catalog = store, catalog.Catalog{}
 	t.byID, t.tokens = make(map[int64]*Topic), make(map[int64]int64)
+	t.fences = make(map[int64]*records.RecordedFences)
+	for _, recorded := range state.Fences {
+		t.fences[recorded.TopicID] = recorded
+	}
 	for _, created := range state.Tokens {
 		t.tokens[created.TopicID] = created.Token
 	}

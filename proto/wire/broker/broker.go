@@ -76,6 +76,41 @@ var serviceMethods = map[string]kitex.MethodInfo{
 		false,
 		kitex.WithStreamingMode(kitex.StreamingNone),
 	),
+	"ChangeLayout": kitex.NewMethodInfo(
+		changeLayoutHandler,
+		newBrokerChangeLayoutArgs,
+		newBrokerChangeLayoutResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
+	"AbortLayoutChange": kitex.NewMethodInfo(
+		abortLayoutChangeHandler,
+		newBrokerAbortLayoutChangeArgs,
+		newBrokerAbortLayoutChangeResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
+	"PauseTopic": kitex.NewMethodInfo(
+		pauseTopicHandler,
+		newBrokerPauseTopicArgs,
+		newBrokerPauseTopicResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
+	"ForgetQueues": kitex.NewMethodInfo(
+		forgetQueuesHandler,
+		newBrokerForgetQueuesArgs,
+		newBrokerForgetQueuesResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
+	"MoveHome": kitex.NewMethodInfo(
+		moveHomeHandler,
+		newBrokerMoveHomeArgs,
+		newBrokerMoveHomeResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
 	"Status": kitex.NewMethodInfo(
 		statusHandler,
 		newBrokerStatusArgs,
@@ -393,6 +428,126 @@ func newBrokerDeleteTopicResult() interface{} {
 	return wire.NewBrokerDeleteTopicResult()
 }
 
+func changeLayoutHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.BrokerChangeLayoutArgs)
+	realResult := result.(*wire.BrokerChangeLayoutResult)
+	success, err := handler.(wire.Broker).ChangeLayout(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newBrokerChangeLayoutArgs() interface{} {
+	return wire.NewBrokerChangeLayoutArgs()
+}
+
+func newBrokerChangeLayoutResult() interface{} {
+	return wire.NewBrokerChangeLayoutResult()
+}
+
+func abortLayoutChangeHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.BrokerAbortLayoutChangeArgs)
+	realResult := result.(*wire.BrokerAbortLayoutChangeResult)
+	success, err := handler.(wire.Broker).AbortLayoutChange(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newBrokerAbortLayoutChangeArgs() interface{} {
+	return wire.NewBrokerAbortLayoutChangeArgs()
+}
+
+func newBrokerAbortLayoutChangeResult() interface{} {
+	return wire.NewBrokerAbortLayoutChangeResult()
+}
+
+func pauseTopicHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.BrokerPauseTopicArgs)
+	realResult := result.(*wire.BrokerPauseTopicResult)
+	success, err := handler.(wire.Broker).PauseTopic(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newBrokerPauseTopicArgs() interface{} {
+	return wire.NewBrokerPauseTopicArgs()
+}
+
+func newBrokerPauseTopicResult() interface{} {
+	return wire.NewBrokerPauseTopicResult()
+}
+
+func forgetQueuesHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.BrokerForgetQueuesArgs)
+	realResult := result.(*wire.BrokerForgetQueuesResult)
+	success, err := handler.(wire.Broker).ForgetQueues(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newBrokerForgetQueuesArgs() interface{} {
+	return wire.NewBrokerForgetQueuesArgs()
+}
+
+func newBrokerForgetQueuesResult() interface{} {
+	return wire.NewBrokerForgetQueuesResult()
+}
+
+func moveHomeHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.BrokerMoveHomeArgs)
+	realResult := result.(*wire.BrokerMoveHomeResult)
+	success, err := handler.(wire.Broker).MoveHome(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newBrokerMoveHomeArgs() interface{} {
+	return wire.NewBrokerMoveHomeArgs()
+}
+
+func newBrokerMoveHomeResult() interface{} {
+	return wire.NewBrokerMoveHomeResult()
+}
+
 func statusHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
 	realArg := arg.(*wire.BrokerStatusArgs)
 	realResult := result.(*wire.BrokerStatusResult)
@@ -640,6 +795,76 @@ func (p *kClient) DeleteTopic(ctx context.Context, req *wire.DeleteTopicRequest)
 	_args.Req = req
 	var _result wire.BrokerDeleteTopicResult
 	if err = p.c.Call(ctx, "DeleteTopic", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) ChangeLayout(ctx context.Context, req *wire.ChangeLayoutRequest) (r *wire.TopicChange, err error) {
+	var _args wire.BrokerChangeLayoutArgs
+	_args.Req = req
+	var _result wire.BrokerChangeLayoutResult
+	if err = p.c.Call(ctx, "ChangeLayout", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) AbortLayoutChange(ctx context.Context, req *wire.TopicRef) (r *wire.TopicChange, err error) {
+	var _args wire.BrokerAbortLayoutChangeArgs
+	_args.Req = req
+	var _result wire.BrokerAbortLayoutChangeResult
+	if err = p.c.Call(ctx, "AbortLayoutChange", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) PauseTopic(ctx context.Context, req *wire.PauseTopicRequest) (r *wire.TopicChange, err error) {
+	var _args wire.BrokerPauseTopicArgs
+	_args.Req = req
+	var _result wire.BrokerPauseTopicResult
+	if err = p.c.Call(ctx, "PauseTopic", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) ForgetQueues(ctx context.Context, req *wire.ForgetQueuesRequest) (r *wire.TopicChange, err error) {
+	var _args wire.BrokerForgetQueuesArgs
+	_args.Req = req
+	var _result wire.BrokerForgetQueuesResult
+	if err = p.c.Call(ctx, "ForgetQueues", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) MoveHome(ctx context.Context, req *wire.MoveHomeRequest) (r *wire.Empty, err error) {
+	var _args wire.BrokerMoveHomeArgs
+	_args.Req = req
+	var _result wire.BrokerMoveHomeResult
+	if err = p.c.Call(ctx, "MoveHome", &_args, &_result); err != nil {
 		return
 	}
 	switch {

@@ -20,6 +20,11 @@ type Client interface {
 	FindByID(ctx context.Context, req *wire.FindByIDRequest, callOptions ...callopt.Option) (r *wire.FindResponse, err error)
 	CreateTopic(ctx context.Context, req *wire.CreateTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
 	DeleteTopic(ctx context.Context, req *wire.DeleteTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
+	ChangeLayout(ctx context.Context, req *wire.ChangeLayoutRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
+	AbortLayoutChange(ctx context.Context, req *wire.TopicRef, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
+	PauseTopic(ctx context.Context, req *wire.PauseTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
+	ForgetQueues(ctx context.Context, req *wire.ForgetQueuesRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
+	MoveHome(ctx context.Context, req *wire.MoveHomeRequest, callOptions ...callopt.Option) (r *wire.Empty, err error)
 	Status(ctx context.Context, req *wire.Empty, callOptions ...callopt.Option) (r *wire.BrokerStatus, err error)
 	AddReplica(ctx context.Context, req *wire.ReplicaRequest, callOptions ...callopt.Option) (r *wire.Empty, err error)
 	RemoveReplica(ctx context.Context, req *wire.ReplicaRequest, callOptions ...callopt.Option) (r *wire.Empty, err error)
@@ -99,6 +104,31 @@ func (p *kBrokerClient) CreateTopic(ctx context.Context, req *wire.CreateTopicRe
 func (p *kBrokerClient) DeleteTopic(ctx context.Context, req *wire.DeleteTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error) {
 	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
 	return p.kClient.DeleteTopic(ctx, req)
+}
+
+func (p *kBrokerClient) ChangeLayout(ctx context.Context, req *wire.ChangeLayoutRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.ChangeLayout(ctx, req)
+}
+
+func (p *kBrokerClient) AbortLayoutChange(ctx context.Context, req *wire.TopicRef, callOptions ...callopt.Option) (r *wire.TopicChange, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.AbortLayoutChange(ctx, req)
+}
+
+func (p *kBrokerClient) PauseTopic(ctx context.Context, req *wire.PauseTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.PauseTopic(ctx, req)
+}
+
+func (p *kBrokerClient) ForgetQueues(ctx context.Context, req *wire.ForgetQueuesRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.ForgetQueues(ctx, req)
+}
+
+func (p *kBrokerClient) MoveHome(ctx context.Context, req *wire.MoveHomeRequest, callOptions ...callopt.Option) (r *wire.Empty, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.MoveHome(ctx, req)
 }
 
 func (p *kBrokerClient) Status(ctx context.Context, req *wire.Empty, callOptions ...callopt.Option) (r *wire.BrokerStatus, err error) {

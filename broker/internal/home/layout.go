@@ -1,0 +1,120 @@
+package home
+
+import (
+	"slices"
+
+	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// This file makes each next version of a topic whose layout changes. Nothing here alters its arguments.
+
+const maxHistory = 8
+
+// begun returns the topic with the requested change in its first step.
+func begun(topic wire.Topic, req *wire.ChangeLayoutRequest, now int64) (*wire.Topic, error) {
+	if topic.Change != nil {
+		return nil, errcode.New(errcode.ChangeConflict, "topic %s is already being changed to %d queues; wait for that to end", topic.Name, topic.Change.QueuesAfter)
+	}
+	layout := topic.Layout
+	change := &wire.LayoutChange{
+		Epoch: layout.Epoch + 1, Kind: req.Kind, Step: wire.ChangeStep_Preparing,
+		QueuesBefore: int32(len(layout.Slots)), QueuesAfter: req.Queues, Started: now, Token: req.Token,
+	}
+	switch req.Kind {
+	case wire.ChangeKind_Expand:
+		if req.Queues <= change.QueuesBefore {
+			return nil, errcode.New(errcode.InvalidArgument, "topic %s has %d queues, so it cannot be expanded to %d; `perigee topic move` gives it any number",
+				topic.Name, change.QueuesBefore, req.Queues)
+		}
+		change.Slots = slices.Clone(layout.Slots)
+	case wire.ChangeKind_Move:
+		if req.Queues == 0 {
+			change.QueuesAfter = change.QueuesBefore
+		}
+	default:
+		return nil, errcode.New(errcode.InvalidArgument, "unknown kind of change: %d", req.Kind)
+	}
+	if err := topics.CheckPlacement(change.QueuesAfter, req.Groups); err != nil {
+		return nil, err
+	}
+	if readable := len(layout.Slots) + len(layout.Retired) + int(change.QueuesAfter) - len(change.Slots); readable > topics.MaxQueues {
+		return nil, errcode.New(errcode.LimitReached, "topic %s would have %d queues, with the retired ones; the limit is %d", topic.Name, readable, topics.MaxQueues)
+	}
+	// Ids rise along the slots, and the retired ones are older.
+	firstID := layout.Slots[len(layout.Slots)-1].Queue + 1
+	change.Slots = filled(change.Slots, int(change.QueuesAfter), firstID, change.Epoch, req.Groups)
+	topic.Change = change
+	return &topic, nil
+}
+
+// filled adds slots up to count, each on the group that has the fewest.
+func filled(slots []*wire.Slot, count int, id, epoch int32, groups []string) []*wire.Slot {
+	load := make(map[string]int)
+	for _, slot := range slots {
+		load[slot.Group]++
+	}
+	for ; len(slots) < count; id++ {
+		group := slices.MinFunc(groups, func(a, b string) int { return load[a] - load[b] })
+		load[group]++
+		slots = append(slots, &wire.Slot{Group: group, Queue: id, FirstEpoch: epoch})
+	}
+	return slots
+}
+
+func fencing(topic wire.Topic) *wire.Topic {
+	change := *topic.Change
+	change.Step = wire.ChangeStep_Fencing
+	topic.Change = &change
+	return &topic
+}
+
+func published(topic wire.Topic, fences []*wire.Fence, now int64) *wire.Topic {
+	old := topic.Layout
+	topic.Layout = &wire.Layout{Epoch: topic.Change.Epoch, Slots: topic.Change.Slots, Retired: old.Retired, Fences: slices.Concat(old.Fences, fences)}
+	if topic.Change.Kind == wire.ChangeKind_Move {
+		topic.Layout.Retired = slices.Concat(old.Retired, old.Slots)
+	}
+	return ended(topic, wire.ChangeStep_Published, "", now)
+}
+
+// aborted publishes the old queues again. Some may have fenced the old epoch, and a fence is never lifted,
+// so they get a new one.
+func aborted(topic wire.Topic, reason string, now int64) *wire.Topic {
+	layout := *topic.Layout
+	layout.Epoch = topic.Change.Epoch + 1
+	topic.Layout = &layout
+	return ended(topic, wire.ChangeStep_Aborted, reason, now)
+}
+
+func ended(topic wire.Topic, step wire.ChangeStep, reason string, now int64) *wire.Topic {
+	record := *topic.Change
+	record.Step, record.Reason, record.Ended, record.Slots = step, reason, now, nil
+	kept := topic.History[max(len(topic.History)-(maxHistory-1), 0):]
+	topic.Change, topic.History = nil, append(slices.Clip(kept), &record)
+	return &topic
+}
+
+// forgotten returns the topic without the retired queues of a broker group.
+func forgotten(topic wire.Topic, group string) *wire.Topic {
+	layout := *topic.Layout
+	gone := make(map[int32]bool)
+	layout.Retired = slices.DeleteFunc(slices.Clone(layout.Retired), func(slot *wire.Slot) bool {
+		gone[slot.Queue] = slot.Group == group
+		return gone[slot.Queue]
+	})
+	layout.Fences = slices.DeleteFunc(slices.Clone(layout.Fences), func(fence *wire.Fence) bool { return gone[fence.Queue] })
+	topic.Layout = &layout
+	return &topic
+}
+
+// groupsOf returns the broker groups that the slots name, each once.
+func groupsOf(slots ...[]*wire.Slot) (groups []string) {
+	for _, slot := range slices.Concat(slots...) {
+		if !slices.Contains(groups, slot.Group) {
+			groups = append(groups, slot.Group)
+		}
+	}
+	return groups
+}
