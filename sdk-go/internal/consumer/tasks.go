@@ -48,7 +48,12 @@ type streamTasks struct {
 func (s *stream) nextTask(ordered bool) (t task, ok bool, err error) {
 	q := &s.tasks
 	if len(q.due) > 0 {
-		t, q.due = q.due[0], slices.Delete(q.due, 0, 1)
+		t, q.due[0] = q.due[0], task{}
+		if len(q.due) == 1 {
+			q.due = q.due[:0] // keeps the memory, for a line of one key
+		} else {
+			q.due = q.due[1:]
+		}
 		return t, true, nil
 	}
 	for !q.throttled && s.hasFresh() {
