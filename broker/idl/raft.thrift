@@ -23,6 +23,8 @@ struct Condition {
   2: bool full
   // It is about to stop.
   3: bool leaving
+  // It is being refilled, and its log does not yet reach the group's present membership.
+  4: bool outdated
 }
 
 struct AppendRequest {

@@ -101,6 +101,8 @@ type Condition struct {
 	Full bool `thrift:"full,2" frugal:"2,default,bool" json:"full"`
 	// It is about to stop.
 	Leaving bool `thrift:"leaving,3" frugal:"3,default,bool" json:"leaving"`
+	// It is being refilled, and its log does not yet reach the group's present membership.
+	Outdated bool `thrift:"outdated,4" frugal:"4,default,bool" json:"outdated"`
 }
 
 func NewCondition() *Condition {
@@ -121,6 +123,10 @@ func (p *Condition) GetFull() (v bool) {
 func (p *Condition) GetLeaving() (v bool) {
 	return p.Leaving
 }
+
+func (p *Condition) GetOutdated() (v bool) {
+	return p.Outdated
+}
 func (p *Condition) SetRecovering(val bool) {
 	p.Recovering = val
 }
@@ -129,6 +135,9 @@ func (p *Condition) SetFull(val bool) {
 }
 func (p *Condition) SetLeaving(val bool) {
 	p.Leaving = val
+}
+func (p *Condition) SetOutdated(val bool) {
+	p.Outdated = val
 }
 
 func (p *Condition) String() string {
@@ -142,6 +151,7 @@ var fieldIDToName_Condition = map[int16]string{
 	1: "recovering",
 	2: "full",
 	3: "leaving",
+	4: "outdated",
 }
 
 type AppendRequest struct {

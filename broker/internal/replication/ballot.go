@@ -99,6 +99,14 @@ func (s *stableStore) Get([]byte) ([]byte, error) {
 func (s *stableStore) Set(_, candidate []byte) error {
 	v := s.ballot.get()
 	v.votedIn, v.votedFor = s.votingIn, string(candidate)
+	if v.votedFor != s.config.Node {
+		return s.save(v)
+	}
+	// An only voter asks nobody, so the transport cannot stop it.
+	if s.outdated() {
+		return errors.New("the log's membership is out of date")
+	}
+	defer s.campaigning.mark() // the campaign gets its full time, however slow the disk was
 	return s.save(v)
 }
 
@@ -106,6 +114,8 @@ func (s *stableStore) save(v vote) error {
 	if err := s.ctx.Err(); err != nil {
 		return err
 	}
+	s.disk.writing.mark()
+	defer s.disk.writing.clear()
 	err := s.ballot.set(v)
 	if err != nil {
 		s.abandon(err)

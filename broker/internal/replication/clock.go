@@ -11,7 +11,7 @@ type timing struct {
 	election  time.Duration
 	tick      time.Duration // between checks, and between appends to an idle follower
 	suspicion time.Duration // silence after which a follower probes its leader
-	probe     time.Duration // for the answer to a probe
+	probe     time.Duration // for the answers to a survey
 	patience  time.Duration // for a proposal, or any other step that needs the disks
 	hung      time.Duration // a write that takes this long takes the replica out of service
 }
@@ -30,6 +30,8 @@ type moment struct{ sinceStart atomic.Int64 }
 
 func (m *moment) mark()  { m.sinceStart.Store(int64(time.Since(processStart)) + 1) }
 func (m *moment) clear() { m.sinceStart.Store(0) }
+
+func (m *moment) isSet() bool { return m.sinceStart.Load() != 0 }
 
 // within reports whether m is set and less than d ago.
 func (m *moment) within(d time.Duration) bool {

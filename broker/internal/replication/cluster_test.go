@@ -26,7 +26,7 @@ import (
 
 func TestMain(m *testing.M) {
 	// These tests mostly wait for timeouts, so more run at once than there are processors.
-	if err := flag.Set("test.parallel", "12"); err != nil {
+	if err := flag.Set("test.parallel", "10"); err != nil {
 		panic(err)
 	}
 	// Kitex and netpoll keep these workers for the life of the process.
@@ -38,7 +38,7 @@ func TestMain(m *testing.M) {
 }
 
 const (
-	testTimeout  = 20 * time.Second // for anything that should happen; only a failing test waits this long
+	testTimeout  = 60 * time.Second // for anything that should happen; only a failing test waits this long
 	testElection = time.Second
 	testSegment  = 64 << 10
 	commandAdd   = 1

@@ -61,7 +61,8 @@ func (in *instance) checkLeader() {
 	}
 
 	own, err := in.report()
-	if err != nil || own.term != term || !own.leaderless {
+	// While the main loop writes it would carry out a campaign late, perhaps against a new leader.
+	if err != nil || own.term != term || !own.leaderless || in.disk.writing.isSet() {
 		return
 	}
 	if kind := chooseCampaign(own, reports, in.isForced()); kind != noCampaign {
@@ -99,7 +100,7 @@ func chooseCampaign(own report, others []report, forced bool) campaignKind {
 		switch {
 		case !p.settled && own.term == 1:
 			return noCampaign // a founder that saw an election would take itself for wiped
-		case p.settled && (len(p.members) == 0 || p.members.votes(own.node)):
+		case p.settled && (p.members.votes(own.node) || p.last.compare(own.last) < 0):
 			present = append(present, p)
 		}
 	}
@@ -131,7 +132,7 @@ func chooseCampaign(own report, others []report, forced bool) campaignKind {
 
 	first := slices.IndexFunc(present, func(p report) bool { return fit(p.condition) && p.members.votes(p.node) })
 	supporters := count(func(p report) bool {
-		return p.leaderless && !p.condition.Recovering && p.last.compare(own.last) <= 0
+		return p.leaderless && !p.condition.Recovering && p.members.votes(own.node) && p.last.compare(own.last) <= 0
 	})
 	if first >= 0 && present[first].node == own.node && supporters >= majorityOf(voters) {
 		return plainCampaign

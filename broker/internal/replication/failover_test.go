@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hashicorp/raft"
+
 	"github.com/perigeemq/perigee/proto/errcode"
 )
 
@@ -66,7 +68,7 @@ func TestIsolatedFollowerRejoinsQuietly(t *testing.T) {
 	term, _ := leader.Leading()
 	c.isolate(isolated, true)
 	c.write(5)
-	c.eventually("the library's own campaign", func() bool { return isolated.running.Load().raft.State().String() == "Candidate" })
+	c.eventually("the library's own campaign", func() bool { return isolated.running.Load().raft.State() == raft.Candidate })
 	if got := isolated.Status().Term; got != term {
 		t.Fatalf("alone, it went from term %d to %d", term, got)
 	}
@@ -112,28 +114,64 @@ func stall(t *testing.T, m *member) (resume func()) {
 	return resume
 }
 
-func TestStalledFollowersCauseNoElection(t *testing.T) {
-	c := startCluster(t, "abc")
-	leader, first, second := c.roles()
-	term, _ := leader.Leading()
-	resumes := []func(){stall(t, first), stall(t, second)}
+// freeze blocks the library's main loop, as a stalled disk does, until the returned function is called.
+func freeze(t *testing.T, m *member) (thaw func()) {
+	in, answer := m.running.Load(), make(chan raft.RPCResponse)
+	in.inbox <- raft.RPC{Command: &raft.RequestPreVoteRequest{RPCHeader: header("nobody")}, RespChan: answer}
+	thaw = sync.OnceFunc(func() { <-answer })
+	t.Cleanup(thaw)
+	return thaw
+}
 
-	// Once the library's queue of committed entries is full, the followers' main loops block.
-	var err error
-	for i := 0; err == nil; i++ {
-		ctx, cancel := context.WithTimeout(t.Context(), 3*testElection)
-		_, err = leader.Propose(ctx, Proposal{Command: commandAdd, Data: []byte(fmt.Sprint(i))})
-		cancel()
+func TestStalledMainLoopCausesNoElection(t *testing.T) {
+	for _, name := range []string{"leader", "followers"} {
+		t.Run(name, func(t *testing.T) {
+			c := startCluster(t, "abc")
+			leader, first, second := c.roles()
+			term, _ := leader.Leading()
+			// A proposal is either never stored or never confirmed, and the caller is told which.
+			stalled, want := []*member{leader}, errcode.Busy
+			if name == "followers" {
+				stalled, want = []*member{first, second}, errcode.OutcomeUnknown
+			}
+			var thaws []func()
+			for _, m := range stalled {
+				thaws = append(thaws, freeze(t, m))
+			}
+			c.eventually("the freeze", func() bool { return name != "leader" || len(leader.running.Load().inbox) == 0 })
+			_, err := leader.Propose(context.Background(), Proposal{Command: commandAdd, Data: []byte("slow")})
+			wantCode(t, err, want)
+			for _, thaw := range thaws {
+				thaw()
+			}
+			c.write(1)
+			c.converge()
+			if got, err := leader.Leading(); got != term {
+				t.Fatalf("the leader of term %d now says %d, %v", term, got, err)
+			}
+			if applied := slices.Contains(leader.journal.list(), "slow"); applied != (want == errcode.OutcomeUnknown) {
+				t.Fatalf("after %v, applied is %v", want, applied)
+			}
+		})
 	}
-	wantCode(t, err, errcode.OutcomeUnknown)
-	for _, resume := range resumes {
-		resume()
-	}
-	c.write(1)
+}
+
+func TestLeaderWithAHungDiskIsReplaced(t *testing.T) {
+	c := startCluster(t, "abc")
+	old := c.leader()
+	old.disk.writing.sinceStart.Store(-int64(old.timing.hung))
+	c.write(1, c.others(old)...)
+	old.disk.writing.clear()
 	c.converge()
-	if got, err := leader.Leading(); got != term {
-		t.Fatalf("the leader of term %d now says %d, %v", term, got, err)
-	}
+}
+
+func TestProposalsResumeAfterAFailedTransfer(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, heir, _ := c.roles()
+	freeze(t, heir)
+	wantCode(t, leader.TransferLeadership(t.Context(), heir.id), errcode.Busy)
+	_, err := leader.Propose(t.Context(), Proposal{Command: commandAdd})
+	must(t, err)
 }
 
 func TestProposalsOverTheLimitAreRefusedAndNeverAppended(t *testing.T) {

@@ -185,9 +185,13 @@ func (in *instance) receiveBase(request *raftwire.BaseRequest) (*raftwire.BaseRe
 	if err != nil {
 		return nil, errcode.New(errcode.InvalidArgument, "the base is unusable: %v", err)
 	}
+	present := in.members()
+	if in.outdated() {
+		present = nil // the gate already knows better
+	}
 	in.end(&restart{
 		reason:  fmt.Sprintf("installing the base at entry %d from %s", index, request.Envelope.Sender),
-		prepare: func() error { return in.install(base) },
+		prepare: func() error { return in.install(base, present) },
 	})
 	return response, nil
 }
@@ -210,9 +214,9 @@ func (in *instance) reaches(index, term uint64) (bool, error) {
 }
 
 // install replaces the log and the state with a base. No instance may be running.
-func (r *replica) install(base []byte) error {
+func (r *replica) install(base []byte, present members) error {
 	if r.diverged.Load() {
-		if err := r.gate.shut(); err != nil {
+		if err := r.gate.shut(present); err != nil {
 			return err
 		}
 	}

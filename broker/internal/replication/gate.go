@@ -2,9 +2,12 @@ package replication
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/raftwire"
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -19,25 +22,60 @@ type gate struct {
 	store  *engine.Engine
 	mu     sync.Mutex // held to change the mark
 	isShut atomic.Bool
+	// expected is the group's membership when the log was emptied, until the gate opens. As the log is
+	// refilled it passes through old memberships, in which this replica may even be the only voter.
+	expected atomic.Pointer[members]
 }
 
-func newGate(store *engine.Engine) *gate {
+const expectedName = "raft-expected"
+
+func openGate(store *engine.Engine) (*gate, error) {
 	g := &gate{store: store}
 	g.isShut.Store(store.Recovered().Suspect)
-	return g
+	var m members
+	data, err := store.ReadMeta(expectedName)
+	if err == nil {
+		m, err = decodeMembers(data)
+	}
+	if err != nil && !errors.Is(err, engine.ErrNotFound) {
+		return nil, fmt.Errorf("read the expected membership: %w", err)
+	}
+	g.expected.Store(&m)
+	return g, nil
+}
+
+// outdated reports whether the log's latest membership is one from the group's past.
+func (in *instance) outdated() bool {
+	expected := *in.gate.expected.Load()
+	return len(expected) > 0 && !slices.Equal(expected.voters(), in.members().voters())
+}
+
+func (g *gate) expect(m members) error {
+	if slices.Equal(m, *g.expected.Load()) {
+		return nil
+	}
+	if err := g.store.WriteMeta(expectedName, appendMembers(nil, m)); err != nil {
+		return fmt.Errorf("save the expected membership: %w", err)
+	}
+	g.expected.Store(&m)
+	return nil
 }
 
 func (g *gate) closed() bool { return g.isShut.Load() && !powerGuardOff }
 
-// shut is called before entries are given up, while no instance runs.
-func (g *gate) shut() error {
+// shut is called before entries are given up, while no instance runs. If committed memberships go with
+// them, present is the group's latest.
+func (g *gate) shut(present members) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.isShut.Store(true)
 	if err := g.store.MarkSuspect(); err != nil {
 		return fmt.Errorf("mark the log as incomplete: %w", err)
 	}
-	return nil
+	if len(present) == 0 {
+		return nil
+	}
+	return g.expect(present)
 }
 
 // open is called once in has caught up. If in has ended since, entries may have been given up again.
@@ -45,6 +83,9 @@ func (g *gate) open(in *instance) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if err := in.ctx.Err(); err != nil {
+		return err
+	}
+	if err := g.expect(nil); err != nil { // every membership in the log is synced
 		return err
 	}
 	if err := g.store.ClearSuspect(); err != nil { // flushes first
@@ -109,6 +150,29 @@ func (r *replica) ForceRecover(ctx context.Context) error {
 	ctx, cancel := until(ctx, r.ctx, r.timing.patience)
 	defer cancel()
 	defer r.forced.clear()
+	for began := time.Now(); ; {
+		err := r.checkMajority(ctx)
+		if err == nil {
+			break
+		}
+		if time.Since(began) >= r.timing.election || !sleep(ctx, r.timing.tick) {
+			return err
+		}
+	}
+
+	r.log.Warn("an operator has forced a recovery, accepting a loss")
+	var failures map[string]error
+	for !hasLeader() {
+		r.forced.mark()
+		_, failures = r.survey(ctx, r.acquaintances(), true)
+		if !sleep(ctx, r.timing.tick) {
+			return errcode.New(errcode.NoMajority, "no leader was elected in time%s", explain(failures))
+		}
+	}
+	return nil
+}
+
+func (r *replica) checkMajority(ctx context.Context) error {
 	reports, failures := r.survey(ctx, r.acquaintances(), false)
 	m := r.knownMembers()
 	if len(m) == 0 {
@@ -123,13 +187,6 @@ func (r *replica) ForceRecover(ctx context.Context) error {
 	if voters := len(m.voters()); up < majorityOf(voters) {
 		return errcode.New(errcode.NoMajority, "only %d of %d voters are up; start the others, on empty directories if their data is gone%s",
 			up, voters, explain(failures))
-	}
-
-	r.log.Warn("an operator has forced a recovery, accepting a loss")
-	r.forced.mark()
-	r.survey(ctx, r.acquaintances(), true)
-	if !r.timing.poll(ctx, hasLeader) {
-		return errcode.New(errcode.NoMajority, "no leader was elected in time%s", explain(failures))
 	}
 	return nil
 }

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/hashicorp/raft"
+
 	"github.com/perigeemq/perigee/broker/internal/raftwire"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/storelib/engine"
@@ -42,7 +44,7 @@ func TestReplicaThatLostEntriesElectsNobody(t *testing.T) {
 		c.stop(forgetful) // a clean restart must not open the gate
 		c.start(forgetful)
 		term := lagging.Status().Term
-		c.eventually("the library's own campaign", func() bool { return lagging.running.Load().raft.State().String() == "Candidate" })
+		c.eventually("the library's own campaign", func() bool { return lagging.running.Load().raft.State() == raft.Candidate })
 		c.stranded(lagging, forgetful)
 		want := map[bool]Role{false: Recovering, true: Joining}[wiped]
 		if s := forgetful.Status(); s.Role != want || lagging.Status().Term != term {

@@ -192,7 +192,7 @@ func (s *logStore) DeleteRange(from, _ uint64) error {
 
 // diskHealth is what recent writes have shown about the disk.
 type diskHealth struct {
-	writing, applying moment // set during an append, and while an entry is applied
+	writing, applying moment // set while the main loop writes, and while an entry is applied
 	lastRefusal       moment
 	refusedSize       atomic.Int64
 }

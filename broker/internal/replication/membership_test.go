@@ -74,6 +74,35 @@ func TestWipedLoneFounderDoesNotSplitItsGroup(t *testing.T) {
 	c.converge()
 }
 
+func TestRefilledFounderDoesNotReliveItsDaysAlone(t *testing.T) {
+	c, founder := growFromOne(t)
+	b, other := c.members[1], c.members[2]
+	b.leaving.Store(true) // so that nobody leads, and the log can be refilled by hand
+	other.leaving.Store(true)
+	c.wipe(founder)
+	founder.config.Join, founder.config.Peers = true, []Peer{{b.id, b.address()}}
+	c.start(founder)
+	c.eventually("it to settle", func() bool { return founder.Status().Role == Recovering })
+
+	_, first, err := readEntry(b.store, 1, nil)
+	must(t, err)
+	term := founder.Status().Term
+	_, err = service{founder.replica}.Append(t.Context(), &raftwire.AppendRequest{
+		Envelope: b.envelope(founder.id), Term: int64(term), Entries: sealEntries(first),
+	})
+	must(t, err)
+	c.stop(founder)
+	c.start(founder)
+	c.eventually("the library's own campaign", func() bool { return founder.Status().Term > term })
+	c.stranded(founder)
+	if s := founder.Status(); len(s.Members) != 1 || s.LastIndex != 1 {
+		t.Fatalf("its status is %+v", s)
+	}
+
+	b.leaving.Store(false)
+	c.converge()
+}
+
 func TestReplaceADeadReplica(t *testing.T) {
 	c := startCluster(t, "abc")
 	leader, dead, alive := c.roles()

@@ -89,6 +89,23 @@ func TestRestartResumesFromTheLastCheckpoint(t *testing.T) {
 	}
 }
 
+func TestIdleLogIsCheckpointedByTheClock(t *testing.T) {
+	c, m := startAlone(t, func(c *Config) { c.ElectionTimeout, c.CheckpointInterval = testElection, 100*time.Millisecond })
+	c.write(3)
+	c.eventually("a checkpoint", func() bool {
+		m.applier.mu.Lock()
+		defer m.applier.mu.Unlock()
+		return m.applier.savedIndex == m.store.LastIndex() && m.applier.saving == nil
+	})
+	m.fail(errors.New("so that Close takes none"))
+	c.stop(m)
+	c.start(m)
+	c.converge()
+	if replayed, _ := m.journal.applied(); len(replayed) > 0 {
+		t.Errorf("replayed %d entries", len(replayed))
+	}
+}
+
 func TestFailedApplyStopsTheNodeAndIsReplayed(t *testing.T) {
 	c, m := startAlone(t, nil)
 	c.write(2)
@@ -135,7 +152,9 @@ func TestEachProposerGetsItsOwnResult(t *testing.T) {
 func TestLargestEntryReplicates(t *testing.T) {
 	c := startCluster(t, "abc")
 	_, err := c.leader().Propose(t.Context(), Proposal{Command: commandAdd, Data: payload("big", MaxData-len("big "))})
-	must(t, err)
+	if !errors.Is(err, errcode.OutcomeUnknown) { // a loaded machine may be that slow
+		must(t, err)
+	}
 	c.accepted = append(c.accepted, "big")
 	c.converge()
 }

@@ -283,7 +283,7 @@ func (g *reign) awaitSlot() {
 		if stored {
 			return
 		}
-		if g.disk.writing.before(0) || g.disk.applying.before(0) {
+		if g.disk.writing.isSet() || g.disk.applying.isSet() {
 			deadline = time.Now().Add(g.timing.patience) // slow, not stuck
 		} else if time.Now().After(deadline) {
 			g.instance.end(&restart{reason: "the leader accepts no entries"})

@@ -17,8 +17,11 @@ const (
 	maxDamageReports = 64
 )
 
-// errNoCopy says that every other voter answered, and none holds the record.
-var errNoCopy = errors.New("no other replica holds it")
+var (
+	// errNoCopy says that every other voter answered, and none holds the record.
+	errNoCopy    = errors.New("no other replica holds it")
+	errPeersAway = errors.New("the replicas that may hold it did not give it")
+)
 
 // peerCopy is a record as another replica holds it.
 type peerCopy struct {
@@ -38,12 +41,12 @@ func (r *replica) fetch(ctx context.Context, index uint64, suits func(peerCopy) 
 		nodes[0], nodes[i] = nodes[i], nodes[0]
 	}
 	var best peerCopy
-	var unanswered []error
+	unanswered := make(map[string]error)
 	for _, node := range nodes {
 		c, err := r.fetchFrom(ctx, node, index)
 		switch {
 		case err != nil && (len(m) == 0 || m.votes(node)):
-			unanswered = append(unanswered, fmt.Errorf("%s: %w", node, err))
+			unanswered[node] = err
 		case err != nil || c.Index == 0 || !suits(c):
 		case c.committed:
 			return c, nil
@@ -55,7 +58,7 @@ func (r *replica) fetch(ctx context.Context, index uint64, suits func(peerCopy) 
 	case best.Index != 0:
 		return best, nil
 	case len(unanswered) > 0:
-		return best, errors.Join(unanswered...)
+		return best, fmt.Errorf("%w%s", errPeersAway, explain(unanswered))
 	}
 	return best, errNoCopy
 }
@@ -120,7 +123,9 @@ func (r *replica) openStore() (err error) {
 	if r.store, err = engine.Open(r.config.Dir, options); err != nil {
 		return err
 	}
-	r.gate = newGate(r.store)
+	if r.gate, err = openGate(r.store); err != nil {
+		return err
+	}
 	for _, c := range mended {
 		if c.Index > r.store.Recovered().Index && !r.fitsBetween(c) {
 			return r.cut(c.Index)
@@ -132,7 +137,7 @@ func (r *replica) openStore() (err error) {
 // cut gives up the log from an entry that was never applied. That is no worse than a power loss, and
 // the same gate makes it safe. No instance may be running.
 func (r *replica) cut(from uint64) error {
-	if err := r.gate.shut(); err != nil {
+	if err := r.gate.shut(nil); err != nil {
 		return err
 	}
 	return r.store.Truncate(from)
@@ -160,7 +165,7 @@ func (in *instance) repairOrWait(d *engine.DamageError) (repaired bool) {
 	case !errors.Is(err, errNoCopy) && !errors.Is(err, engine.ErrInvalid):
 	case len(in.acquaintances()) == 0 || len(in.knownMembers()) == 1:
 		in.fail(fmt.Errorf("%w, and there is no other replica to repair it from", d))
-	case d.Index > in.applier.progress().index && in.knownMembers().votes(in.config.Node):
+	case d.Index > in.applier.progress().index && len(in.knownMembers().voters()) > 1:
 		// No other voter has it, so it is not committed, and it could never be replicated.
 		in.end(&restart{reason: d.Error(), prepare: func() error {
 			if d.Index <= in.applier.progress().index {
@@ -185,9 +190,14 @@ func (r *replica) repairReported() {
 	for {
 		select {
 		case d := <-r.damage:
-			if r.repair(r.ctx, d) != nil {
-				sleep(r.ctx, r.timing.tick)
+			err := r.repair(r.ctx, d)
+			if err == nil {
+				continue
 			}
+			if errors.Is(err, errPeersAway) {
+				r.Damaged(d)
+			}
+			sleep(r.ctx, r.timing.probe)
 		case <-r.ctx.Done():
 			return
 		}
@@ -204,7 +214,7 @@ func (r *replica) scrub() {
 func (r *replica) scrubOnce(bytesPerSecond int64) {
 	for d, err := range r.store.Scrub(r.ctx, bytesPerSecond) {
 		if err == nil {
-			_ = r.repair(r.ctx, d) // a failure is logged there, and met again on the next pass
+			r.Damaged(d)
 		} else if r.ctx.Err() == nil {
 			r.log.Warn("the check of the log for damage stopped early", "error", err)
 		}

@@ -138,6 +138,7 @@ func TestScrubFindsDamageThatNobodyReads(t *testing.T) {
 	_, m, _ := c.roles()
 	c.flip(m, "victim", inData)
 	m.scrubOnce(1 << 30)
+	c.awaitRepair(m)
 	c.converge()
 }
 

@@ -82,7 +82,7 @@ func (r *replica) trySettle() (waitingFor string, err error) {
 			return waitingFor + explain(failures), nil
 		}
 		if forced { // an absent founder may have a history, whose terms only a forced election avoids
-			if err := r.gate.shut(); err != nil {
+			if err := r.gate.shut(nil); err != nil {
 				return "", err
 			}
 		}
@@ -106,7 +106,7 @@ func (r *replica) trySettle() (waitingFor string, err error) {
 	}
 	r.log.Info("joining an existing group", "term", v.term)
 	// The gate comes first: with a term on disk, the next start would skip all this.
-	if err := r.gate.shut(); err != nil {
+	if err := r.gate.shut(m); err != nil {
 		return "", err
 	}
 	return "", r.ballot.set(v)

@@ -32,13 +32,15 @@ func (e logEnd) compare(other logEnd) int {
 }
 
 func (r *replica) condition() raftwire.Condition {
+	in := r.running.Load()
 	return raftwire.Condition{
+		Outdated:   in != nil && in.outdated(),
 		Recovering: r.gate.closed(), Full: r.disk.full(r.timing) || r.disk.hung(r.timing), Leaving: r.leaving.Load(),
 	}
 }
 
 // willing reports whether a replica would lead if its log were known to be good enough.
-func willing(c raftwire.Condition) bool { return !c.Full && !c.Leaving }
+func willing(c raftwire.Condition) bool { return !c.Full && !c.Leaving && !c.Outdated }
 
 func fit(c raftwire.Condition) bool { return willing(c) && !c.Recovering }
 
@@ -75,12 +77,12 @@ func (p report) toWire() *raftwire.Report {
 }
 
 func (r *replica) probe(ctx context.Context, node, address string) (report, error) {
+	ctx, cancel := context.WithTimeout(ctx, r.timing.election)
+	defer cancel()
 	return r.probeWith(ctx, node, address, false)
 }
 
 func (r *replica) probeWith(ctx context.Context, node, address string, force bool) (report, error) {
-	ctx, cancel := context.WithTimeout(ctx, r.timing.probe)
-	defer cancel()
 	w, err := rpc.Call(ctx, address, r.peers.control.Probe, &raftwire.ProbeRequest{Envelope: r.envelope(node), Force: force})
 	if err != nil {
 		return report{}, err
@@ -105,6 +107,8 @@ func (r *replica) probeWith(ctx context.Context, node, address string, force boo
 
 // survey probes nodes at once. It returns the reports of those that answered, and the others' errors.
 func (r *replica) survey(ctx context.Context, nodes []string, force bool) ([]report, map[string]error) {
+	ctx, cancel := context.WithTimeout(ctx, r.timing.probe)
+	defer cancel()
 	reports, errs := make([]report, len(nodes)), make([]error, len(nodes))
 	var probes sync.WaitGroup
 	for i, node := range nodes {
