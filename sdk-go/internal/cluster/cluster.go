@@ -31,6 +31,8 @@ const (
 	refreshInterval = 30 * time.Second
 	// refreshGap is the least time between two refreshes that errors ask for.
 	refreshGap = 100 * time.Millisecond
+	// topicsPerRequest keeps a refresh within what a NameServer accepts.
+	topicsPerRequest = 1000
 )
 
 // ErrClosed is the error of a client, producer or consumer that has been closed.
@@ -187,10 +189,14 @@ func (c *Cluster) keepFresh() {
 		c.mu.Lock()
 		round := c.next
 		c.next = &refresh{done: make(chan struct{})}
-		request := &wire.RouteRequest{Topics: c.topicNames()}
+		topics := c.topicNames()
 		c.mu.Unlock()
 
-		_, round.err = c.ask(c.life, request, nil)
+		for more := true; more; more = round.err == nil && len(topics) > 0 {
+			n := min(len(topics), topicsPerRequest)
+			_, round.err = c.ask(c.life, &wire.RouteRequest{Topics: topics[:n]}, nil)
+			topics = topics[n:]
+		}
 		close(round.done)
 		if round.err != nil && !failing && c.life.Err() == nil {
 			c.Logger.Warn("cannot refresh routes; going on with the cached ones", "error", round.err)

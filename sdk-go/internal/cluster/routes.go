@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -46,7 +47,12 @@ type topicEntry struct {
 	route *Route // nil once the topic is deleted
 	// version is the latest catalog version at which that was true.
 	version int64
+	// seen is when the topic was last known to exist.
+	seen time.Time
 }
+
+// tombstoneLife is how long the name of a deleted topic is watched for a successor.
+const tombstoneLife = time.Hour
 
 // Cached returns the route in the cache, or nil if the topic was never looked up or has been deleted.
 func (c *Cluster) Cached(topic string) *Route {
@@ -170,7 +176,11 @@ func (c *Cluster) group(name string) *Group {
 	return g
 }
 
-func (c *Cluster) topicNames() []string { return slices.Collect(maps.Keys(c.topics)) }
+// topicNames returns the topics to keep fresh.
+func (c *Cluster) topicNames() []string {
+	maps.DeleteFunc(c.topics, func(_ string, e *topicEntry) bool { return e.route == nil && time.Since(e.seen) > tombstoneLife })
+	return slices.Collect(maps.Keys(c.topics))
+}
 
 // absorb updates the cache from a NameServer's reply.
 func (c *Cluster) absorb(from *server, request *wire.RouteRequest, reply *wire.RouteResponse) error {
@@ -206,7 +216,7 @@ func (c *Cluster) absorb(from *server, request *wire.RouteRequest, reply *wire.R
 func (c *Cluster) forget() {
 	c.info = nil
 	for _, entry := range c.topics {
-		*entry = topicEntry{}
+		entry.route, entry.version = nil, 0
 	}
 	for _, g := range c.groups {
 		g.forget()
@@ -240,6 +250,9 @@ func (c *Cluster) record(name string, topic *wire.Topic, version int64) {
 		entry.route = nil
 	} else if old == nil || old.Topic.ID != topic.ID || old.Topic.Version != topic.Version || old.MaxBody != maxBody(old.Groups) {
 		entry.route = c.resolve(topic)
+	}
+	if topic != nil {
+		entry.seen = time.Now()
 	}
 	if entry.route != old {
 		c.announce()

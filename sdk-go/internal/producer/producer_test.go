@@ -54,10 +54,16 @@ type scripted struct {
 	// fence is the lowest layout epoch that it accepts, and loseReplies how many more replies it withholds.
 	fence       int32
 	loseReplies int
+	// session is the only one that is open. It expires after each lost reply if forgetful is set.
+	session   int64
+	forgetful bool
 }
 
 func (s *scripted) OpenProducer(context.Context, *wire.OpenProducerRequest) (*wire.ProducerSession, error) {
-	return &wire.ProducerSession{Producer: 1}, nil
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.session++
+	return &wire.ProducerSession{Producer: s.session}, nil
 }
 
 func (s *scripted) CloseProducer(context.Context, *wire.ProducerSession) (*wire.Empty, error) {
@@ -91,13 +97,18 @@ func (s *scripted) Send(ctx context.Context, req *wire.SendRequest) (*wire.SendR
 		reply.Results = append(reply.Results, &wire.SendResult_{Failure: errcode.ToWire(s.store(e, data))})
 	}
 	if s.loseReplies > 0 {
-		s.loseReplies--
+		if s.loseReplies--; s.forgetful {
+			s.session++
+		}
 		return nil, errcode.New(errcode.OutcomeUnknown, "the reply is lost")
 	}
 	return reply, nil
 }
 
 func (s *scripted) store(e batch.Envelope, data []byte) error {
+	if e.Producer != s.session {
+		return errcode.New(errcode.SessionExpired, "expired")
+	}
 	if s.discard || s.last[e.Queue] == e {
 		return nil
 	}
@@ -263,6 +274,42 @@ func TestCloseFailsWhatIsLeft(t *testing.T) {
 	}
 	if err := r.SendAsync(t.Context(), keyed("k", ""), done); !errors.Is(err, cluster.ErrClosed) {
 		t.Errorf("a send after Close returned %v", err)
+	}
+}
+
+func TestExpiredSession(t *testing.T) {
+	b := &scripted{forgetful: true}
+	r := newRig(t, b, 1, nil)
+	send := func(body string, before func()) error {
+		b.mu.Lock()
+		before()
+		b.mu.Unlock()
+		_, err := r.Send(t.Context(), keyed("k", body))
+		return err
+	}
+	must(t, send("first", func() {}))
+	must(t, send("a first attempt goes again", func() { b.session++ }))
+	if err := send("a retry does not", func() { b.loseReplies = 1 }); !errors.Is(err, errcode.OutcomeUnknown) {
+		t.Errorf("a retry under an expired session returned %v", err)
+	}
+	must(t, send("next", func() {}))
+	if got, want := b.bodies(), []string{"first", "a first attempt goes again", "a retry does not", "next"}; !slices.Equal(got, want) {
+		t.Errorf("stored %q, want %q", got, want)
+	}
+}
+
+func TestKeylessMessagesLeaveAPausedGroup(t *testing.T) {
+	b, paused := &scripted{}, gated()
+	r := newRig(t, b, 1, func(c *Config) { c.RequestTimeout = time.Second })
+	other := fake.Group("b", 1, fake.StartBroker(t, paused).Addr)
+	r.nameServer.Publish(fake.Cluster(2, r.group, other), fake.Topic("t", 2, 1, 2, "a", "b"))
+	for i := range 2 {
+		_, err := r.Send(t.Context(), keyed("", strconv.Itoa(i)))
+		must(t, err)
+	}
+	<-paused.arrived
+	if got := b.bodies(); !slices.Equal(got, []string{"0", "1"}) {
+		t.Errorf("the healthy group has %q", got)
 	}
 }
 

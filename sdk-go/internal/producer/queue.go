@@ -286,15 +286,19 @@ func certain(err error) error {
 
 // inspectQueue does one tick's work for q.
 func (p *Producer) inspectQueue(q *queue, now time.Time) {
-	if q.front == nil {
-		return
+	if q.front != nil {
+		p.reconsider(q, now)
+		q.resting = false
+		q.offer()
 	}
+}
+
+// reconsider moves or gives up what should wait on q no longer.
+func (p *Producer) reconsider(q *queue, now time.Time) {
 	if q.link.avoided {
 		p.evacuate(q, now)
 	}
 	if q.front != nil && !q.inFlight && now.Sub(q.front.began) >= p.config.DeliveryTimeout {
 		p.giveUp(q, fmt.Errorf("not acknowledged within %v: %w", p.config.DeliveryTimeout, cluster.WithCause(q.explain(), context.DeadlineExceeded)))
 	}
-	q.resting = false
-	q.offer()
 }

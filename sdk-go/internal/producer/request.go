@@ -148,9 +148,7 @@ func (p *Producer) settle(q *queue, err error, own bool) {
 	switch q.sequencer.settle(&q.link.session, errcode.Of(err), own) {
 	case later:
 		q.resting = own // when the whole request failed, the link pauses instead
-		if q.link.avoided {
-			p.evacuate(q, time.Now())
-		}
+		p.reconsider(q, time.Now())
 	case reroute:
 		q.topic.startMoving(err)
 		p.cluster.Invalidate()
