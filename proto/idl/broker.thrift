@@ -180,6 +180,8 @@ struct CreateTopicRequest {
     4: bool auto
     // Random. A repeat of a request whose outcome was unknown then gets the first result.
     5: i64 token
+    // The topic that is to migrate into this one.
+    6: optional common.TopicLink origin
 }
 
 struct DeleteTopicRequest {
@@ -200,6 +202,18 @@ struct ChangeLayoutRequest {
     6: i64 token
     // Change nothing, and return the topic with the change that would begin.
     7: bool dry_run
+    // For a migration, which takes no queues or groups.
+    8: optional common.TopicLink successor
+}
+
+// Adds done flags to one end of a topic's migration, or finishes it. Neither is ever taken back.
+struct MarkMigrationRequest {
+    1: string name
+    2: i64 id
+    // The cluster at the other end, which picks the topic's successor or its origin.
+    3: i32 other_cluster_id
+    4: list<string> released
+    5: bool finished
 }
 
 struct TopicRef {
@@ -286,6 +300,7 @@ service Broker {
     TopicChange ChangeLayout(1: ChangeLayoutRequest req) throws (1: common.Failure failure)
     // Takes back a change that is not yet published.
     TopicChange AbortLayoutChange(1: TopicRef req) throws (1: common.Failure failure)
+    TopicChange MarkMigration(1: MarkMigrationRequest req) throws (1: common.Failure failure)
     TopicChange PauseTopic(1: PauseTopicRequest req) throws (1: common.Failure failure)
     // What the queues hold can no longer be read. The caller checks first that every group has drained them.
     TopicChange ForgetQueues(1: ForgetQueuesRequest req) throws (1: common.Failure failure)

@@ -97,6 +97,19 @@ enum ChangeKind {
     Expand = 1
     // Replaces every slot.
     Move = 2
+    // Closes every slot, and names the topic's successor on another cluster.
+    Migrate = 3
+}
+
+// The other end of a migration: a topic of the same name on another cluster.
+struct TopicLink {
+    1: i32 cluster_id
+    2: list<string> name_servers
+    3: i64 topic_id
+    // Done flags: the consumer groups that have drained the old cluster, or were released by force.
+    4: list<string> released
+    // The migration is over: nothing is left to read or carry on the old cluster.
+    5: bool finished
 }
 
 enum ChangeStep {
@@ -125,6 +138,8 @@ struct LayoutChange {
     9: i64 token
     // Why it was aborted.
     10: string reason
+    // Of a migration under way.
+    11: optional TopicLink successor
 }
 
 struct Topic {
@@ -143,6 +158,11 @@ struct Topic {
     8: optional LayoutChange change
     // The last few changes that are over, oldest first.
     9: list<LayoutChange> history
+    // The topic has migrated away. Its queues take no writes, and end at the fences of the last epoch.
+    10: optional TopicLink successor
+    // The topic has migrated in. Until that is finished, it is withheld from an ordered group that has
+    // no done flag.
+    11: optional TopicLink origin
 }
 
 // The changes that bring a copy of the cluster's topic catalog from version `base` to `version`.

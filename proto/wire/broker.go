@@ -1122,6 +1122,8 @@ type CreateTopicRequest struct {
 	Auto bool `thrift:"auto,4" frugal:"4,default,bool" json:"auto"`
 	// Random. A repeat of a request whose outcome was unknown then gets the first result.
 	Token int64 `thrift:"token,5" frugal:"5,default,i64" json:"token"`
+	// The topic that is to migrate into this one.
+	Origin *TopicLink `thrift:"origin,6,optional" frugal:"6,optional,TopicLink" json:"origin,omitempty"`
 }
 
 func NewCreateTopicRequest() *CreateTopicRequest {
@@ -1150,6 +1152,15 @@ func (p *CreateTopicRequest) GetAuto() (v bool) {
 func (p *CreateTopicRequest) GetToken() (v int64) {
 	return p.Token
 }
+
+var CreateTopicRequest_Origin_DEFAULT *TopicLink
+
+func (p *CreateTopicRequest) GetOrigin() (v *TopicLink) {
+	if !p.IsSetOrigin() {
+		return CreateTopicRequest_Origin_DEFAULT
+	}
+	return p.Origin
+}
 func (p *CreateTopicRequest) SetName(val string) {
 	p.Name = val
 }
@@ -1165,6 +1176,13 @@ func (p *CreateTopicRequest) SetAuto(val bool) {
 func (p *CreateTopicRequest) SetToken(val int64) {
 	p.Token = val
 }
+func (p *CreateTopicRequest) SetOrigin(val *TopicLink) {
+	p.Origin = val
+}
+
+func (p *CreateTopicRequest) IsSetOrigin() bool {
+	return p.Origin != nil
+}
 
 func (p *CreateTopicRequest) String() string {
 	if p == nil {
@@ -1179,6 +1197,7 @@ var fieldIDToName_CreateTopicRequest = map[int16]string{
 	3: "groups",
 	4: "auto",
 	5: "token",
+	6: "origin",
 }
 
 type DeleteTopicRequest struct {
@@ -1232,6 +1251,8 @@ type ChangeLayoutRequest struct {
 	Token int64 `thrift:"token,6" frugal:"6,default,i64" json:"token"`
 	// Change nothing, and return the topic with the change that would begin.
 	DryRun bool `thrift:"dry_run,7" frugal:"7,default,bool" json:"dry_run"`
+	// For a migration, which takes no queues or groups.
+	Successor *TopicLink `thrift:"successor,8,optional" frugal:"8,optional,TopicLink" json:"successor,omitempty"`
 }
 
 func NewChangeLayoutRequest() *ChangeLayoutRequest {
@@ -1268,6 +1289,15 @@ func (p *ChangeLayoutRequest) GetToken() (v int64) {
 func (p *ChangeLayoutRequest) GetDryRun() (v bool) {
 	return p.DryRun
 }
+
+var ChangeLayoutRequest_Successor_DEFAULT *TopicLink
+
+func (p *ChangeLayoutRequest) GetSuccessor() (v *TopicLink) {
+	if !p.IsSetSuccessor() {
+		return ChangeLayoutRequest_Successor_DEFAULT
+	}
+	return p.Successor
+}
 func (p *ChangeLayoutRequest) SetName(val string) {
 	p.Name = val
 }
@@ -1289,6 +1319,13 @@ func (p *ChangeLayoutRequest) SetToken(val int64) {
 func (p *ChangeLayoutRequest) SetDryRun(val bool) {
 	p.DryRun = val
 }
+func (p *ChangeLayoutRequest) SetSuccessor(val *TopicLink) {
+	p.Successor = val
+}
+
+func (p *ChangeLayoutRequest) IsSetSuccessor() bool {
+	return p.Successor != nil
+}
 
 func (p *ChangeLayoutRequest) String() string {
 	if p == nil {
@@ -1305,6 +1342,74 @@ var fieldIDToName_ChangeLayoutRequest = map[int16]string{
 	5: "groups",
 	6: "token",
 	7: "dry_run",
+	8: "successor",
+}
+
+// Adds done flags to one end of a topic's migration, or finishes it. Neither is ever taken back.
+type MarkMigrationRequest struct {
+	Name string `thrift:"name,1" frugal:"1,default,string" json:"name"`
+	ID   int64  `thrift:"id,2" frugal:"2,default,i64" json:"id"`
+	// The cluster at the other end, which picks the topic's successor or its origin.
+	OtherClusterID int32    `thrift:"other_cluster_id,3" frugal:"3,default,i32" json:"other_cluster_id"`
+	Released       []string `thrift:"released,4" frugal:"4,default,list<string>" json:"released"`
+	Finished       bool     `thrift:"finished,5" frugal:"5,default,bool" json:"finished"`
+}
+
+func NewMarkMigrationRequest() *MarkMigrationRequest {
+	return &MarkMigrationRequest{}
+}
+
+func (p *MarkMigrationRequest) InitDefault() {
+}
+
+func (p *MarkMigrationRequest) GetName() (v string) {
+	return p.Name
+}
+
+func (p *MarkMigrationRequest) GetID() (v int64) {
+	return p.ID
+}
+
+func (p *MarkMigrationRequest) GetOtherClusterID() (v int32) {
+	return p.OtherClusterID
+}
+
+func (p *MarkMigrationRequest) GetReleased() (v []string) {
+	return p.Released
+}
+
+func (p *MarkMigrationRequest) GetFinished() (v bool) {
+	return p.Finished
+}
+func (p *MarkMigrationRequest) SetName(val string) {
+	p.Name = val
+}
+func (p *MarkMigrationRequest) SetID(val int64) {
+	p.ID = val
+}
+func (p *MarkMigrationRequest) SetOtherClusterID(val int32) {
+	p.OtherClusterID = val
+}
+func (p *MarkMigrationRequest) SetReleased(val []string) {
+	p.Released = val
+}
+func (p *MarkMigrationRequest) SetFinished(val bool) {
+	p.Finished = val
+}
+
+func (p *MarkMigrationRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MarkMigrationRequest(%+v)", *p)
+}
+
+var fieldIDToName_MarkMigrationRequest = map[int16]string{
+	1: "name",
+	2: "id",
+	3: "other_cluster_id",
+	4: "released",
+	5: "finished",
 }
 
 type TopicRef struct {
@@ -1838,6 +1943,8 @@ type Broker interface {
 	ChangeLayout(ctx context.Context, req *ChangeLayoutRequest) (r *TopicChange, err error)
 	// Takes back a change that is not yet published.
 	AbortLayoutChange(ctx context.Context, req *TopicRef) (r *TopicChange, err error)
+
+	MarkMigration(ctx context.Context, req *MarkMigrationRequest) (r *TopicChange, err error)
 
 	PauseTopic(ctx context.Context, req *PauseTopicRequest) (r *TopicChange, err error)
 	// What the queues hold can no longer be read. The caller checks first that every group has drained them.
@@ -2886,6 +2993,100 @@ func (p *BrokerAbortLayoutChangeResult) String() string {
 }
 
 var fieldIDToName_BrokerAbortLayoutChangeResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type BrokerMarkMigrationArgs struct {
+	Req *MarkMigrationRequest `thrift:"req,1" frugal:"1,default,MarkMigrationRequest" json:"req"`
+}
+
+func NewBrokerMarkMigrationArgs() *BrokerMarkMigrationArgs {
+	return &BrokerMarkMigrationArgs{}
+}
+
+func (p *BrokerMarkMigrationArgs) InitDefault() {
+}
+
+var BrokerMarkMigrationArgs_Req_DEFAULT *MarkMigrationRequest
+
+func (p *BrokerMarkMigrationArgs) GetReq() (v *MarkMigrationRequest) {
+	if !p.IsSetReq() {
+		return BrokerMarkMigrationArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *BrokerMarkMigrationArgs) SetReq(val *MarkMigrationRequest) {
+	p.Req = val
+}
+
+func (p *BrokerMarkMigrationArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *BrokerMarkMigrationArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerMarkMigrationArgs(%+v)", *p)
+}
+
+var fieldIDToName_BrokerMarkMigrationArgs = map[int16]string{
+	1: "req",
+}
+
+type BrokerMarkMigrationResult struct {
+	Success *TopicChange `thrift:"success,0,optional" frugal:"0,optional,TopicChange" json:"success,omitempty"`
+	Failure *Failure     `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewBrokerMarkMigrationResult() *BrokerMarkMigrationResult {
+	return &BrokerMarkMigrationResult{}
+}
+
+func (p *BrokerMarkMigrationResult) InitDefault() {
+}
+
+var BrokerMarkMigrationResult_Success_DEFAULT *TopicChange
+
+func (p *BrokerMarkMigrationResult) GetSuccess() (v *TopicChange) {
+	if !p.IsSetSuccess() {
+		return BrokerMarkMigrationResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerMarkMigrationResult_Failure_DEFAULT *Failure
+
+func (p *BrokerMarkMigrationResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return BrokerMarkMigrationResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *BrokerMarkMigrationResult) SetSuccess(x interface{}) {
+	p.Success = x.(*TopicChange)
+}
+func (p *BrokerMarkMigrationResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *BrokerMarkMigrationResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerMarkMigrationResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *BrokerMarkMigrationResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerMarkMigrationResult(%+v)", *p)
+}
+
+var fieldIDToName_BrokerMarkMigrationResult = map[int16]string{
 	0: "success",
 	1: "failure",
 }

@@ -217,6 +217,8 @@ const (
 	ChangeKind_Expand ChangeKind = 1
 	// Replaces every slot.
 	ChangeKind_Move ChangeKind = 2
+	// Closes every slot, and names the topic's successor on another cluster.
+	ChangeKind_Migrate ChangeKind = 3
 )
 
 func (p ChangeKind) String() string {
@@ -225,6 +227,8 @@ func (p ChangeKind) String() string {
 		return "Expand"
 	case ChangeKind_Move:
 		return "Move"
+	case ChangeKind_Migrate:
+		return "Migrate"
 	}
 	return "<UNSET>"
 }
@@ -235,6 +239,8 @@ func ChangeKindFromString(s string) (ChangeKind, error) {
 		return ChangeKind_Expand, nil
 	case "Move":
 		return ChangeKind_Move, nil
+	case "Migrate":
+		return ChangeKind_Migrate, nil
 	}
 	return ChangeKind(0), fmt.Errorf("not a valid ChangeKind string")
 }
@@ -468,6 +474,74 @@ var fieldIDToName_Layout = map[int16]string{
 	4: "fences",
 }
 
+// The other end of a migration: a topic of the same name on another cluster.
+type TopicLink struct {
+	ClusterID   int32    `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+	NameServers []string `thrift:"name_servers,2" frugal:"2,default,list<string>" json:"name_servers"`
+	TopicID     int64    `thrift:"topic_id,3" frugal:"3,default,i64" json:"topic_id"`
+	// Done flags: the consumer groups that have drained the old cluster, or were released by force.
+	Released []string `thrift:"released,4" frugal:"4,default,list<string>" json:"released"`
+	// The migration is over: nothing is left to read or carry on the old cluster.
+	Finished bool `thrift:"finished,5" frugal:"5,default,bool" json:"finished"`
+}
+
+func NewTopicLink() *TopicLink {
+	return &TopicLink{}
+}
+
+func (p *TopicLink) InitDefault() {
+}
+
+func (p *TopicLink) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+
+func (p *TopicLink) GetNameServers() (v []string) {
+	return p.NameServers
+}
+
+func (p *TopicLink) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *TopicLink) GetReleased() (v []string) {
+	return p.Released
+}
+
+func (p *TopicLink) GetFinished() (v bool) {
+	return p.Finished
+}
+func (p *TopicLink) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+func (p *TopicLink) SetNameServers(val []string) {
+	p.NameServers = val
+}
+func (p *TopicLink) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *TopicLink) SetReleased(val []string) {
+	p.Released = val
+}
+func (p *TopicLink) SetFinished(val bool) {
+	p.Finished = val
+}
+
+func (p *TopicLink) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicLink(%+v)", *p)
+}
+
+var fieldIDToName_TopicLink = map[int16]string{
+	1: "cluster_id",
+	2: "name_servers",
+	3: "topic_id",
+	4: "released",
+	5: "finished",
+}
+
 // A change of a topic's layout, under way or over.
 type LayoutChange struct {
 	// The epoch that the change publishes. It names the change.
@@ -485,6 +559,8 @@ type LayoutChange struct {
 	Token int64 `thrift:"token,9" frugal:"9,default,i64" json:"token"`
 	// Why it was aborted.
 	Reason string `thrift:"reason,10" frugal:"10,default,string" json:"reason"`
+	// Of a migration under way.
+	Successor *TopicLink `thrift:"successor,11,optional" frugal:"11,optional,TopicLink" json:"successor,omitempty"`
 }
 
 func NewLayoutChange() *LayoutChange {
@@ -533,6 +609,15 @@ func (p *LayoutChange) GetToken() (v int64) {
 func (p *LayoutChange) GetReason() (v string) {
 	return p.Reason
 }
+
+var LayoutChange_Successor_DEFAULT *TopicLink
+
+func (p *LayoutChange) GetSuccessor() (v *TopicLink) {
+	if !p.IsSetSuccessor() {
+		return LayoutChange_Successor_DEFAULT
+	}
+	return p.Successor
+}
 func (p *LayoutChange) SetEpoch(val int32) {
 	p.Epoch = val
 }
@@ -563,6 +648,13 @@ func (p *LayoutChange) SetToken(val int64) {
 func (p *LayoutChange) SetReason(val string) {
 	p.Reason = val
 }
+func (p *LayoutChange) SetSuccessor(val *TopicLink) {
+	p.Successor = val
+}
+
+func (p *LayoutChange) IsSetSuccessor() bool {
+	return p.Successor != nil
+}
 
 func (p *LayoutChange) String() string {
 	if p == nil {
@@ -582,6 +674,7 @@ var fieldIDToName_LayoutChange = map[int16]string{
 	8:  "ended",
 	9:  "token",
 	10: "reason",
+	11: "successor",
 }
 
 type Topic struct {
@@ -600,6 +693,11 @@ type Topic struct {
 	Change *LayoutChange `thrift:"change,8,optional" frugal:"8,optional,LayoutChange" json:"change,omitempty"`
 	// The last few changes that are over, oldest first.
 	History []*LayoutChange `thrift:"history,9" frugal:"9,default,list<LayoutChange>" json:"history"`
+	// The topic has migrated away. Its queues take no writes, and end at the fences of the last epoch.
+	Successor *TopicLink `thrift:"successor,10,optional" frugal:"10,optional,TopicLink" json:"successor,omitempty"`
+	// The topic has migrated in. Until that is finished, it is withheld from an ordered group that has
+	// no done flag.
+	Origin *TopicLink `thrift:"origin,11,optional" frugal:"11,optional,TopicLink" json:"origin,omitempty"`
 }
 
 func NewTopic() *Topic {
@@ -654,6 +752,24 @@ func (p *Topic) GetChange() (v *LayoutChange) {
 func (p *Topic) GetHistory() (v []*LayoutChange) {
 	return p.History
 }
+
+var Topic_Successor_DEFAULT *TopicLink
+
+func (p *Topic) GetSuccessor() (v *TopicLink) {
+	if !p.IsSetSuccessor() {
+		return Topic_Successor_DEFAULT
+	}
+	return p.Successor
+}
+
+var Topic_Origin_DEFAULT *TopicLink
+
+func (p *Topic) GetOrigin() (v *TopicLink) {
+	if !p.IsSetOrigin() {
+		return Topic_Origin_DEFAULT
+	}
+	return p.Origin
+}
 func (p *Topic) SetName(val string) {
 	p.Name = val
 }
@@ -681,6 +797,12 @@ func (p *Topic) SetChange(val *LayoutChange) {
 func (p *Topic) SetHistory(val []*LayoutChange) {
 	p.History = val
 }
+func (p *Topic) SetSuccessor(val *TopicLink) {
+	p.Successor = val
+}
+func (p *Topic) SetOrigin(val *TopicLink) {
+	p.Origin = val
+}
 
 func (p *Topic) IsSetLayout() bool {
 	return p.Layout != nil
@@ -688,6 +810,14 @@ func (p *Topic) IsSetLayout() bool {
 
 func (p *Topic) IsSetChange() bool {
 	return p.Change != nil
+}
+
+func (p *Topic) IsSetSuccessor() bool {
+	return p.Successor != nil
+}
+
+func (p *Topic) IsSetOrigin() bool {
+	return p.Origin != nil
 }
 
 func (p *Topic) String() string {
@@ -698,15 +828,17 @@ func (p *Topic) String() string {
 }
 
 var fieldIDToName_Topic = map[int16]string{
-	1: "name",
-	2: "id",
-	3: "layout",
-	4: "version",
-	5: "created",
-	6: "deleted",
-	7: "paused",
-	8: "change",
-	9: "history",
+	1:  "name",
+	2:  "id",
+	3:  "layout",
+	4:  "version",
+	5:  "created",
+	6:  "deleted",
+	7:  "paused",
+	8:  "change",
+	9:  "history",
+	10: "successor",
+	11: "origin",
 }
 
 // The changes that bring a copy of the cluster's topic catalog from version `base` to `version`.

@@ -119,6 +119,11 @@ func (h *Home) AbortLayoutChange(ctx context.Context, req *wire.TopicRef) (*wire
 	})
 }
 
+// MarkMigration implements the RPC.
+func (h *Home) MarkMigration(ctx context.Context, req *wire.MarkMigrationRequest) (*wire.TopicChange, error) {
+	return h.updateAndSpread(ctx, req.Name, req.ID, func(topic wire.Topic) (*wire.Topic, error) { return marked(topic, req) })
+}
+
 // PauseTopic implements the RPC.
 func (h *Home) PauseTopic(ctx context.Context, req *wire.PauseTopicRequest) (*wire.TopicChange, error) {
 	return h.updateAndSpread(ctx, req.Name, req.ID, func(topic wire.Topic) (*wire.Topic, error) {

@@ -17,6 +17,9 @@ func begun(topic wire.Topic, req *wire.ChangeLayoutRequest, now int64) (*wire.To
 	if topic.Change != nil {
 		return nil, errcode.New(errcode.ChangeConflict, "topic %s is already being changed to %d queues; wait for that to end", topic.Name, topic.Change.QueuesAfter)
 	}
+	if topic.Successor != nil {
+		return nil, errcode.New(errcode.ChangeConflict, "topic %s has migrated to another cluster; change it there", topic.Name)
+	}
 	layout := topic.Layout
 	change := &wire.LayoutChange{
 		Epoch: layout.Epoch + 1, Kind: req.Kind, Step: wire.ChangeStep_Preparing,
@@ -33,6 +36,12 @@ func begun(topic wire.Topic, req *wire.ChangeLayoutRequest, now int64) (*wire.To
 		if req.Queues == 0 {
 			change.QueuesAfter = change.QueuesBefore
 		}
+	case wire.ChangeKind_Migrate:
+		if topic.Origin != nil && !topic.Origin.Finished {
+			return nil, errcode.New(errcode.ChangeConflict, "topic %s is still migrating into this cluster; finish that first", topic.Name)
+		}
+		change.QueuesAfter, change.Successor, topic.Change = change.QueuesBefore, req.Successor, change
+		return &topic, topics.CheckLink(req.Successor)
 	default:
 		return nil, errcode.New(errcode.InvalidArgument, "unknown kind of change: %d", req.Kind)
 	}
@@ -73,8 +82,11 @@ func fencing(topic wire.Topic) *wire.Topic {
 func published(topic wire.Topic, fences []*wire.Fence, now int64) *wire.Topic {
 	old := topic.Layout
 	topic.Layout = &wire.Layout{Epoch: topic.Change.Epoch, Slots: topic.Change.Slots, Retired: old.Retired, Fences: slices.Concat(old.Fences, fences)}
-	if topic.Change.Kind == wire.ChangeKind_Move {
+	switch topic.Change.Kind {
+	case wire.ChangeKind_Move:
 		topic.Layout.Retired = slices.Concat(old.Retired, old.Slots)
+	case wire.ChangeKind_Migrate:
+		topic.Layout.Slots, topic.Successor = old.Slots, topic.Change.Successor
 	}
 	return ended(topic, wire.ChangeStep_Published, "", now)
 }
@@ -90,7 +102,7 @@ func aborted(topic wire.Topic, reason string, now int64) *wire.Topic {
 
 func ended(topic wire.Topic, step wire.ChangeStep, reason string, now int64) *wire.Topic {
 	record := *topic.Change
-	record.Step, record.Reason, record.Ended, record.Slots = step, reason, now, nil
+	record.Step, record.Reason, record.Ended, record.Slots, record.Successor = step, reason, now, nil, nil
 	kept := topic.History[max(len(topic.History)-(maxHistory-1), 0):]
 	topic.Change, topic.History = nil, append(slices.Clip(kept), &record)
 	return &topic
@@ -107,6 +119,23 @@ func forgotten(topic wire.Topic, group string) *wire.Topic {
 	layout.Fences = slices.DeleteFunc(slices.Clone(layout.Fences), func(fence *wire.Fence) bool { return gone[fence.Queue] })
 	topic.Layout = &layout
 	return &topic
+}
+
+// marked returns the topic with more done flags on one end of its migration.
+func marked(topic wire.Topic, req *wire.MarkMigrationRequest) (*wire.Topic, error) {
+	for _, end := range []**wire.TopicLink{&topic.Successor, &topic.Origin} {
+		if *end == nil || (*end).ClusterID != req.OtherClusterID {
+			continue
+		}
+		link := **end
+		link.Released = slices.Compact(slices.Sorted(slices.Values(slices.Concat(link.Released, req.Released))))
+		if link.Finished = link.Finished || req.Finished; link.Finished {
+			link.Released = nil
+		}
+		*end = &link
+		return &topic, topics.CheckLink(&link)
+	}
+	return nil, errcode.New(errcode.ChangeConflict, "topic %s is in no migration with cluster %08x", topic.Name, uint32(req.OtherClusterID))
 }
 
 // groupsOf returns the broker groups that the slots name, each once.

@@ -1,6 +1,7 @@
 package topics
 
 import (
+	"cmp"
 	"errors"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
@@ -34,6 +35,9 @@ const (
 	// MaxQueues is for one topic. A reader names all its queues on a broker group in one request.
 	MaxQueues = 1 << 16
 	maxGroups = 1 << 10
+
+	maxLinkAddresses = 16
+	maxReleased      = 10_000
 )
 
 // Change returns the proposal of a catalog command. It is synced to disk in every flush mode: other
@@ -52,7 +56,30 @@ func CheckCreate(req *wire.CreateTopicRequest) error {
 	if req.Queues == 0 {
 		req.Queues = DefaultQueues
 	}
+	if req.Origin != nil {
+		if err := CheckLink(req.Origin); err != nil {
+			return err
+		}
+	}
 	return CheckPlacement(req.Queues, req.Groups)
+}
+
+// CheckLink refuses an end of a migration that clients could not follow, or that is too large to keep.
+func CheckLink(link *wire.TopicLink) error {
+	if link == nil || link.ClusterID == 0 || link.TopicID <= 0 || len(link.NameServers) == 0 || len(link.NameServers) > maxLinkAddresses {
+		return errcode.New(errcode.InvalidArgument, "a migration names the other cluster, its topic, and from 1 to %d of its NameServers", maxLinkAddresses)
+	}
+	if len(link.Released) > maxReleased {
+		return errcode.New(errcode.LimitReached, "a migration has done flags for %d consumer groups at most", maxReleased)
+	}
+	var faults []error
+	for _, address := range link.NameServers {
+		faults = append(faults, names.CheckAddress("a NameServer's address", address))
+	}
+	for _, group := range link.Released {
+		faults = append(faults, names.ConsumerGroup.Check(group))
+	}
+	return cmp.Or(faults...)
 }
 
 // CheckPlacement refuses a number of queues, or a list of broker groups, that no topic could have.
@@ -132,7 +159,7 @@ func (t *Table) create(req *wire.CreateTopicRequest, now int64) (*wire.Topic, er
 		return nil, errcode.New(errcode.LimitReached, "the cluster has %d topics with %d queues; the limits are %d and %d",
 			topics, queues, catalog.MaxTopics, catalog.MaxQueues)
 	}
-	topic := &wire.Topic{Name: req.Name, ID: t.catalog.Version() + 1, Created: now, Layout: &wire.Layout{Epoch: 1}}
+	topic := &wire.Topic{Name: req.Name, ID: t.catalog.Version() + 1, Created: now, Origin: req.Origin, Layout: &wire.Layout{Epoch: 1}}
 	for queue := range req.Queues {
 		// Starting from the id spreads topics with few queues over all the groups.
 		group := req.Groups[(topic.ID+int64(queue))%int64(len(req.Groups))]

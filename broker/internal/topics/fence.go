@@ -21,7 +21,7 @@ func (t *Topic) Retired(queue int32) bool { return t.retired[queue] }
 // is of a writer that knows no layouts and has chosen the queue itself.
 func (t *Topic) Admits(queue, epoch int32, keyed bool) error {
 	switch {
-	case t.Retired(queue), t.Fencing() && t.Change.Kind != wire.ChangeKind_Expand:
+	case t.Retired(queue), t.Successor != nil, t.Fencing() && t.Change.Kind != wire.ChangeKind_Expand:
 		return errcode.New(errcode.StaleLayout, "queue %d of topic %s is closed, as the topic is being moved", queue, t.Name)
 	case keyed && epoch != 0 && (epoch < t.Layout.Epoch || t.Fencing()):
 		return errcode.New(errcode.StaleLayout, "layout %d of topic %s has ended", epoch, t.Name)

@@ -90,6 +90,13 @@ var serviceMethods = map[string]kitex.MethodInfo{
 		false,
 		kitex.WithStreamingMode(kitex.StreamingNone),
 	),
+	"MarkMigration": kitex.NewMethodInfo(
+		markMigrationHandler,
+		newBrokerMarkMigrationArgs,
+		newBrokerMarkMigrationResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
 	"PauseTopic": kitex.NewMethodInfo(
 		pauseTopicHandler,
 		newBrokerPauseTopicArgs,
@@ -476,6 +483,30 @@ func newBrokerAbortLayoutChangeResult() interface{} {
 	return wire.NewBrokerAbortLayoutChangeResult()
 }
 
+func markMigrationHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.BrokerMarkMigrationArgs)
+	realResult := result.(*wire.BrokerMarkMigrationResult)
+	success, err := handler.(wire.Broker).MarkMigration(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newBrokerMarkMigrationArgs() interface{} {
+	return wire.NewBrokerMarkMigrationArgs()
+}
+
+func newBrokerMarkMigrationResult() interface{} {
+	return wire.NewBrokerMarkMigrationResult()
+}
+
 func pauseTopicHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
 	realArg := arg.(*wire.BrokerPauseTopicArgs)
 	realResult := result.(*wire.BrokerPauseTopicResult)
@@ -823,6 +854,20 @@ func (p *kClient) AbortLayoutChange(ctx context.Context, req *wire.TopicRef) (r 
 	_args.Req = req
 	var _result wire.BrokerAbortLayoutChangeResult
 	if err = p.c.Call(ctx, "AbortLayoutChange", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) MarkMigration(ctx context.Context, req *wire.MarkMigrationRequest) (r *wire.TopicChange, err error) {
+	var _args wire.BrokerMarkMigrationArgs
+	_args.Req = req
+	var _result wire.BrokerMarkMigrationResult
+	if err = p.c.Call(ctx, "MarkMigration", &_args, &_result); err != nil {
 		return
 	}
 	switch {

@@ -22,6 +22,7 @@ type Client interface {
 	DeleteTopic(ctx context.Context, req *wire.DeleteTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
 	ChangeLayout(ctx context.Context, req *wire.ChangeLayoutRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
 	AbortLayoutChange(ctx context.Context, req *wire.TopicRef, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
+	MarkMigration(ctx context.Context, req *wire.MarkMigrationRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
 	PauseTopic(ctx context.Context, req *wire.PauseTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
 	ForgetQueues(ctx context.Context, req *wire.ForgetQueuesRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
 	MoveHome(ctx context.Context, req *wire.MoveHomeRequest, callOptions ...callopt.Option) (r *wire.Empty, err error)
@@ -114,6 +115,11 @@ func (p *kBrokerClient) ChangeLayout(ctx context.Context, req *wire.ChangeLayout
 func (p *kBrokerClient) AbortLayoutChange(ctx context.Context, req *wire.TopicRef, callOptions ...callopt.Option) (r *wire.TopicChange, err error) {
 	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
 	return p.kClient.AbortLayoutChange(ctx, req)
+}
+
+func (p *kBrokerClient) MarkMigration(ctx context.Context, req *wire.MarkMigrationRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.MarkMigration(ctx, req)
 }
 
 func (p *kBrokerClient) PauseTopic(ctx context.Context, req *wire.PauseTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error) {
