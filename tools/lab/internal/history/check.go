@@ -2,6 +2,7 @@ package history
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -47,9 +48,14 @@ type checker struct {
 	counts     map[Kind]int
 }
 
-func (c *checker) report(kind Kind, format string, args ...any) {
+func (c *checker) report(kind Kind, format string, args ...any) { c.add(kind, false, format, args) }
+
+// miss reports something that has not happened yet.
+func (c *checker) miss(kind Kind, format string, args ...any) { c.add(kind, true, format, args) }
+
+func (c *checker) add(kind Kind, pending bool, format string, args []any) {
 	if c.counts[kind]++; c.counts[kind] <= maxPerKind {
-		c.violations = append(c.violations, Violationf(kind, format, args...))
+		c.violations = append(c.violations, Violation{Kind: kind, Detail: fmt.Sprintf(format, args...), Pending: pending})
 	}
 }
 
@@ -184,7 +190,7 @@ func (c *checker) checkLog() {
 		case unseen[s.Topic] > 0:
 			unseen[s.Topic]--
 		default:
-			c.report(Lost, "%s was acknowledged at %s", s.Name, clock(s.Settled))
+			c.miss(Lost, "%s was acknowledged at %s", s.Name, clock(s.Settled))
 		}
 	}
 }

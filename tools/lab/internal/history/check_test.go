@@ -36,7 +36,7 @@ func (h *History) store(read Read) {
 	h.Readers[0].Events = append(h.Readers[0].Events, Event{Read: new(read)})
 	g := &h.Groups[0]
 	g.Handlings = append(g.Handlings, Handling{Member: "m", Read: read, Ended: read.At.Add(time.Second)})
-	g.Commits = append(g.Commits, Commit{Offset{queue, read.Place.Offset.Index + 1}, read.At})
+	g.Commits = append(g.Commits, Commit{Offset{queue, read.Place.Offset.Index + 1}, read.At, read.At})
 }
 
 func (h *History) tell(g Gap) { h.Readers[0].Events = append(h.Readers[0].Events, Event{Gap: &g}) }

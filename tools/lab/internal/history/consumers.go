@@ -55,11 +55,11 @@ func (c *checker) checkReader(r Reader) {
 		if believed, ok := belief[at]; ok && believed.Name == read.Name {
 			delete(belief, at)
 		} else if !toldExpired(gaps, at) {
-			c.report(Skipped, "%s never got %s at %s", r.Name, read.Name, read.Place)
+			c.miss(Skipped, "%s never got %s at %s", r.Name, read.Name, read.Place)
 		}
 	}
 	for _, at := range slices.SortedFunc(maps.Keys(belief), compareOffsets) {
-		c.report(Untold, "%s got %s at %s, which is no longer there", r.Name, belief[at].Name, belief[at].Place)
+		c.miss(Untold, "%s got %s at %s, which is no longer there", r.Name, belief[at].Name, belief[at].Place)
 	}
 }
 
@@ -72,7 +72,7 @@ func (c *checker) checkGroup(g *Group) {
 	latest := make(map[Queue]Commit)
 	for _, commit := range g.Commits {
 		before := latest[commit.Offset.Queue]
-		if commit.Offset.Index < before.Offset.Index && !c.blackoutBetween(before.At, commit.At) {
+		if commit.Offset.Index < before.Offset.Index && !c.blackoutBetween(before.Asked, commit.At) {
 			c.report(WentBack, "group %s was at %s at %s, and at %d at %s", g.Name, before.Offset, clock(before.At), commit.Offset.Index, clock(commit.At))
 		}
 		latest[commit.Offset.Queue] = commit
@@ -101,7 +101,7 @@ func (c *checker) checkDelivery(g *Group) {
 		}
 		if _, ok := finished[read.Name]; !ok {
 			if !toldExpired(g.Gaps, read.Place.Offset) {
-				c.report(Skipped, "group %s never finished %s at %s", g.Name, read.Name, read.Place)
+				c.miss(Skipped, "group %s never finished %s at %s", g.Name, read.Name, read.Place)
 			}
 			continue
 		}

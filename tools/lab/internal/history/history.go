@@ -7,12 +7,12 @@ import (
 	"time"
 )
 
-// History is the record of one run, up to a moment at which every client had caught up.
+// History is the record of one run.
 type History struct {
 	Sends []Send
 	// Readers followed every queue from its start while the faults went on.
 	Readers []Reader
-	// Final is what a new reader found at the end.
+	// Final is what a new reader found after everything else here had been recorded.
 	Final  []Read
 	Groups []Group
 	// Expired says how far retention had come once Final was read. It is nil if nothing was meant to expire.
@@ -76,7 +76,8 @@ type Send struct {
 	// Receipt is nil unless the sender was told where the message went.
 	Receipt *Place `json:",omitempty"`
 	// Due is set for a timer.
-	Due time.Time `json:",omitzero"`
+	Due         time.Time `json:",omitzero"`
+	Transaction bool      `json:",omitempty"`
 	// Settled is when the sender learned the Fate.
 	Begun, Settled time.Time
 }
@@ -136,7 +137,8 @@ type Pause struct {
 
 type Commit struct {
 	Offset Offset
-	At     time.Time
+	// The offset held at some moment between these two.
+	Asked, At time.Time
 }
 
 // Kind is the promise that was broken.
@@ -166,8 +168,10 @@ const (
 
 // Violation is a broken promise.
 type Violation struct {
-	Kind   Kind
-	Detail string
+	Kind   Kind   `json:"kind"`
+	Detail string `json:"detail"`
+	// Pending is set if what is missing may only be late, so that a later record of the run could pass.
+	Pending bool `json:"-"`
 }
 
 func Violationf(kind Kind, format string, args ...any) Violation {

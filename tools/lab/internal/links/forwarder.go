@@ -69,7 +69,7 @@ func (f *Forwarder) serve(ctx context.Context, caller *net.TCPConn) {
 		server.Close()
 	})()
 
-	// Finding the caller takes milliseconds, so it is put off until a rule needs it.
+	// Finding the caller takes a millisecond, so it is put off until a rule needs it.
 	who := sync.OnceValues(func() (Host, error) { return f.network.identify(caller) })
 	var directions sync.WaitGroup
 	relay := func(from, to *net.TCPConn, answer bool) {

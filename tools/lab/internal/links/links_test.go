@@ -19,7 +19,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 func connect(t *testing.T, n *Network) (f *Forwarder, caller, server net.Conn) {
 	t.Helper()
 	if runtime.GOOS != "linux" {
-		t.Skip("links needs Linux's /proc")
+		t.Skip("links needs Linux to tell who is calling")
 	}
 	must := func(err error) {
 		t.Helper()

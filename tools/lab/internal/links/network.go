@@ -1,5 +1,5 @@
 // Package links puts TCP forwarders in front of servers, and cuts or slows what passes through them. It needs
-// no privileges, but it does need Linux's /proc to learn which process is calling.
+// no privileges, but it does need Linux to learn which process is calling.
 //
 // A cut link is silent: bytes, and the close of a connection, wait until it heals and then arrive late, as
 // they do when TCP retransmits.
@@ -26,6 +26,17 @@ type Rule struct {
 	// Calls limits the rule to connections that From opened, as a firewall would: To can still call From and
 	// get answers. Otherwise it also covers From's answers to To.
 	Calls bool
+}
+
+func (r Rule) String() string {
+	switch way := string(r.From + ">" + r.To); {
+	case r.Delay > 0:
+		return way + "+" + r.Delay.String()
+	case r.Calls:
+		return way + "(calls)"
+	default:
+		return way
+	}
 }
 
 // Network is the state of all links. The zero value has none impaired.

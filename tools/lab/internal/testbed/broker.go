@@ -2,13 +2,13 @@ package testbed
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/perigeemq/perigee/storelib/storetest"
 	"github.com/perigeemq/perigee/tools/lab/internal/links"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
@@ -23,6 +23,7 @@ type Broker struct {
 	listen, peerListen string
 	peers              []string // empty for one that joined later
 	retired            bool     // guarded by the cluster's mu
+	flipped            []string
 }
 
 func (c *Cluster) newBroker(group string) (*Broker, error) {
@@ -52,12 +53,15 @@ func (b *Broker) Host() links.Host { return links.Host(b.Name) }
 // Dir is the data directory.
 func (b *Broker) Dir() string { return filepath.Join(b.cluster.config.Dir, b.Name, "data") }
 
-func (b *Broker) faultDir() string { return filepath.Join(b.cluster.config.Dir, b.Name, "faults") }
+// FaultDir is the one that package storetest speaks of.
+func (b *Broker) FaultDir() string { return filepath.Join(b.cluster.config.Dir, b.Name, "faults") }
 
-// Start starts the broker, which must not be running, and returns once it listens.
+// Start starts the broker, which must not be running. It returns once the broker listens, or has exited for a
+// reason that a fault excuses.
 func (b *Broker) Start(ctx context.Context) error {
 	c := b.cluster
-	if err := os.MkdirAll(b.faultDir(), 0o755); err != nil {
+	b.Kill() // waits for the forwarders of a run that has just ended by itself
+	if err := os.MkdirAll(b.FaultDir(), 0o755); err != nil {
 		return err
 	}
 	closeForwarders, err := b.forward()
@@ -65,15 +69,15 @@ func (b *Broker) Start(ctx context.Context) error {
 		return err
 	}
 	p, err := b.spawn(procs.Spec{
-		Path: c.config.Servers.Broker, Args: b.flags(), Env: append([]string{"PERIGEE_FAULT_DIR=" + b.faultDir()}, c.config.Env...),
+		Path: c.config.Servers.Broker, Args: b.flags(), Env: append([]string{storetest.EnvFaultDir + "=" + b.FaultDir()}, c.config.Env...),
 	}, closeForwarders)
 	if err != nil {
 		return err
 	}
 	c.Network.Attach(b.Host(), p.Pid())
 	if err = p.AwaitListening(ctx, b.peerListen); err != nil && !p.Running() {
-		<-b.Exited()
-		err = fmt.Errorf("%w: %s", err, b.lastWords())
+		b.Kill() // waits for the verdict on its end
+		return c.Crashes()
 	}
 	return err
 }
@@ -107,12 +111,6 @@ func (b *Broker) forward() (closeAll func(), err error) {
 		peers.Close()
 		clients.Close()
 	}, nil
-}
-
-// Wipe kills the broker and gives it a new disk.
-func (b *Broker) Wipe() error {
-	b.Kill()
-	return errors.Join(os.RemoveAll(b.Dir()), os.RemoveAll(b.faultDir()))
 }
 
 // Hosts returns the names of brokers in the Network.

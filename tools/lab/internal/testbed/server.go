@@ -3,10 +3,15 @@ package testbed
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -20,8 +25,9 @@ type server struct {
 	Name    string
 	cluster *Cluster
 	latest  atomic.Pointer[run] // nil before the first start
-	// mayFail is set while a fault is on for which the right answer is to exit with an error.
-	mayFail atomic.Bool
+	// excuses holds what the server may give as its reason for exiting with an error, given the faults that are on.
+	excuses   []string
+	excusesMu sync.Mutex
 }
 
 type run struct {
@@ -49,11 +55,30 @@ func (s *server) spawn(spec procs.Spec, cleanUp func()) (*procs.Process, error) 
 		defer close(r.over)
 		err := p.Wait()
 		cleanUp()
-		if !r.asked.Load() && !s.mayFail.Load() {
+		if !r.asked.Load() && !s.excused(err) {
 			s.cluster.noteCrash(fmt.Errorf("%s ended unasked (%v): %s", s.Name, err, s.lastWords()))
 		}
 	}()
 	return p, nil
+}
+
+// excused reports whether the end of a run was the right answer to a fault.
+func (s *server) excused(end error) bool {
+	if exit, ok := errors.AsType[*exec.ExitError](end); !ok || exit.ExitCode() != 1 {
+		return false
+	}
+	words := s.lastWords()
+	s.excusesMu.Lock()
+	defer s.excusesMu.Unlock()
+	return slices.ContainsFunc(s.excuses, func(excuse string) bool { return strings.Contains(words, excuse) })
+}
+
+func (s *server) setExcuse(excuse string, valid bool) {
+	s.excusesMu.Lock()
+	defer s.excusesMu.Unlock()
+	if s.excuses = slices.DeleteFunc(s.excuses, func(e string) bool { return e == excuse }); valid {
+		s.excuses = append(s.excuses, excuse)
+	}
 }
 
 // end ends the latest run, unless it is over.
@@ -75,8 +100,15 @@ func (s *server) Running() bool {
 	return r != nil && r.Running()
 }
 
-// Exited is closed when the latest run has ended.
-func (s *server) Exited() <-chan struct{} { return s.latest.Load().over }
+// AwaitExit waits until the latest run has ended, or ctx has.
+func (s *server) AwaitExit(ctx context.Context) error {
+	select {
+	case <-s.latest.Load().over:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("%s is still running: %w", s.Name, ctx.Err())
+	}
+}
 
 // Kill is kill -9.
 func (s *server) Kill() { s.end((*procs.Process).Kill) }
@@ -86,7 +118,7 @@ func (s *server) Terminate() {
 	s.end(func(p *procs.Process) {
 		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 		defer cancel()
-		if err := p.Terminate(ctx); err != nil && !s.mayFail.Load() {
+		if err := p.Terminate(ctx); err != nil && !s.excused(err) {
 			s.cluster.noteCrash(fmt.Errorf("%s did not stop cleanly (%w): %s", s.Name, err, s.lastWords()))
 		}
 	})
@@ -114,5 +146,5 @@ func (s *server) lastWords() string {
 	}
 	log, _ := os.ReadFile(s.Log()) // findPanic has just read it
 	log = bytes.TrimSpace(log)
-	return fmt.Sprintf("%.500q", log[bytes.LastIndexByte(log, '\n')+1:])
+	return fmt.Sprintf("%.800q", log[bytes.LastIndexByte(log, '\n')+1:])
 }

@@ -1,0 +1,106 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/perigeemq/perigee/tools/lab/internal/faults"
+	"github.com/perigeemq/perigee/tools/lab/internal/trial"
+)
+
+// summary is what run prints.
+type summary struct {
+	Faults     int                 `json:"faults"`
+	Violations int                 `json:"violations"`
+	Seconds    float64             `json:"seconds"`
+	ByKind     map[faults.Kind]int `json:"faults_by_kind"`
+	Trials     []*trial.Result     `json:"trials"`
+}
+
+func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
+	first := count(flags, "seed", 1, "the first seed, which also picks the cluster's shape")
+	seeds := count(flags, "seeds", 16, "how many seeds to run")
+	each := count(flags, "faults", 35, "faults for each seed")
+	parallel := count(flags, "parallel", 2, "how many seeds to run at a time")
+	blackouts := flags.Bool("blackouts", false, "with every seed, flush late and let whole groups lose power")
+	plain := flags.Bool("plain", false, "leave out consumer groups, timers and transactions")
+	kinds := faults.Kinds()
+	flags.Func("only", fmt.Sprintf("comma-separated kinds of fault, out of %v (default all)", kinds), func(text string) error {
+		kinds = nil
+		for name := range strings.SplitSeq(text, ",") {
+			if kinds = append(kinds, faults.Kind(name)); !slices.Contains(faults.Kinds(), faults.Kind(name)) {
+				return fmt.Errorf("there is no fault %q", name)
+			}
+		}
+		return nil
+	})
+	return func(ctx context.Context, w *workspace) error {
+		servers, err := w.servers(ctx, "faults")
+		if err != nil {
+			return err
+		}
+		began := time.Now()
+		results, errs := make([]*trial.Result, *seeds), make([]error, *seeds)
+		slots := make(chan struct{}, *parallel)
+		var running sync.WaitGroup
+		for i := 0; i < *seeds && ctx.Err() == nil; i++ {
+			seed := uint64(*first + i)
+			config := trial.Config{Servers: servers, Dir: filepath.Join(w.dir, fmt.Sprint("seed", seed)), Seed: seed, Shape: trial.ShapeOf(seed)}
+			if config.Shape.Features = !*plain; *blackouts {
+				config.Shape.Blackouts, config.Shape.Sync, config.Shape.Expiring = true, false, false
+			}
+			slots <- struct{}{}
+			running.Go(func() {
+				defer func() { <-slots }()
+				results[i], errs[i] = w.try(ctx, config, trial.Random(*each, kinds))
+			})
+		}
+		running.Wait()
+		s := summarize(results, time.Since(began))
+		if s.Violations > 0 {
+			errs = append(errs, fmt.Errorf("found %d violations; to run one seed again, add -seed SEED -seeds 1", s.Violations))
+		}
+		return errors.Join(printJSON(s), errors.Join(errs...))
+	}
+}
+
+// try runs one trial, and says at once how it went.
+func (w *workspace) try(ctx context.Context, config trial.Config, script trial.Script) (*trial.Result, error) {
+	result, err := trial.Run(ctx, config, script)
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "seed %d (%v) has no verdict\n", config.Seed, config.Shape)
+		return nil, fmt.Errorf("seed %d: %w", config.Seed, err)
+	}
+	if len(result.Violations) > 0 {
+		fmt.Fprint(os.Stderr, result.Report())
+		return result, nil
+	}
+	fmt.Fprintf(os.Stderr, "seed %d (%v): %d faults in %.0f s, %d messages, no violation\n",
+		config.Seed, config.Shape, result.FaultCount(), result.Seconds, result.Tally.Kept)
+	if w.keep {
+		return result, nil
+	}
+	return result, os.RemoveAll(config.Dir)
+}
+
+func summarize(results []*trial.Result, took time.Duration) summary {
+	s := summary{Seconds: took.Seconds(), ByKind: make(map[faults.Kind]int)}
+	for _, r := range results {
+		if r == nil {
+			continue
+		}
+		s.Trials, s.Faults, s.Violations = append(s.Trials, r), s.Faults+r.FaultCount(), s.Violations+len(r.Violations)
+		for kind, n := range r.Faults {
+			s.ByKind[kind] += n
+		}
+	}
+	return s
+}

@@ -1,0 +1,183 @@
+package faults
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"time"
+
+	"github.com/perigeemq/perigee/storelib/storetest"
+	"github.com/perigeemq/perigee/tools/lab/internal/links"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
+	"github.com/perigeemq/perigee/tools/lab/internal/workload"
+)
+
+// DiskReserve is the disk_reserve that the brokers must have. A full disk leaves less.
+const DiskReserve = 64 << 20
+
+func (a *attack) hitBroker(ctx context.Context, b *testbed.Broker) (err error) {
+	if a.Kind != FlipBit && a.Kind != FillDisk {
+		a.begin("%s", b)
+	}
+	switch a.Kind {
+	case Kill:
+		b.Kill()
+	case Restart:
+		b.Terminate()
+	case PowerLoss:
+		err = b.LosePower(a.random.Int64())
+	case Wipe:
+		err = b.Wipe()
+	case Pause:
+		b.Pause()
+		defer b.Resume()
+	case FlipBit:
+		err = a.flipBit(b)
+	case FillDisk:
+		return a.fillDisk(ctx, b)
+	case FailSyncs:
+		return a.failSyncs(ctx, b)
+	}
+	if a.last(ctx); err != nil || b.Running() {
+		return err
+	}
+	return b.Start(ctx)
+}
+
+// flipBit restarts the broker half of the time, since opening a damaged store is another path than reading it.
+func (a *attack) flipBit(b *testbed.Broker) error {
+	if a.random.IntN(2) == 0 {
+		b.Kill()
+	}
+	file, offset, err := b.FlipBit(a.random.Int64())
+	if errors.Is(err, storetest.ErrNothingFlushed) || errors.Is(err, fs.ErrNotExist) { // retention took the segment
+		return nil
+	}
+	a.begin("%s at %d", file, offset)
+	return err
+}
+
+// fillDisk goes past the watermark. Half of the time it leaves no byte at all, as another program might.
+func (a *attack) fillDisk(ctx context.Context, b *testbed.Broker) error {
+	free := a.random.Int64N(2) * DiskReserve / 2
+	a.begin("%s to %d bytes free", b, free)
+	if err := b.SetFreeSpace(free); err != nil {
+		return err
+	}
+	a.last(ctx)
+	return b.SetFreeSpace(-1)
+}
+
+// failSyncs ends with a power loss, which takes what the failed syncs did not cover.
+func (a *attack) failSyncs(ctx context.Context, b *testbed.Broker) error {
+	mend, err := b.FailSyncs()
+	if err != nil {
+		return err
+	}
+	failing, cancel := context.WithTimeout(ctx, a.Menu.Longest)
+	defer cancel()
+	_ = b.AwaitExit(failing) // one that is cut off has nothing to sync
+	if err = mend(); err == nil && a.random.IntN(2) == 0 {
+		err = b.LosePower(a.random.Int64())
+	}
+	if err != nil {
+		return err
+	}
+	return b.Start(ctx)
+}
+
+func (a *attack) blackout(ctx context.Context) error {
+	brokers := a.Cluster.Brokers(a.group)
+	if err := a.claimAll(ctx, brokers); err != nil {
+		return err
+	}
+	a.begin("group %s", a.group)
+	for _, b := range brokers {
+		b.Pause() // so that none outlives another
+	}
+	for _, b := range brokers {
+		if err := b.LosePower(a.random.Int64()); err != nil {
+			return err
+		}
+	}
+	if a.last(ctx); !a.Menu.Sync {
+		a.Load.NoteBlackout()
+	}
+	for _, b := range shuffled(a, brokers) {
+		if err := b.Start(ctx); err != nil {
+			return err
+		}
+		sleep(ctx, time.Duration(a.random.Int64N(int64(a.Menu.Longest/10))))
+	}
+	return nil
+}
+
+func (a *attack) hitConsumer(ctx context.Context, m *workload.Member) error {
+	a.begin("%s", m)
+	switch a.Kind {
+	case PauseConsumer:
+		defer m.Pause()()
+		sleep(ctx, 2*a.For) // often past the end of its leases
+		return nil
+	case KillConsumer:
+		m.Kill()
+	default:
+		m.Terminate()
+	}
+	a.last(ctx)
+	return m.Start()
+}
+
+// transfer may well fail, with other faults about.
+func (a *attack) transfer(ctx context.Context) {
+	to := a.Cluster.Brokers(a.group)[a.random.IntN(len(a.Cluster.Brokers(a.group)))]
+	a.begin("to %s", to)
+	ctx, cancel := context.WithTimeout(ctx, a.Menu.Longest)
+	defer cancel()
+	if err := a.Load.Admin.TransferLeadership(ctx, a.group, to.Node); err != nil {
+		a.Note("the transfer to %s failed: %v", to, err)
+	}
+}
+
+func (a *attack) impairLinks(ctx context.Context) {
+	hosts := testbed.Hosts(a.candidates(ctx)...)
+	target, others := hosts[0], hosts[1:]
+	var rules []links.Rule
+	towards := func(hosts []links.Host, outwards bool, rule links.Rule) {
+		for _, other := range hosts {
+			if rule.From, rule.To = other, target; outwards {
+				rule.From, rule.To = target, other
+			}
+			rules = append(rules, rule)
+		}
+	}
+	clients := []links.Host{links.Clients}
+	switch a.Kind {
+	case Isolate:
+		rules = links.Between(hosts[:1], others)
+	case Split: // the clients are with the majority
+		minority := len(hosts) / 2
+		rules = links.Between(hosts[:minority], append(clients, hosts[minority:]...))
+	case CutLink:
+		rules = links.Between(hosts[:1], others[:min(1, len(others))])
+	case Mute, Deafen:
+		towards(others, a.Kind == Mute, links.Rule{})
+	case Firewall:
+		towards(others, a.random.IntN(2) == 0, links.Rule{Calls: true})
+	case CutClients:
+		rules = links.Between(hosts[:1], clients)
+	case DropAnswers:
+		towards(clients, true, links.Rule{})
+	case SlowLinks:
+		for _, other := range append(clients, others...) {
+			slow := links.Rule{Delay: time.Millisecond + time.Duration(a.random.Int64N(int64(a.Menu.Longest/8))).Truncate(time.Millisecond)}
+			towards([]links.Host{other}, a.random.IntN(2) == 0, slow)
+		}
+	}
+	if len(rules) == 0 {
+		return
+	}
+	a.begin("%v", rules)
+	defer a.Cluster.Network.Impose(rules...)()
+	a.last(ctx)
+}

@@ -1,0 +1,198 @@
+// Package trial is one run of the fault runner: a cluster under a workload, a script of faults, and the verdict.
+package trial
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/perigeemq/perigee/tools/lab/internal/faults"
+	"github.com/perigeemq/perigee/tools/lab/internal/history"
+	"github.com/perigeemq/perigee/tools/lab/internal/procs"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
+	"github.com/perigeemq/perigee/tools/lab/internal/workload"
+)
+
+// patience is how long anything may take that should take a second or two. It is generous, because a busy machine
+// must not pass for a cluster that is stuck.
+const patience = 45 * time.Second
+
+const journalName = "schedule.log"
+
+// Config describes a trial.
+type Config struct {
+	// Servers must have been built with the tag "faults".
+	Servers procs.Servers
+	// Dir is made, and takes the data and the logs.
+	Dir   string
+	Seed  uint64
+	Shape Shape
+	// Burst multiplies the rate of sends.
+	Burst int
+	// Flags and Env are given to every broker, after the shape's own.
+	Flags, Env []string
+}
+
+// Trial is what a script acts on.
+type Trial struct {
+	faults.Injector
+	config Config
+}
+
+// Script does the faults. It must undo them before it returns.
+type Script func(context.Context, *Trial) error
+
+// Run starts the cluster and the workload, runs the script, and checks what came of it.
+// It returns an error only for trouble that is not the product's.
+func Run(ctx context.Context, config Config, script Script) (*Result, error) {
+	if err := os.MkdirAll(config.Dir, 0o755); err != nil {
+		return nil, err
+	}
+	journal, err := os.Create(filepath.Join(config.Dir, journalName))
+	if err != nil {
+		return nil, err
+	}
+	defer journal.Close()
+	t := &Trial{config: config}
+	t.Journal, t.Menu = journal, config.Shape.menu(faults.Kinds())
+	defer t.close()
+	if err := t.start(ctx); err != nil {
+		return nil, fmt.Errorf("cannot start; the logs are in %s: %w", config.Dir, err)
+	}
+	began := time.Now()
+	result := &Result{Seed: config.Seed, Shape: config.Shape, Dir: config.Dir}
+	if err = t.Settle(ctx); err == nil {
+		err = script(ctx, t)
+	}
+	if err == nil {
+		err = t.finish(ctx, result)
+	}
+	result.Faults, result.Seconds = t.Counts(), time.Since(began).Seconds()
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
+	if crashes := cmp.Or(t.Cluster.Crashes(), t.Cluster.Panics(), t.Load.Err()); crashes != nil {
+		result.Violations = append(result.Violations, history.Violationf(history.Crashed, "%v", crashes))
+	} else if errors.Is(err, context.DeadlineExceeded) {
+		result.Violations = append(result.Violations, history.Violationf(history.NoRecovery, "%v", err))
+		t.Cluster.DumpGoroutines()
+	} else if err != nil {
+		return nil, fmt.Errorf("%w; the logs are in %s", err, config.Dir)
+	}
+	return result, nil
+}
+
+func (t *Trial) start(ctx context.Context) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	c := t.config
+	t.Cluster, err = testbed.Start(ctx, testbed.Config{
+		Servers: c.Servers, Dir: c.Dir, Groups: c.Shape.Groups, Replicas: c.Shape.Replicas, NameServers: 2,
+		Flags: append(c.Shape.flags(), c.Flags...), Env: c.Env,
+	})
+	if err != nil {
+		return err
+	}
+	t.Load, err = workload.Start(ctx, workload.Config{
+		NameServers: t.Cluster.Addresses(), BrokerGroups: t.Cluster.Groups, Dir: c.Dir, Seed: c.Seed,
+		Burst: c.Burst, Features: c.Shape.Features, Expiring: c.Shape.Expiring,
+	})
+	return err
+}
+
+func (t *Trial) close() {
+	if t.Load != nil {
+		t.Load.Close()
+	}
+	if t.Cluster != nil {
+		t.Cluster.Close()
+	}
+}
+
+// Await is the cluster's, for as long as a trial's patience lasts and its clients live.
+func (t *Trial) Await(ctx context.Context, check func() error) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	return t.Cluster.Await(ctx, func() error {
+		if err := t.Load.Err(); err != nil {
+			cancel()
+			return err
+		}
+		return check()
+	})
+}
+
+// AwaitFlow waits until a new message has gone from a sender to the reader through every queue.
+func (t *Trial) AwaitFlow(ctx context.Context) error {
+	now := time.Now()
+	return t.Await(ctx, func() error { return t.Load.Flowing(now) })
+}
+
+// Settle waits until the cluster has fully recovered, and messages flow. Like a supervisor, it starts again a broker
+// that had good reason to exit.
+func (t *Trial) Settle(ctx context.Context) error {
+	err := t.Await(ctx, func() error {
+		for _, b := range t.Cluster.AllBrokers() {
+			if b.Running() {
+				continue
+			}
+			t.Note("%s has exited, and is started again", b)
+			if err := b.Start(ctx); err != nil {
+				return err
+			}
+		}
+		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+		defer cancel()
+		return t.Cluster.AwaitHealthy(ctx)
+	})
+	if err != nil {
+		return err
+	}
+	return t.AwaitFlow(ctx)
+}
+
+// Random returns the script that inflicts count faults, drawn by the trial's seed from those of kinds that suit
+// its shape.
+func Random(count int, kinds []faults.Kind) Script {
+	return func(ctx context.Context, t *Trial) error {
+		menu := t.config.Shape.menu(kinds)
+		if len(menu.Kinds) == 0 {
+			return fmt.Errorf("none of the faults %v suits a cluster of %v", kinds, t.config.Shape)
+		}
+		return t.Play(ctx, faults.Plan(t.config.Seed, menu, count)...)
+	}
+}
+
+// Play inflicts rounds in order.
+func (t *Trial) Play(ctx context.Context, rounds ...faults.Round) error {
+	for i, round := range rounds {
+		if !round.Hasty {
+			if err := t.Settle(ctx); err != nil {
+				return err
+			}
+		}
+		t.Note("round %d: %v", i+1, round)
+		limited, cancel := context.WithTimeout(ctx, patience)
+		err := t.Inflict(limited, round)
+		cancel()
+		if err = cmp.Or(err, t.Cluster.Crashes()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// MakeLeader has the leadership of a broker's group transferred to it.
+func (t *Trial) MakeLeader(ctx context.Context, b *testbed.Broker) error {
+	t.Note("%s is to lead", b)
+	return t.Await(ctx, func() error {
+		if leader, status := t.Cluster.Leader(ctx, b.Group); leader == b && status.Refusal == nil {
+			return nil
+		}
+		return errors.Join(fmt.Errorf("%s does not lead", b), t.Load.Admin.TransferLeadership(ctx, b.Group, b.Node))
+	})
+}

@@ -1,0 +1,94 @@
+package workload
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"math/rand/v2"
+	"strconv"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/lab/internal/history"
+)
+
+// keysPerAuthor is enough for every author to reach every queue.
+const keysPerAuthor = 16
+
+// author makes the messages of one sender. A body is the message's Seq in decimal, a space, and filler.
+type author struct {
+	name, topic string
+	random      *rand.Rand
+	next        int64
+}
+
+func (w *Workload) newAuthor(name, topic string) *author {
+	return &author{name: name, topic: topic, random: w.random(name)}
+}
+
+// compose returns the next message, and its record with an unknown fate.
+func (a *author) compose() (*perigee.Message, history.Send) {
+	a.next++
+	name := history.Name{Key: fmt.Sprintf("%s-%d", a.name, a.random.IntN(keysPerAuthor)), Seq: a.next}
+	size := a.random.IntN(300)
+	if a.random.IntN(50) == 0 {
+		size = a.random.IntN(12 << 10) // spans pages, so that a power loss can tear it
+	}
+	body := fmt.Appendf(nil, "%d ", name.Seq)
+	for range size {
+		body = append(body, byte('a'+a.random.IntN(16)))
+	}
+	return &perigee.Message{Topic: a.topic, Key: name.Key, Body: body},
+		history.Send{Name: name, Topic: a.topic, Digest: digest(body), Fate: history.Unknown, Begun: time.Now()}
+}
+
+func digest(body []byte) uint64 {
+	h := fnv.New64a()
+	h.Write(body)
+	return h.Sum64()
+}
+
+// nameOf gives a body that no author wrote the Seq zero, which no message has.
+func nameOf(m *perigee.Message) history.Name {
+	number, _, _ := bytes.Cut(m.Body, []byte(" "))
+	seq, _ := strconv.ParseInt(string(number), 10, 64)
+	return history.Name{Key: m.Key, Seq: seq}
+}
+
+func placeOf(topic string, r perigee.Receipt) history.Place {
+	return history.Place{Offset: history.Offset{Queue: history.Queue{Topic: topic, Number: r.Queue}, Index: r.Offset}, Epoch: r.ID.Epoch}
+}
+
+func readOf(m *perigee.Received) history.Read {
+	return history.Read{Name: nameOf(&m.Message), Digest: digest(m.Body), Place: placeOf(m.Topic, m.Receipt), StoredAt: m.StoredAt, At: time.Now()}
+}
+
+func gapOf(g perigee.Gap) history.Gap {
+	return history.Gap{Queue: history.Queue{Topic: g.Topic, Number: g.Queue}, First: g.First, End: g.End, Lost: g.Lost}
+}
+
+// fateOf takes the SDK at its word: a send that fails was not stored, unless the error says that it may have been.
+func fateOf(err error) history.Fate {
+	switch {
+	case err == nil:
+		return history.Kept
+	case errors.Is(err, perigee.ErrOutcomeUnknown):
+		return history.Unknown
+	}
+	return history.Refused
+}
+
+// begin records a send before it is made, and returns the function that records its fate.
+func (w *Workload) begin(s history.Send) (settle func(history.Fate, *history.Place)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	i := len(w.record.Sends)
+	w.record.Sends = append(w.record.Sends, s)
+	return func(fate history.Fate, receipt *history.Place) {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		s := &w.record.Sends[i]
+		s.Fate, s.Receipt, s.Settled = fate, receipt, time.Now()
+	}
+}

@@ -1,0 +1,132 @@
+package workload
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/lab/internal/history"
+)
+
+const (
+	parkInterval = 40 * time.Millisecond
+	longestDelay = 1500 * time.Millisecond
+	// callTimeout is short enough for calls to be given up during faults.
+	callTimeout = 800 * time.Millisecond
+)
+
+func (w *Workload) startParking(sending, watching context.Context) error {
+	timers, err := w.client.NewProducer(perigee.ProducerConfig{})
+	if err != nil {
+		return err
+	}
+	var l ledger
+	transactions, err := w.client.NewTransactionProducer(perigee.TransactionConfig{Group: "ledger", Check: l.check})
+	if err != nil {
+		return err
+	}
+	w.senders.Go(func() {
+		defer timers.Close(watching)
+		w.setTimers(sending, timers)
+	})
+	w.senders.Go(func() {
+		for author := w.newAuthor("transaction", parkedTopic); sleep(sending, parkInterval); {
+			w.transact(transactions, author, &l)
+		}
+	})
+	// Check-backs go on after the last send.
+	w.watchers.Go(func() {
+		<-watching.Done()
+		_ = transactions.Close(context.Background()) // fails only if its context ends
+	})
+	return nil
+}
+
+// setTimers cancels every third timer, about as often before it is due as after. It returns once all are due.
+func (w *Workload) setTimers(ctx context.Context, p *perigee.Producer) {
+	var pending sync.WaitGroup
+	defer pending.Wait()
+	for author := w.newAuthor("timer", parkedTopic); sleep(ctx, parkInterval); {
+		m, record := author.compose()
+		delay := time.Duration(author.random.Int64N(int64(longestDelay)))
+		cancelAfter, cancels := time.Duration(author.random.Int64N(int64(longestDelay))), author.random.IntN(3) == 0
+		record.Due = time.Now().Add(delay)
+		settle := w.begin(record)
+		pending.Go(func() {
+			var id perigee.TimerID
+			err := briefly(func(ctx context.Context) (err error) {
+				id, err = p.SendAt(ctx, m, record.Due)
+				return err
+			})
+			if settle(fateOf(err), nil); err == nil && cancels {
+				time.Sleep(cancelAfter)
+				switch err := briefly(func(ctx context.Context) error { return p.CancelTimer(ctx, id) }); {
+				case err == nil:
+					settle(history.Cancelled, nil)
+				case errors.Is(err, perigee.ErrOutcomeUnknown):
+					settle(history.Unknown, nil)
+				}
+			}
+			time.Sleep(time.Until(record.Due))
+		})
+	}
+}
+
+// ledger stands for the application's database.
+type ledger struct {
+	mu       sync.Mutex
+	verdicts map[history.Name]perigee.Verdict
+}
+
+func (l *ledger) decide(name history.Name, v perigee.Verdict) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.verdicts == nil {
+		l.verdicts = make(map[history.Name]perigee.Verdict)
+	}
+	l.verdicts[name] = v
+}
+
+func (l *ledger) check(_ context.Context, tx *perigee.Transaction) (perigee.Verdict, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.verdicts[nameOf(&tx.Message)], nil
+}
+
+// transact runs one transaction. Whether or not the broker hears the verdict now, a check-back must make it hold.
+func (w *Workload) transact(p *perigee.TransactionProducer, author *author, l *ledger) {
+	m, record := author.compose()
+	record.Transaction = true
+	settle := w.begin(record)
+	var id perigee.TransactionID
+	err := briefly(func(ctx context.Context) (err error) {
+		id, err = p.Begin(ctx, m)
+		return err
+	})
+	verdict, fate, end, contradict := perigee.Committed, history.Kept, p.Commit, p.Rollback
+	if err != nil || author.random.IntN(3) == 0 {
+		verdict, fate, end, contradict = perigee.RolledBack, history.RolledBack, p.Rollback, p.Commit
+	}
+	l.decide(record.Name, verdict)
+	settle(fate, nil)
+	if err != nil || author.random.IntN(4) == 0 { // the application dies before it can say
+		return
+	}
+	if briefly(func(ctx context.Context) error { return end(ctx, id) }) != nil {
+		return
+	}
+	// The first decision stands, whether it is repeated or contradicted. The reader will show if it does not.
+	settle(fate, nil)
+	if author.random.IntN(2) == 0 {
+		end = contradict
+	}
+	_ = briefly(func(ctx context.Context) error { return end(ctx, id) })
+}
+
+func briefly(call func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+	defer cancel()
+	return call(ctx)
+}

@@ -1,0 +1,69 @@
+package workload
+
+import (
+	"context"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/lab/internal/history"
+)
+
+const sendInterval = 10 * time.Millisecond
+
+// sendFunc makes one send, and calls done with its result.
+type sendFunc func(p *perigee.Producer, m *perigee.Message, done func(perigee.Receipt, error))
+
+func sendAsync(p *perigee.Producer, m *perigee.Message, done func(perigee.Receipt, error)) {
+	if err := p.SendAsync(context.Background(), m, done); err != nil {
+		done(perigee.Receipt{}, err)
+	}
+}
+
+// sendBriefly walks away from a send in the middle of most faults.
+func sendBriefly(p *perigee.Producer, m *perigee.Message, done func(perigee.Receipt, error)) {
+	ctx, cancel := context.WithTimeout(context.Background(), 300*time.Millisecond)
+	defer cancel()
+	done(p.Send(ctx, m))
+}
+
+// startSenders covers the three ways in which a send meets a fault: it is retried until it succeeds, the producer
+// gives up on it, or the caller does.
+func (w *Workload) startSenders(ctx context.Context) error {
+	for _, sender := range []struct {
+		name   string
+		config perigee.ProducerConfig
+		send   sendFunc
+	}{
+		{"patient", perigee.ProducerConfig{RequestTimeout: 600 * time.Millisecond}, sendAsync},
+		{"impatient", perigee.ProducerConfig{RequestTimeout: 200 * time.Millisecond, DeliveryTimeout: 700 * time.Millisecond, Compression: perigee.Zstd}, sendAsync},
+		{"blocking", perigee.ProducerConfig{Compression: perigee.LZ4}, sendBriefly},
+	} {
+		producer, err := w.client.NewProducer(sender.config)
+		if err != nil {
+			return err
+		}
+		w.senders.Go(func() {
+			for author := w.newAuthor(sender.name, Topic); sleep(ctx, sendInterval); {
+				for i := 0; i < max(w.config.Burst, 1) && ctx.Err() == nil; i++ {
+					m, record := author.compose()
+					sender.send(producer, m, w.beginKeyed(record))
+				}
+			}
+			_ = producer.Close(context.Background()) // every failure has gone to its callback
+		})
+	}
+	return nil
+}
+
+// beginKeyed records a send, and returns its callback.
+func (w *Workload) beginKeyed(record history.Send) func(perigee.Receipt, error) {
+	record.Ordered = true
+	settle := w.begin(record)
+	return func(r perigee.Receipt, err error) {
+		var receipt *history.Place
+		if err == nil {
+			receipt = new(placeOf(Topic, r))
+		}
+		settle(fateOf(err), receipt)
+	}
+}
