@@ -134,6 +134,8 @@ func (c *Consumer) start(ctx context.Context) error {
 		c.leave(context.WithoutCancel(ctx))
 		return err
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	for _, l := range c.links {
 		l.run()
 	}
@@ -187,6 +189,10 @@ func (c *Consumer) linkTo(g *cluster.Group) *link {
 }
 
 func (l *link) run() {
+	if l.running {
+		return
+	}
+	l.running = true
 	l.consumer.workers.Go(l.keepPulling)
 	if l.member != nil {
 		l.consumer.workers.Go(l.member.keepInSync)

@@ -12,15 +12,21 @@ import (
 // It stays in member.held until a view no longer lists the lease and no handler runs for it. So a view
 // that is out of date cannot revive it, and a new lease on the queue waits for the old one's handlers.
 type holding struct {
-	member         *member
-	queue          wire.QueueRef
-	token          int64
-	main, retries  *stream
-	running        int // handler calls
-	recalledAt     time.Duration
-	endedAt        time.Duration // when the broker confirmed the release or refused a commit
-	unlisted       bool
-	stored, wanted uint64 // versions: the last that the broker has, and the last that Commit covered
+	member        *member
+	queue         wire.QueueRef
+	token         int64
+	main, retries *stream
+	// running counts handler calls.
+	running int
+	// stored is the last version that the broker has, and wanted the last that Commit covered.
+	stored, wanted uint64
+
+	// The steps of its end: delivery stops, a release is sent, the broker confirms that or refuses a commit,
+	// and a view leaves the lease out. The last two come in either order.
+	recalledAt time.Duration
+	releasing  bool
+	endedAt    time.Duration
+	unlisted   bool
 }
 
 func (m *member) hold(t *topic, lease *wire.Lease) *holding {
@@ -136,11 +142,11 @@ func (h *holding) commit(now time.Duration) *wire.QueueCommit {
 	if h.recalledAt != 0 && h.hasPolled() && now-h.recalledAt >= h.member.consumer.config.HandoverTimeout {
 		h.orphan("was handed over after waiting HandoverTimeout for a Commit")
 	}
-	release := h.recalledAt != 0 && h.running == 0 && !h.hasPolled()
-	if !release && h.version() == h.stored {
+	h.releasing = h.recalledAt != 0 && h.running == 0 && !h.hasPolled()
+	if !h.releasing && h.version() == h.stored {
 		return nil
 	}
-	commit := &wire.QueueCommit{Queue: &h.queue, Token: h.token, Release: release, Progress: h.main.ledger.progress(), Retries: h.retries.ledger.progress()}
+	commit := &wire.QueueCommit{Queue: &h.queue, Token: h.token, Release: h.releasing, Progress: h.main.ledger.progress(), Retries: h.retries.ledger.progress()}
 	commit.Progress.Failing, commit.Retries.Failing = h.main.tasks.firstFailing(), h.retries.tasks.firstFailing()
 	return commit
 }

@@ -40,7 +40,7 @@ func newLedger(p *wire.Progress, skipped []*wire.Span) ledger {
 // finish records s, which may overlap what is finished already.
 func (l *ledger) finish(s span) {
 	for _, loss := range l.losses {
-		if s.epoch <= loss.epoch && s.end > loss.first {
+		if s.epoch != 0 && s.epoch <= loss.epoch && s.end > loss.first {
 			s.end, s.epoch = loss.first, 0
 		}
 	}

@@ -181,8 +181,10 @@ func (m *member) keepInSync() {
 			}
 		case errors.Is(err, errcode.LeaseLost):
 			c.alerts.Warn("the consumer was silent for too long and lost its queues; joining again", "broker_group", m.group.Name)
-			m.adopt(&wire.GroupView{}, sent)
-			m.joined, err = false, nil
+			for _, h := range m.held {
+				h.end()
+			}
+			m.joined, m.mine, err = false, nil, nil
 		}
 		c.mu.Unlock()
 		pace.after(err)
@@ -225,6 +227,9 @@ func (m *member) adopt(view *wire.GroupView, sent time.Duration) {
 	}
 	for queue, h := range m.held {
 		if lease := leases[queue]; lease == nil || lease.Token != h.token {
+			if h.releasing {
+				h.stored = h.version() // a member in good standing loses a lease only by its own release
+			}
 			h.end()
 		} else if h.endedAt != 0 && h.endedAt < sent {
 			// The lease outlived its end, as when the broker group lost its tail. It is taken up afresh.

@@ -32,6 +32,7 @@ type link struct {
 	group     *cluster.Group
 	clusterID int32
 	member    *member // nil without a group
+	running   bool
 
 	// streams are in the order of the next pull.
 	streams []*stream

@@ -12,9 +12,6 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/internal/position"
 )
 
-// firstRetained is a cursor's offset that asks for whatever is left, and so meets no gap.
-const firstRetained = -1
-
 // place moves a consumer without a group to a position in t. If that concerns one queue and the topic is
 // not being read yet, only that queue is read.
 func (c *Consumer) place(ctx context.Context, t *topic, to position.Position) error {
@@ -124,7 +121,7 @@ func (c *Consumer) locate(ctx context.Context, g *cluster.Group, route *cluster.
 	}
 	var cursors []wire.Cursor
 	for _, r := range ranges.Queues {
-		cursor := wire.Cursor{TopicID: t.id, Queue: r.Queue, Offset: firstRetained}
+		cursor := wire.Cursor{TopicID: t.id, Queue: r.Queue, Offset: r.Start}
 		switch {
 		case !unplaced[r.Queue]:
 			continue
