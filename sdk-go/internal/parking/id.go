@@ -78,7 +78,11 @@ func Locate(ctx context.Context, c *cluster.Cluster, id ID) (Place, error) {
 	case g == nil:
 		return Place{}, errcode.New(errcode.NoBroker, "the broker group of %v is not registered; see `perigee cluster status`", id)
 	}
-	return Place{g, info.ID, &wire.ParkedID{Epoch: int64(id.parts.Epoch), Number: int64(id.parts.Ordinal)}}, nil
+	return id.in(g), nil
+}
+
+func (id ID) in(g *cluster.Group) Place {
+	return Place{g, int32(id.parts.Cluster), &wire.ParkedID{Epoch: int64(id.parts.Epoch), Number: int64(id.parts.Ordinal)}}
 }
 
 func groupOf(c *cluster.Cluster, info *wire.Cluster, id ID) *cluster.Group {

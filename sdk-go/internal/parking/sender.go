@@ -290,5 +290,14 @@ func (s *Sender) locate(ctx context.Context, id ID) (Place, error) {
 	if s.life.Err() != nil {
 		return Place{}, cluster.ErrClosed
 	}
+	// A group that was sent to is known even while the NameServers do not list it, as during its restart.
+	s.mu.Lock()
+	for key := range s.lines {
+		if key.group.Hash == id.parts.Group && uint32(key.clusterID) == id.parts.Cluster {
+			s.mu.Unlock()
+			return id.in(key.group), nil
+		}
+	}
+	s.mu.Unlock()
 	return Locate(ctx, s.cluster, id)
 }

@@ -1,0 +1,74 @@
+package e2e_test
+
+import (
+	"flag"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+)
+
+var (
+	pendingTimers = flag.Int("timers", 5_000_000, "how many timers BenchmarkPendingTimers keeps pending")
+	dueRate       = flag.Int("timers.rate", 5000, "how many more come due each second, for 5 s")
+)
+
+// BenchmarkPendingTimers fills a broker process with timers of 128 bytes that are due at random over the next
+// year, and then measures how late others reach a consumer. The heap is the highest seen at any stage.
+//
+//	go test ./e2e -run '^$' -bench PendingTimers -benchtime 1x
+func BenchmarkPendingTimers(b *testing.B) {
+	cluster, c := startScheduleProcesses(b, 1)
+	node := cluster.Brokers("a")[0]
+	var heap int64
+	sampleHeap := func() {
+		status, err := node.Status(b.Context())
+		c.must(err)
+		heap = max(heap, status.HeapBytes)
+	}
+	random, body := rand.New(rand.NewPCG(1, 2)), make([]byte, 128)
+	messages := make([]perigee.DelayedMessage, 50_000)
+	start := time.Now()
+	for left := *pendingTimers; left > 0; left -= len(messages) {
+		messages = messages[:min(left, len(messages))]
+		for i := range messages {
+			due := start.Add(24*time.Hour + time.Duration(random.Int64N(int64(364*24*time.Hour))))
+			messages[i] = perigee.DelayedMessage{Message: perigee.Message{Topic: "t", Key: strconv.Itoa(left - i), Body: body}, At: due}
+		}
+		_, err := c.producer.SendBatchAt(b.Context(), messages)
+		c.must(err)
+		sampleHeap()
+	}
+	b.ReportMetric(float64(*pendingTimers)/time.Since(start).Seconds(), "parked/s")
+
+	consumer, err := c.client.NewConsumer(b.Context(), perigee.ConsumerConfig{Subscriptions: []perigee.Subscription{{Topic: "t", From: perigee.Earliest()}}})
+	c.must(err)
+	defer consumer.Close(b.Context())
+	messages = make([]perigee.DelayedMessage, 5**dueRate)
+	start = time.Now().Add(2 * time.Second)
+	for i := range messages {
+		due := start.Add(time.Duration(random.Int64N(5000)) * time.Millisecond).Truncate(time.Millisecond)
+		messages[i] = perigee.DelayedMessage{Message: perigee.Message{Topic: "t", Time: due, Body: body}, At: due}
+	}
+	_, err = c.producer.SendBatchAt(b.Context(), messages)
+	c.must(err)
+	var lateness []time.Duration
+	for len(lateness) < len(messages) {
+		received, err := consumer.Poll(b.Context(), 0)
+		c.must(err)
+		for _, m := range received {
+			lateness = append(lateness, time.Since(m.Time))
+		}
+	}
+	sampleHeap()
+	if slices.Sort(lateness); lateness[0] < 0 {
+		b.Fatalf("a timer fired %v early", -lateness[0])
+	}
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(float64(heap)/(1<<20), "heap-MiB")
+	b.ReportMetric(lateness[len(lateness)/2].Seconds()*1000, "p50-late-ms")
+	b.ReportMetric(lateness[len(lateness)*99/100].Seconds()*1000, "p99-late-ms")
+}
