@@ -1,0 +1,312 @@
+package e2e_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/perigeemq/perigee/broker"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/proto/wire/groups"
+	"github.com/perigeemq/perigee/proto/wire/nameserver"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/perigeetest"
+)
+
+// groupBed is a cluster with a topic "t", and what the tests of consumer group "g" do to it.
+type groupBed struct {
+	testing.TB
+	*perigeetest.Cluster
+	ctx      context.Context
+	client   *perigee.Client
+	admin    *admin.Client
+	producer *perigee.Producer
+}
+
+func newGroupBed(t testing.TB, config perigeetest.Config, queues int) *groupBed {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	t.Cleanup(cancel)
+	b := &groupBed{TB: t, Cluster: perigeetest.Start(t, config), ctx: ctx}
+	b.CreateTopic(t, "t", queues)
+	b.client, b.admin = b.Connect(t), b.Admin(t)
+	var err error
+	b.producer, err = b.client.NewProducer(perigee.ProducerConfig{})
+	b.check(err)
+	b.closeAtEnd(b.producer.Close)
+	return b
+}
+
+func withConsumerLease(lease time.Duration) func(*broker.Config) {
+	return func(c *broker.Config) { c.ConsumerLease = lease }
+}
+
+func (b *groupBed) check(err error) {
+	b.Helper()
+	if err != nil {
+		b.Fatal(err)
+	}
+}
+
+func (b *groupBed) refused(err, kind error) {
+	b.Helper()
+	if !errors.Is(err, kind) {
+		b.Fatalf("got the error %v, want %v", err, kind)
+	}
+}
+
+func (b *groupBed) closeAtEnd(closer func(context.Context) error) {
+	b.Cleanup(func() {
+		ctx, cancel := context.WithTimeout(b.ctx, 3*time.Second)
+		defer cancel()
+		_ = closer(ctx) // some tests leave no broker to say goodbye to
+	})
+}
+
+// send sends the numbers [first, end) as bodies. shape, if given, fills in the rest of a message.
+func (b *groupBed) send(first, end int, shape ...func(int, *perigee.Message)) []perigee.SendResult {
+	b.Helper()
+	var messages []perigee.Message
+	for n := first; n < end; n++ {
+		m := perigee.Message{Topic: "t", Key: fmt.Sprint("k", n%64), Body: []byte(strconv.Itoa(n))}
+		for _, fn := range shape {
+			fn(n, &m)
+		}
+		messages = append(messages, m)
+	}
+	results, err := b.producer.SendBatch(b.ctx, messages)
+	b.check(err)
+	return results
+}
+
+func bodyNumber(m *perigee.Received) int {
+	n, _ := strconv.Atoi(string(m.Body))
+	return n
+}
+
+func numbersFrom(first, end int) (numbers []int) {
+	for n := first; n < end; n++ {
+		numbers = append(numbers, n)
+	}
+	return numbers
+}
+
+func (b *groupBed) same(got, want []int) {
+	b.Helper()
+	if !slices.Equal(got, want) {
+		b.Fatalf("got %d messages %v, want %d: %v", len(got), got[:min(len(got), 100)], len(want), want[:min(len(want), 100)])
+	}
+}
+
+func (b *groupBed) sameSet(got, want []int) {
+	b.Helper()
+	b.same(slices.Sorted(slices.Values(got)), want)
+}
+
+// onT completes a config that names no topic.
+func onT(config perigee.ConsumerConfig) perigee.ConsumerConfig {
+	if config.Subscriptions = slices.Clone(config.Subscriptions); len(config.Subscriptions) == 0 {
+		config.Subscriptions = make([]perigee.Subscription, 1)
+	}
+	if config.Subscriptions[0].Topic == "" {
+		config.Subscriptions[0].Topic = "t"
+	}
+	if config.CommitInterval == 0 {
+		config.CommitInterval = 20 * time.Millisecond
+	}
+	return config
+}
+
+func subscribed(group string, s perigee.Subscription) perigee.ConsumerConfig {
+	return perigee.ConsumerConfig{Group: group, Subscriptions: []perigee.Subscription{s}}
+}
+
+func (b *groupBed) consumer(config perigee.ConsumerConfig) *perigee.Consumer {
+	b.Helper()
+	c, err := b.client.NewConsumer(b.ctx, onT(config))
+	b.check(err)
+	b.closeAtEnd(c.Close)
+	return c
+}
+
+// poll returns the next n messages' numbers.
+func (b *groupBed) poll(c *perigee.Consumer, n int) (numbers []int) {
+	b.Helper()
+	for len(numbers) < n {
+		messages, err := c.Poll(b.ctx, n-len(numbers))
+		if err != nil {
+			b.Fatalf("after %d of %d messages: %v", len(numbers), n, err)
+		}
+		for i := range messages {
+			numbers = append(numbers, bodyNumber(&messages[i]))
+		}
+	}
+	return numbers
+}
+
+func (b *groupBed) handle(config perigee.HandlerConfig, handler func(context.Context, *perigee.Received) error) *perigee.HandlerConsumer {
+	b.Helper()
+	config.ConsumerConfig = onT(config.ConsumerConfig)
+	config.Group = "g"
+	h, err := b.client.Handle(b.ctx, config, handler)
+	b.check(err)
+	b.closeAtEnd(h.Close)
+	return h
+}
+
+func (b *groupBed) until(what string, done func() bool) {
+	b.Helper()
+	ticker := time.NewTicker(2 * time.Millisecond)
+	defer ticker.Stop()
+	for !done() {
+		select {
+		case <-ticker.C:
+		case <-b.ctx.Done():
+			b.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
+
+func (b *groupBed) describe() admin.GroupDescription {
+	b.Helper()
+	d, err := b.admin.DescribeGroup(b.ctx, "g")
+	b.check(err)
+	return d
+}
+
+func (b *groupBed) untilQueues(what string, fits func(admin.GroupQueue) bool) {
+	b.Helper()
+	b.until(what, func() bool {
+		d := b.describe()
+		return d.Incomplete == nil && !slices.ContainsFunc(d.Queues, func(q admin.GroupQueue) bool { return !fits(q) })
+	})
+}
+
+func (b *groupBed) untilDrained() {
+	b.Helper()
+	b.untilQueues("everything is committed", func(q admin.GroupQueue) bool { return q.Offset == q.End && q.RetryLag == 0 })
+}
+
+// untilShared waits until the group has that many members, and they own all queues in even shares.
+func (b *groupBed) untilShared(members int) {
+	b.Helper()
+	b.until(fmt.Sprint(members, " members share the queues"), func() bool {
+		d := b.describe()
+		return len(d.Members) == members &&
+			!slices.ContainsFunc(d.Queues, func(q admin.GroupQueue) bool { return q.Owner == "" }) &&
+			!slices.ContainsFunc(d.Members, func(m admin.GroupMember) bool {
+				return m.Queues < len(d.Queues)/members || m.Queues > (len(d.Queues)+members-1)/members
+			})
+	})
+}
+
+// deliveries records what handlers see.
+type deliveries struct {
+	mu       sync.Mutex
+	messages []*perigee.Received
+}
+
+func (d *deliveries) handle(_ context.Context, m *perigee.Received) error {
+	d.add(m)
+	return nil
+}
+
+func (d *deliveries) add(m *perigee.Received) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.messages = append(d.messages, m)
+}
+
+func (d *deliveries) all() []*perigee.Received {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Clip(d.messages)
+}
+
+func (d *deliveries) numbers() (numbers []int) {
+	for _, m := range d.all() {
+		numbers = append(numbers, bodyNumber(m))
+	}
+	return numbers
+}
+
+func (b *groupBed) untilSeen(d *deliveries, n int) []int {
+	b.Helper()
+	b.until(fmt.Sprint(n, " deliveries"), func() bool { return len(d.all()) >= n })
+	return d.numbers()
+}
+
+// bareMember speaks the protocol itself, so that it can fall silent and commit late. It holds queue 0.
+type bareMember struct {
+	*groupBed
+	stub     groups.Client
+	ref      *wire.MemberRef
+	lease    *wire.Lease
+	sequence int64
+}
+
+func (b *groupBed) bareMember() *bareMember {
+	b.Helper()
+	pool := rpc.NewPool()
+	b.Cleanup(func() { pool.Close() })
+	routes, err := nameserver.NewClient("nameserver", pool.Options()...)
+	b.check(err)
+	route, err := rpc.Call(b.ctx, b.NameServer(), routes.Route, &wire.RouteRequest{Topics: []string{"t"}})
+	b.check(err)
+	m := &bareMember{groupBed: b, ref: &wire.MemberRef{ClusterID: route.Cluster.ID, Group: "g", Instance: 7}}
+	m.stub, err = groups.NewClient("groups", pool.Options()...)
+	b.check(err)
+	address, topicID := b.Leader("a").Addr(), route.Topics[0].ID
+	_, err = rpc.Call(b.ctx, address, m.stub.JoinGroup, &wire.JoinGroupRequest{Member: m.ref, Name: "bare", Topics: []*wire.MemberTopic{{TopicID: topicID}}})
+	b.check(err)
+	request := &wire.SyncGroupRequest{Member: m.ref, Want: []*wire.QueueRef{{TopicID: topicID}}}
+	for m.lease == nil {
+		reply, err := rpc.Call(b.ctx, address, m.stub.SyncGroup, request)
+		b.check(err)
+		if view := reply.View; view != nil {
+			if request.Revision, request.TopicVersion = view.Revision, view.TopicVersion; len(view.Leases) > 0 {
+				m.lease = view.Leases[0]
+			}
+		}
+	}
+	return m
+}
+
+// commit reports whether the broker accepted the commit.
+func (m *bareMember) commit(progress *wire.Progress) bool {
+	m.Helper()
+	m.sequence++
+	reply, err := rpc.Call(m.ctx, m.Leader("a").Addr(), m.stub.CommitOffsets, &wire.CommitOffsetsRequest{
+		Member: m.ref, Sequence: m.sequence, Queues: []*wire.QueueCommit{{Queue: m.lease.Queue, Token: m.lease.Token, Progress: progress}},
+	})
+	m.check(err)
+	return len(reply.Refused) == 0
+}
+
+func (m *bareMember) leave() {
+	m.Helper()
+	_, err := rpc.Call(m.ctx, m.Leader("a").Addr(), m.stub.LeaveGroup, m.ref)
+	m.check(err)
+}
+
+// deadLetters waits for the group's first n dead letters, and expects no more.
+func (b *groupBed) deadLetters(n int) (letters []admin.DeadLetter) {
+	b.Helper()
+	b.until("the dead letters are there", func() bool {
+		page, err := b.admin.DeadLetters(b.ctx, admin.DeadLetterQuery{DeadLetterBox: admin.DeadLetterBox{Group: "g"}})
+		b.check(err)
+		letters = page.Letters
+		return len(letters) >= n
+	})
+	if len(letters) > n {
+		b.Fatalf("got the dead letters %+v, want %d", letters, n)
+	}
+	return letters
+}
