@@ -162,13 +162,12 @@ func (c crashed) swapWithTwin(index uint64) {
 	c.edit(to.File, func(b []byte) []byte { copy(b[to.Offset:c.places[index+1].Offset], b[from.Offset:]); return b })
 }
 
-func (c crashed) expectDamageAt(index uint64, err error) *DamageError {
+func (c crashed) expectDamageAt(index uint64, err error) {
 	c.Helper()
 	d, _ := errors.AsType[*DamageError](err)
 	if want := (DamageError{c.places[index].File, c.places[index].Offset, index}); d == nil || *d != want {
 		c.Fatalf("error %v, want %v", err, &want)
 	}
-	return d
 }
 
 func TestOpenRefusesOrMendsFlushedDamage(t *testing.T) {
@@ -215,13 +214,13 @@ func TestFlushedDamageIsNeverServedAndCanBeRepaired(t *testing.T) {
 					t.Fatalf("record %d is wrong, error %v", i, err)
 				}
 			}
-			d := c.expectDamageAt(index, r.View(index, func(Header, int64, []byte) error { return nil }))
+			c.expectDamageAt(index, r.View(index, func(Header, int64, []byte) error { return nil }))
 			if name != "length bit" && name != "wrong record" { // these leave a batch with a good checksum
 				_, entry, _ := r.ByOrdinal(2*index - 1)
 				_, err = r.ReadBatch(entry, nil)
 				c.expectDamageAt(index, err)
 			}
-			err = r.Repair(d, func(i uint64) (Record, error) {
+			err = r.Repair(&DamageError{Index: index}, func(i uint64) (Record, error) {
 				wrong := numbered(i)
 				wrong.Data = wrong.Data[:len(wrong.Data)-1]
 				return wrong, nil
@@ -231,7 +230,8 @@ func TestFlushedDamageIsNeverServedAndCanBeRepaired(t *testing.T) {
 			}
 			for d, err := range r.Scrub(t.Context(), 0) {
 				must(t, err)
-				must(t, r.Repair(c.expectDamageAt(index, d), fetchNumbered))
+				c.expectDamageAt(index, d)
+				must(t, r.Repair(d, fetchNumbered))
 			}
 			r.expectNumbered(t, lastRecord)
 			must(t, r.Close())

@@ -15,4 +15,6 @@
 // Checkpoint and Install. Each role makes one call at a time, and the two may run at once.
 // Everything else is safe from any goroutine. A read that overlaps Truncate, Trim, Install or Close
 // returns good data or an error.
+//
+// docs/format/data-directory.md in the repository describes the files and what Open does with them.
 package engine

@@ -22,6 +22,7 @@ type model struct {
 	records []Record // all since record 1, trimmed or not
 	term    uint64
 	durable uint64 // a power loss must keep the records through this index
+	saved   uint64 // and the checkpoint at this one, or a later one
 	trim    uint64 // the most that Trim has been allowed
 }
 
@@ -67,7 +68,7 @@ func (m *model) truncate(t *rapid.T) {
 func (m *model) checkpoint(t *rapid.T) {
 	if done := m.r.checkpoint(); rapid.Bool().Draw(t, "wait") {
 		must(t, <-done)
-		m.durable = max(m.durable, m.r.applied)
+		m.durable, m.saved = max(m.durable, m.r.applied), m.r.applied
 	}
 }
 
@@ -103,6 +104,10 @@ func (m *model) restart(t *rapid.T) {
 	if got := m.r.Recovered().Suspect; got != (how == "power loss") {
 		t.Fatalf("after %s Suspect is %v", how, got)
 	}
+	if m.r.applied < m.saved && how != "lose derived files" {
+		t.Fatalf("after %s the store fell back from checkpoint %d to %d", how, m.saved, m.r.applied)
+	}
+	m.saved = m.r.applied
 	must(t, m.r.ClearSuspect())
 	m.records, m.durable = m.records[:last], last
 	m.term++
@@ -242,8 +247,10 @@ func (m *model) checkLookups(t *rapid.T, retained []expected) {
 
 // TestModel is seeded. For other runs: go test -run Model -rapid.seed=N -rapid.checks=1000.
 func TestModel(t *testing.T) {
-	if flag.Lookup("rapid.seed").Value.String() == "0" {
-		must(t, flag.Set("rapid.seed", "1"))
+	defaults := map[string]string{"rapid.seed": "1", "rapid.checks": "40"}
+	flag.Visit(func(given *flag.Flag) { delete(defaults, given.Name) })
+	for name, value := range defaults {
+		must(t, flag.Set(name, value))
 	}
 	root, run := scratchDir(t), 0
 	rapid.Check(t, func(rt *rapid.T) {

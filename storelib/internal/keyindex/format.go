@@ -139,8 +139,8 @@ func fillFilter(filter []byte, keys []Key) {
 	lines := len(filter) / blockSize
 	buffer := filterWords.Get().(*[]uint64)
 	defer filterWords.Put(buffer)
-	words := append((*buffer)[:0], make([]uint64, lines*wordsPerLine)...)
-	*buffer = words
+	*buffer = append((*buffer)[:0], make([]uint64, lines*wordsPerLine)...)
+	words := *buffer
 	for _, k := range keys {
 		words[k.word(len(words))] |= k.mask()
 	}
