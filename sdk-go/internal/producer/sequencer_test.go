@@ -132,7 +132,7 @@ func TestSequencerAgainstModel(t *testing.T) {
 			"no reply": func(t *rapid.T) {
 				a := m.attempt(t)
 				if rapid.Bool().Draw(t, "arrives") {
-					m.broker.apply(a)
+					_, _ = m.broker.apply(a)
 				}
 				m.network = append(m.network, a)
 				m.settle(errcode.OutcomeUnknown, false)
@@ -145,7 +145,7 @@ func TestSequencerAgainstModel(t *testing.T) {
 			},
 			"late arrival": func(t *rapid.T) {
 				if len(m.network) > 0 {
-					m.broker.apply(rapid.SampledFrom(m.network).Draw(t, "attempt"))
+					_, _ = m.broker.apply(rapid.SampledFrom(m.network).Draw(t, "attempt"))
 				}
 			},
 			"give up": func(*rapid.T) { m.giveUp() },
