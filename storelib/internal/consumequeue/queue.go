@@ -110,10 +110,7 @@ func (q *Queue) Scan(offset uint64, fn func(Entry) bool) error {
 		if offset >= c.end.Offset {
 			return nil
 		}
-		if len(c.buffered) > 0 && offset >= c.buffered[0].Offset {
-			c.start.Entry = c.written() // a reader at the tail touches no file
-		}
-		number, err := q.search(c, func(e Entry) bool { return e.Offset+uint64(e.Count) > offset })
+		number, err := q.locate(c, offset)
 		if err != nil {
 			return err
 		}
@@ -122,6 +119,17 @@ func (q *Queue) Scan(offset uint64, fn func(Entry) bool) error {
 			return fn(e)
 		})
 	})
+}
+
+// locate returns the number of the entry that holds a retained offset.
+func (q *Queue) locate(c contents, offset uint64) (uint64, error) {
+	if c.end.Offset-c.start.Offset == c.end.Entry-c.start.Entry { // every batch has one message
+		return c.start.Entry + offset - c.start.Offset, nil
+	}
+	if len(c.buffered) > 0 && offset >= c.buffered[0].Offset {
+		c.start.Entry = c.written() // a reader at the tail touches no file
+	}
+	return q.search(c, func(e Entry) bool { return e.Offset+uint64(e.Count) > offset })
 }
 
 // FirstOffset returns the offset of the first retained entry that matches, or else the end.
