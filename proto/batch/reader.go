@@ -103,7 +103,9 @@ func (r *Reader) Next() bool {
 	r.Index++
 	has := d.number(hasUnknown - 1)
 	v := &r.View
-	*v = View{Time: r.time, bodySize: d.number(r.payloadLeft)}
+	// Field by field: a View built aside and copied costs as much as the rest of this function.
+	v.Time, v.bodySize, v.headersSize = r.time, d.number(r.payloadLeft), 0
+	v.Key, v.Tag, v.lookupKeys = nil, nil, nil
 	if has != 0 {
 		r.optionalFields(has)
 	}

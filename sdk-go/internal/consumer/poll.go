@@ -85,7 +85,7 @@ func (s *stream) poll(out []message.Received, room int) ([]message.Received, err
 	if s.head == nil {
 		if ch := s.chunks[0]; len(ch.skip) == 0 && (room <= 0 || ch.count <= room) {
 			// The common case decodes straight into the caller's slice.
-			out, err := s.source.Append(out, s.popChunk().stored, ch.first)
+			out, err := s.source.AppendVerified(out, s.popChunk().stored, ch.first)
 			if err == nil {
 				s.notePolled(ch.span)
 				s.release(ch.cost)

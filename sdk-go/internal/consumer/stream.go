@@ -170,7 +170,7 @@ func (s *stream) popChunk() *chunk {
 // open decodes the next chunk into head. If nothing in it is to be delivered, head stays nil.
 func (s *stream) open() error {
 	ch := s.popChunk()
-	all, err := s.source.Append(nil, ch.stored, ch.first)
+	all, err := s.source.AppendVerified(nil, ch.stored, ch.first)
 	if err != nil {
 		return err
 	}

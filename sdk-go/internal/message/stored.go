@@ -28,7 +28,15 @@ type Source struct {
 //
 // Strings and bodies alias stored.Data, which must never be written to or recycled afterwards.
 func (s *Source) Append(dst []Received, stored *wire.StoredBatch, from int64) ([]Received, error) {
-	b, err := batch.Parse(stored.Data)
+	if _, err := batch.Parse(stored.Data); err != nil {
+		return dst, err
+	}
+	return s.AppendVerified(dst, stored, from)
+}
+
+// AppendVerified is Append for a batch whose checksum has been verified.
+func (s *Source) AppendVerified(dst []Received, stored *wire.StoredBatch, from int64) ([]Received, error) {
+	b, err := batch.ParseVerified(stored.Data)
 	if err != nil {
 		return dst, err
 	}
