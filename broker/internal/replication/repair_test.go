@@ -54,7 +54,8 @@ func (c *cluster) victim() (index uint64) {
 func (c *cluster) awaitRepair(m *member) {
 	c.Helper()
 	c.eventually("a repair", func() bool {
-		for range m.store.Scrub(c.Context(), 0) {
+		for _, err := range m.store.Scrub(c.Context(), 0) {
+			must(c, err)
 			return false
 		}
 		return true
