@@ -1,0 +1,20 @@
+//go:build !linux
+
+package host
+
+import (
+	"errors"
+	"time"
+)
+
+var errNotLinux = errors.New("the benchmark runs only on Linux")
+
+type Timer struct{}
+
+func NewTimer() (*Timer, error)                             { return nil, errNotLinux }
+func (*Timer) Sleep(time.Duration) error                    { return errNotLinux }
+func (*Timer) Close() error                                 { return errNotLinux }
+func Sync(string) error                                     { return errNotLinux }
+func TimeDisk(string, []byte, int64) (time.Duration, error) { return 0, errNotLinux }
+func Evict(string) error                                    { return errNotLinux }
+func Cached(string, int64) (int64, error)                   { return 0, errNotLinux }

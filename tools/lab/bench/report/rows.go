@@ -1,0 +1,171 @@
+package report
+
+import (
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Row is one kind of measurement. A workload gives one or more.
+type Row string
+
+// The rows.
+const (
+	Send128    Row = "send-128"
+	Send1K     Row = "send-1k"
+	Keyed128   Row = "keyed-128"
+	Keyed1K    Row = "keyed-1k"
+	Consume128 Row = "consume-128"
+	Consume1K  Row = "consume-1k"
+	Handle128  Row = "handle-128"
+	Handle1K   Row = "handle-1k"
+	Callers    Row = "callers"
+	Sync       Row = "sync"
+	Latency    Row = "latency"
+	Queues8    Row = "queues-8"
+	Queues10K  Row = "queues-10k"
+	Queues50K  Row = "queues-50k"
+	Disk       Row = "disk"
+	Burst      Row = "burst"
+	Sustained  Row = "sustained"
+	Quiet      Row = "quiet"
+	BesideCold Row = "beside-cold"
+	ColdRead   Row = "cold-read"
+	Small      Row = "stored-2"
+	Large      Row = "stored-20"
+)
+
+// The systems that targets name.
+const (
+	perigee  = "perigee"
+	nats     = "nats"
+	kafka    = "kafka"
+	rocketMQ = "rocketmq"
+)
+
+var systemOrder = []string{perigee, kafka, rocketMQ, nats, "nats-async"}
+
+type rowInfo struct {
+	row     Row
+	title   string
+	metrics []metric
+	// charted rows are those on which systems compete.
+	charted bool
+}
+
+var (
+	rates       = []metric{rate}
+	percentiles = []metric{p50, p99}
+	growth      = []metric{heap, restart, lookUp}
+)
+
+var rows = []rowInfo{
+	{Send128, "Batched send, 128 B", rates, true},
+	{Send1K, "Batched send, 1 KiB", rates, true},
+	{Keyed128, "Distinct keys, 64 queues, 128 B", rates, true},
+	{Keyed1K, "Distinct keys, 64 queues, 1 KiB", rates, true},
+	{Consume128, "Consume a backlog, 128 B", rates, true},
+	{Consume1K, "Consume a backlog, 1 KiB", rates, true},
+	{Handle128, "Handle and acknowledge, 128 B", rates, true},
+	{Handle1K, "Handle and acknowledge, 1 KiB", rates, true},
+	{Callers, "256 waiting callers, 128 B", rates, true},
+	{Sync, "Sync flush, 1 KiB", rates, true},
+	{Latency, "Send to receive at 10,000/s", percentiles, true},
+	{Queues8, "8 active queues", rates, false},
+	{Queues10K, "10,000 active queues", rates, false},
+	{Queues50K, "50,000 active queues", rates, false},
+	{Disk, "The disk, divided by replicas", []metric{bandwidth}, false},
+	{Burst, "One burst", []metric{bandwidth}, false},
+	{Sustained, "Sustained for 10 bursts", []metric{bandwidth}, false},
+	{Quiet, "Send, no reader", percentiles, false},
+	{BesideCold, "Send, beside a cold reader", percentiles, false},
+	{ColdRead, "The cold reader", []metric{bandwidth}, false},
+	{Small, "2 bursts stored", growth, false},
+	{Large, "20 bursts stored", growth, false},
+}
+
+func (r Row) rank() int {
+	return slices.IndexFunc(rows, func(info rowInfo) bool { return info.row == r })
+}
+
+func (r Row) info() rowInfo {
+	if i := r.rank(); i >= 0 {
+		return rows[i]
+	}
+	return rowInfo{row: r, title: string(r), metrics: rates}
+}
+
+// metric is a figure that follows from a sample.
+type metric struct {
+	name, unit string
+	of         func(Sample) float64
+}
+
+const mib = 1 << 20
+
+var (
+	rate      = metric{"", "msg/s", func(s Sample) float64 { return per(float64(s.Messages), s.Seconds) }}
+	bandwidth = metric{"", "MiB/s", func(s Sample) float64 { return rate.of(s) * float64(s.Size) / mib }}
+	p50       = metric{"p50", "ms", func(s Sample) float64 { return s.P50Seconds * 1e3 }}
+	p99       = metric{"p99", "ms", func(s Sample) float64 { return s.P99Seconds * 1e3 }}
+	lookUp    = metric{"key look-up p99", "ms", p99.of}
+	restart   = metric{"restart", "ms", func(s Sample) float64 { return s.RestartSeconds * 1e3 }}
+	heap      = metric{"heap", "MiB", func(s Sample) float64 { return float64(s.HeapBytes) / mib }}
+	anonymous = metric{"memory", "MiB", func(s Sample) float64 { return float64(s.AnonymousBytes) / mib }}
+	serverCPU = metric{"server CPU", "µs", func(s Sample) float64 { return per(s.ServerCPUSeconds*1e6, float64(s.Messages)) }}
+	clientCPU = metric{"client CPU", "µs", func(s Sample) float64 { return per(s.ClientCPUSeconds*1e6, float64(s.Messages)) }}
+)
+
+func per(a, b float64) float64 {
+	if b == 0 {
+		return 0
+	}
+	return a / b
+}
+
+// label is a row's title, with the metric's name if it has one.
+func (m metric) label(row Row) string {
+	if m.name == "" {
+		return row.info().title
+	}
+	return row.info().title + ": " + m.name
+}
+
+// spread is a metric over the runs of a series; all zero if there is none.
+type spread struct{ low, median, high float64 }
+
+func (m metric) over(s *Series) spread {
+	if s == nil || s.Error != "" || len(s.Runs) == 0 {
+		return spread{}
+	}
+	var values []float64
+	for _, run := range s.Runs {
+		values = append(values, m.of(run))
+	}
+	slices.Sort(values)
+	n := len(values)
+	return spread{values[0], (values[(n-1)/2] + values[n/2]) / 2, values[n-1]}
+}
+
+// figure writes three significant digits, or a dash for what was not measured.
+func figure(v float64) string {
+	switch {
+	case v <= 0:
+		return "-"
+	case v >= 999_500:
+		return figure(v/1e6) + "M"
+	case v >= 9_995:
+		return figure(v/1e3) + "k"
+	}
+	return strconv.FormatFloat(v, 'f', max(0, 2-int(math.Floor(math.Log10(v)))), 64)
+}
+
+// Headline is the sample's main figures, as a sample of row.
+func (s Sample) Headline(row Row) string {
+	var parts []string
+	for _, m := range row.info().metrics {
+		parts = append(parts, strings.TrimSpace(m.name+" "+figure(m.of(s))+" "+m.unit))
+	}
+	return strings.Join(parts, ", ")
+}

@@ -1,0 +1,74 @@
+// Package systems installs, starts and drives Perigee and the message queues that it is measured against.
+package systems
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/perigeemq/perigee/tools/lab/bench/traffic"
+)
+
+// System is a message queue.
+type System struct {
+	Name, Version string
+	// Notes say how it is set up and driven, for the reader of a result.
+	Notes string
+	// JIT is set if its servers need work before they reach their speed.
+	JIT bool
+	// Install builds or downloads what is not in cache yet, and returns how to start the system.
+	Install func(ctx context.Context, cache string) (Start, error)
+}
+
+// Start returns a cluster that is ready for topics. If it fails, it leaves no process.
+type Start func(ctx context.Context, setup Setup) (Cluster, error)
+
+// ErrNoSuchMode is from a Start whose system has nothing like the setup. That is no failure.
+var ErrNoSuchMode = errors.New("no such mode")
+
+// Setup is what a cluster is started with.
+type Setup struct {
+	// Dir is an empty directory for data and logs.
+	Dir      string
+	Replicas int
+	// Sync acknowledges from disk instead of the page cache.
+	Sync bool
+}
+
+// Cluster is a system's servers, each a process on loopback, and a client of theirs.
+type Cluster interface {
+	traffic.Driver
+	Create(ctx context.Context, topic traffic.Topic) error
+	// Stored returns how many messages the servers say that the topic was ever given.
+	Stored(ctx context.Context, topic traffic.Topic) (int64, error)
+	// Clear deletes every topic, and frees its space.
+	Clear(ctx context.Context) error
+	// Pids are the processes of the servers, and that of the client.
+	Pids() (servers []int, client int)
+	// Close ends the processes, and leaves the directory.
+	Close()
+}
+
+// Peers returns the systems other than Perigee.
+func Peers() []System { return []System{NATS(false), NATS(true), Kafka()} }
+
+// patience bounds a start, or a change to a topic.
+const patience = 2 * time.Minute
+
+// await calls check until it returns nil.
+func await(ctx context.Context, what string, check func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for {
+		err := check(ctx)
+		if err == nil {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("waiting for %s: %w: %w", what, ctx.Err(), err)
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
+}

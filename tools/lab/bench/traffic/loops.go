@@ -1,0 +1,222 @@
+package traffic
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/perigeemq/perigee/tools/lab/bench/host"
+)
+
+// patience is how long a reader may get nothing before the rest counts as missing.
+const patience = 30 * time.Second
+
+// Loops is the Driver for a Client.
+type Loops struct{ Client Client }
+
+// Send implements Driver.
+func (l Loops) Send(ctx context.Context, job Job) (Outcome, error) {
+	p, err := l.Client.Producer(ctx, job)
+	if err != nil {
+		return Outcome{}, err
+	}
+	defer p.Close()
+	var keys keyMaker
+	var sent int64
+	start := time.Now()
+	for ; sent < job.Messages; sent++ {
+		if sent%256 == 255 && (job.over(start) || ctx.Err() != nil) {
+			break
+		}
+		var key []byte
+		if job.Keyed {
+			key = keys.key(job.First + sent)
+		}
+		if err := p.Put(ctx, key, Body(job.First+sent, job.Size)); err != nil {
+			return Outcome{}, err
+		}
+	}
+	err = p.Flush(ctx)
+	return Outcome{Messages: sent, Elapsed: time.Since(start)}, err
+}
+
+func (j Job) over(start time.Time) bool { return j.Cap > 0 && time.Since(start) > j.Cap }
+
+// Call implements Driver.
+func (l Loops) Call(ctx context.Context, job Job, callers int) (Outcome, error) {
+	p, err := l.Client.Producer(ctx, job)
+	if err != nil {
+		return Outcome{}, err
+	}
+	defer p.Close()
+	var taken atomic.Int64
+	group, ctx := errgroup.WithContext(ctx)
+	start := time.Now()
+	for range callers {
+		group.Go(func() error {
+			for !job.over(start) {
+				i := taken.Add(1) - 1
+				if i >= job.Messages {
+					break
+				}
+				if err := p.Call(ctx, Body(job.First+i, job.Size)); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	err = group.Wait()
+	return Outcome{Messages: min(taken.Load(), job.Messages), Elapsed: time.Since(start)}, err
+}
+
+// Consume implements Driver.
+func (l Loops) Consume(ctx context.Context, job Job) (Outcome, error) {
+	r := reading{job: job}
+	start := time.Now()
+	err := r.run(ctx, l.Client.Read, r.deliver)
+	return r.outcome(r.end.Sub(start)), err
+}
+
+// Handle implements Handler with a handle that is like Client.Read, but acknowledges each message before it returns.
+func Handle(ctx context.Context, job Job, handle func(context.Context, Topic, Deliver) error) (Outcome, error) {
+	r := reading{job: job}
+	start := time.Now()
+	err := r.run(ctx, handle, r.deliver)
+	return r.outcome(time.Since(start)), err
+}
+
+// Relay implements Driver.
+func (l Loops) Relay(ctx context.Context, job Job, interval time.Duration) (Outcome, error) {
+	p, err := l.Client.Producer(ctx, job)
+	if err != nil {
+		return Outcome{}, err
+	}
+	defer p.Close()
+	size := int64(StampSize + job.Size)
+	bodies := make([]byte, 0, job.Messages*size)
+	for i := range job.Messages {
+		bodies = append(binary.LittleEndian.AppendUint64(bodies, uint64(i)), Body(job.First+i, job.Size)...)
+	}
+	latencies := make([]time.Duration, job.Messages)
+	r := reading{job: job}
+	group, ctx := errgroup.WithContext(ctx)
+	start := time.Now()
+	group.Go(func() error {
+		return r.run(ctx, l.Client.Read, func(key, body []byte) bool {
+			// A body without a sound stamp is tallied whole, which fails the check.
+			if len(body) >= StampSize {
+				if i := binary.LittleEndian.Uint64(body); i < uint64(job.Messages) {
+					latencies[i], body = time.Since(start)-time.Duration(i)*interval, body[StampSize:]
+				}
+			}
+			return r.deliver(key, body)
+		})
+	})
+	group.Go(func() error {
+		err := pace(ctx, start, interval, job.Messages, func(i int64) error { return p.Put(ctx, nil, bodies[i*size:(i+1)*size]) })
+		return errors.Join(err, p.Flush(ctx))
+	})
+	err = group.Wait()
+	outcome := r.outcome(r.end.Sub(start))
+	outcome.Latencies = latencies
+	return outcome, err
+}
+
+// Trickle sends one message each interval until the job is done or stop is closed. Its latencies run from
+// when a message was due to its acknowledgement.
+func (l Loops) Trickle(ctx context.Context, job Job, interval time.Duration, stop <-chan struct{}) (Outcome, error) {
+	p, err := l.Client.Producer(ctx, job)
+	if err != nil {
+		return Outcome{}, err
+	}
+	defer p.Close()
+	latencies := make([]time.Duration, job.Messages)
+	stopped := errors.New("stopped")
+	var sent int64
+	calls, ctx := errgroup.WithContext(ctx)
+	start := time.Now()
+	err = pace(ctx, start, interval, job.Messages, func(i int64) error {
+		calls.Go(func() error {
+			err := p.Call(ctx, Body(job.First+i, job.Size))
+			latencies[i] = time.Since(start) - time.Duration(i)*interval
+			return err
+		})
+		sent++
+		select {
+		case <-stop:
+			return stopped
+		default:
+			return nil
+		}
+	})
+	if errors.Is(err, stopped) {
+		err = nil
+	}
+	err = errors.Join(calls.Wait(), err)
+	return Outcome{Messages: sent, Elapsed: time.Since(start), Latencies: latencies[:sent]}, err
+}
+
+// pace calls send(i) at start + i*interval, or as soon after as it can.
+func pace(ctx context.Context, start time.Time, interval time.Duration, count int64, send func(i int64) error) error {
+	timer, err := host.NewTimer()
+	if err != nil {
+		return err
+	}
+	defer timer.Close()
+	for i := range count {
+		if err := errors.Join(ctx.Err(), timer.Sleep(time.Duration(i)*interval-time.Since(start))); err != nil {
+			return err
+		}
+		if err := send(i); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// reading tallies messages until it has as many as its job.
+type reading struct {
+	job   Job
+	tally atomic.Uint64
+	end   time.Time // set by the delivery that completes the job
+}
+
+func (r *reading) deliver(key, body []byte) bool {
+	count := Tally(r.tally.Add(uint64(TallyOf(key, body)))).Count()
+	if count == r.job.Messages {
+		r.end = time.Now()
+	}
+	return count < r.job.Messages
+}
+
+func (r *reading) run(ctx context.Context, read func(context.Context, Topic, Deliver) error, deliver Deliver) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	done := make(chan error)
+	go func() { done <- read(ctx, r.job.Topic, deliver) }()
+	for last := Tally(0); ; {
+		select {
+		case err := <-done:
+			return err
+		case <-time.After(patience):
+		}
+		now := Tally(r.tally.Load())
+		if now == last {
+			cancel()
+			<-done
+			return fmt.Errorf("read back %d of %d messages, and then nothing for %v", now.Count(), r.job.Messages, patience)
+		}
+		last = now
+	}
+}
+
+func (r *reading) outcome(elapsed time.Duration) Outcome {
+	tally := Tally(r.tally.Load())
+	return Outcome{Messages: tally.Count(), Tally: tally, Elapsed: elapsed}
+}

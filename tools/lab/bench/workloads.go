@@ -1,0 +1,159 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/perigeemq/perigee/tools/lab/bench/report"
+	"github.com/perigeemq/perigee/tools/lab/bench/systems"
+	"github.com/perigeemq/perigee/tools/lab/bench/traffic"
+)
+
+const (
+	small, large = 128, 1024
+	queues       = 8
+	keyedQueues  = 64
+	callerCount  = 256
+	// interval is between messages that are timed one by one: 10,000 a second.
+	interval = 100 * time.Microsecond
+)
+
+// Workload is an experiment that gives one or more rows.
+type Workload struct {
+	Name, Summary string
+	// Long marks those that need minutes, or tens of bursts of disk.
+	Long bool
+
+	rows []report.Row
+	// only names the systems that take part; the default is all.
+	only             []string
+	sync, oneReplica bool
+	run              func(context.Context, *run) error
+}
+
+var perigeeAlone = []string{"perigee"}
+
+func (w Workload) suits(system string, setup systems.Setup) bool {
+	return (w.only == nil || slices.Contains(w.only, system)) && w.sync == setup.Sync && (!w.oneReplica || setup.Replicas == 1)
+}
+
+// Workloads returns all, in the order in which they run.
+func Workloads() []Workload {
+	rows := func(rows ...report.Row) []report.Row { return rows }
+	acknowledgers := []string{"perigee", "nats", "nats-async"}
+	return []Workload{
+		{Name: "burst-128", Summary: "batched send, then consume the backlog", rows: rows(report.Send128, report.Consume128), run: burst(small, report.Send128, report.Consume128)},
+		{Name: "burst-1k", Summary: "the same with 1 KiB", rows: rows(report.Send1K, report.Consume1K), run: burst(large, report.Send1K, report.Consume1K)},
+		{Name: "keyed-128", Summary: "batched send with distinct keys to 64 queues", rows: rows(report.Keyed128), run: keyed(small, keyedQueues, report.Keyed128)},
+		{Name: "keyed-1k", Summary: "the same with 1 KiB", rows: rows(report.Keyed1K), run: keyed(large, keyedQueues, report.Keyed1K)},
+		{Name: "handle-128", Summary: "consume and acknowledge (Perigee and NATS)", rows: rows(report.Handle128), only: acknowledgers, run: handle(small, report.Handle128)},
+		{Name: "handle-1k", Summary: "the same with 1 KiB", rows: rows(report.Handle1K), only: acknowledgers, run: handle(large, report.Handle1K)},
+		{Name: "callers", Summary: "256 callers, each waiting for its own send", rows: rows(report.Callers), run: callers},
+		{Name: "latency", Summary: "send to receive at 10,000 messages a second", rows: rows(report.Latency), run: latency},
+		{Name: "sync", Summary: "batched send, acknowledged from disk", rows: rows(report.Sync), sync: true, run: syncBurst},
+		{Name: "queues", Summary: "8, 10,000 and 50,000 active queues (Perigee)", Long: true, rows: rows(report.Queues8, report.Queues10K, report.Queues50K), only: perigeeAlone, run: manyQueues},
+		{Name: "sustained", Summary: "10 bursts without a pause, beside the disk's own rate (Perigee)", Long: true, rows: rows(report.Disk, report.Burst, report.Sustained), only: perigeeAlone, run: sustained},
+		{Name: "cold", Summary: "sends beside a reader of an evicted backlog (Perigee)", Long: true, rows: rows(report.Quiet, report.BesideCold, report.ColdRead), only: perigeeAlone, run: cold},
+		{Name: "growth", Summary: "heap, restart and look-up with 2 and 20 bursts stored (Perigee, one replica)", Long: true, rows: rows(report.Small, report.Large), only: perigeeAlone, oneReplica: true, run: growth},
+	}
+}
+
+func burst(size int, sendRow, consumeRow report.Row) func(context.Context, *run) error {
+	return func(ctx context.Context, r *run) error {
+		job, err := r.job(ctx, size, queues, traffic.Bulk)
+		if err != nil {
+			return err
+		}
+		if job, err = r.send(ctx, sendRow, job, r.cluster.Send); err != nil {
+			return err
+		}
+		return r.read(ctx, consumeRow, job, r.cluster.Consume)
+	}
+}
+
+func keyed(size, queues int, row report.Row) func(context.Context, *run) error {
+	return func(ctx context.Context, r *run) error {
+		job, err := r.job(ctx, size, queues, traffic.Bulk)
+		if err != nil {
+			return err
+		}
+		job.Keyed = true
+		return r.sendAndCheck(ctx, row, job, r.cluster.Send)
+	}
+}
+
+func syncBurst(ctx context.Context, r *run) error {
+	job, err := r.job(ctx, large, queues, traffic.Bulk)
+	if err != nil {
+		return err
+	}
+	return r.sendAndCheck(ctx, report.Sync, job, r.cluster.Send)
+}
+
+func (r *run) sendAndCheck(ctx context.Context, row report.Row, job traffic.Job, send work) error {
+	job, err := r.send(ctx, row, job, send)
+	if err != nil {
+		return err
+	}
+	return r.readBack(ctx, job)
+}
+
+// handle's backlog is a million messages for each GiB of the volume, whatever their size. A reader has no time
+// cap, since only a whole job can be checked.
+func handle(size int, row report.Row) func(context.Context, *run) error {
+	return func(ctx context.Context, r *run) error {
+		job, err := r.job(ctx, size, queues, traffic.Bulk)
+		if err != nil {
+			return err
+		}
+		job.Messages, job.Cap = max(r.volume/large, 1), 0
+		if _, err := r.cluster.Send(ctx, job); err != nil {
+			return err
+		}
+		handler, ok := r.cluster.(traffic.Handler)
+		if !ok {
+			return errors.New("the system has no consumer that acknowledges")
+		}
+		return r.read(ctx, row, job, handler.Handle)
+	}
+}
+
+func callers(ctx context.Context, r *run) error {
+	job, err := r.job(ctx, small, queues, traffic.Prompt)
+	if err != nil {
+		return err
+	}
+	job.Cap = r.duration
+	err = r.sendAndCheck(ctx, report.Callers, job, func(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
+		return r.cluster.Call(ctx, job, callerCount)
+	})
+	sample := r.samples[report.Callers]
+	sample.Capped = false // it is meant to end by time
+	r.samples[report.Callers] = sample
+	return err
+}
+
+// timedJob makes a topic, and a job that fills the run's duration at one message each interval. A fifth more
+// come first and are not counted, since they wait for connections and subscriptions.
+func (r *run) timedJob(ctx context.Context, size int) (job traffic.Job, leadIn int64, err error) {
+	job, err = r.job(ctx, size, queues, traffic.Prompt)
+	counted := max(int64(r.duration/interval), 1)
+	job.Messages, job.Cap = counted+counted/5, 0
+	return job, counted / 5, err
+}
+
+func latency(ctx context.Context, r *run) error {
+	job, leadIn, err := r.timedJob(ctx, small-traffic.StampSize)
+	if err != nil {
+		return err
+	}
+	return r.read(ctx, report.Latency, job, func(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
+		outcome, err := r.cluster.Relay(ctx, job, interval)
+		if err == nil {
+			outcome.Latencies = outcome.Latencies[leadIn:]
+		}
+		return outcome, err
+	})
+}

@@ -1,0 +1,173 @@
+// Command bench measures Perigee beside NATS JetStream, Kafka and RocketMQ. docs/performance.md has the method.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/perigeemq/perigee/internal/units"
+	"github.com/perigeemq/perigee/tools/lab/bench"
+	"github.com/perigeemq/perigee/tools/lab/bench/report"
+	"github.com/perigeemq/perigee/tools/lab/bench/systems"
+)
+
+type options struct {
+	config             bench.Config
+	systems, workloads []string
+	volume, out        string
+	merge              []string
+}
+
+func main() {
+	var o options
+	pflag.CommandLine.SortFlags = false
+	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "nats", "kafka", "rocketmq"}, "systems to measure; there is also nats-async")
+	pflag.StringSliceVar(&o.workloads, "workloads", []string{"short"}, "names from above, or their starts (burst is both sizes), or short, long or all")
+	pflag.IntSliceVar(&o.config.Replicas, "replicas", []int{1, 3}, "sizes of cluster: 1, 3 or 5")
+	pflag.IntVar(&o.config.Runs, "runs", 3, "recorded runs of each workload, from 1 to 100")
+	pflag.StringVar(&o.volume, "volume", "1GiB", "bodies in a burst, from 1MiB to 16GiB")
+	pflag.DurationVar(&o.config.Cap, "cap", 10*time.Second, "when a sender stops short of its burst")
+	pflag.DurationVar(&o.config.Duration, "duration", 5*time.Second, "length of a run of callers and of latency, at most 10m")
+	pflag.DurationVar(&o.config.WarmUp, "warm-up", 5*time.Second, "cap of each unrecorded run that warms a JVM; 0 warms nothing")
+	pflag.StringVar(&o.config.Dir, "dir", "", "directory on the disk to measure (default .bin/bench in the checkout)")
+	pflag.StringVar(&o.out, "out", "", "write OUT.json, OUT.md and OUT.svg (default: named by the time, in .bin/bench)")
+	pflag.StringVar(&o.config.Profiles, "profiles", "", "write CPU profiles of Perigee's client and brokers to this directory")
+	pflag.StringSliceVar(&o.merge, "merge", nil, "measure nothing; render these JSON files as one")
+	pflag.Usage = func() {
+		fmt.Fprintln(os.Stderr, "Measures Perigee beside its peers. The workloads (* is long):")
+		for _, w := range bench.Workloads() {
+			if w.Long {
+				w.Name += " *"
+			}
+			fmt.Fprintf(os.Stderr, "  %-12s %s\n", w.Name, w.Summary)
+		}
+		fmt.Fprintf(os.Stderr, "\nFlags:\n%s", pflag.CommandLine.FlagUsages())
+	}
+	pflag.Parse()
+
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	err := o.run(ctx)
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func (o *options) run(ctx context.Context) error {
+	if err := errors.Join(o.check(), o.choose()); err != nil {
+		return err
+	}
+	if err := o.makeDirs(ctx); err != nil {
+		return err
+	}
+	if len(o.merge) > 0 {
+		results, err := report.Merge(o.merge...)
+		if err != nil {
+			return err
+		}
+		return o.publish(results)
+	}
+	o.config.Progress = os.Stderr
+	in := bench.Run(ctx, o.config)
+	if len(in.Series) == 0 {
+		return errors.Join(ctx.Err(), errors.New("nothing was measured; see which systems and replicas each workload is for"))
+	}
+	if err := errors.Join(o.publish(report.Results{Invocations: []*report.Invocation{in}}), ctx.Err()); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(in.Series, func(s *report.Series) bool { return s.Error != "" }) {
+		return errors.New("some runs failed")
+	}
+	return nil
+}
+
+func (o *options) publish(results report.Results) error {
+	fmt.Print("\n", results.Text())
+	if err := results.Save(o.out); err != nil {
+		return err
+	}
+	fmt.Fprintf(os.Stderr, "\nwrote %s.json, .md and .svg\n", o.out)
+	return nil
+}
+
+func (o *options) check() (err error) {
+	c := &o.config
+	if c.Volume, err = units.ParseSize(o.volume); err != nil {
+		return fmt.Errorf("--volume: %w", err)
+	}
+	slices.Sort(c.Replicas)
+	c.Replicas = slices.Compact(c.Replicas)
+	switch {
+	case runtime.GOOS != "linux" && len(o.merge) == 0:
+		return errors.New("the benchmark runs only on Linux")
+	case pflag.NArg() > 0:
+		return fmt.Errorf("%q is not a flag; separate a list with commas", pflag.Arg(0))
+	case c.Volume < 1<<20 || c.Volume > 16<<30:
+		return fmt.Errorf("--volume is %s; use from 1MiB to 16GiB", o.volume)
+	case c.Runs < 1 || c.Runs > 100:
+		return fmt.Errorf("--runs is %d; use from 1 to 100", c.Runs)
+	case slices.ContainsFunc(c.Replicas, func(n int) bool { return n != 1 && n != 3 && n != 5 }):
+		return fmt.Errorf("--replicas is %v; use 1, 3 or 5", c.Replicas)
+	case c.Cap < time.Millisecond || c.Duration < time.Millisecond || c.Duration > 10*time.Minute:
+		return errors.New("--cap and --duration must be 1ms or more, and --duration 10m at most")
+	case c.WarmUp < 0 || c.WarmUp > 10*time.Minute:
+		return errors.New("--warm-up must be from 0 to 10m")
+	}
+	return nil
+}
+
+func (o *options) choose() error {
+	known := append([]systems.System{systems.Perigee(o.config.Profiles != "")}, systems.Peers()...)
+	var err1, err2 error
+	o.config.Systems, err1 = pick("system", known, o.systems, func(s systems.System, name string) bool { return s.Name == name })
+	o.config.Workloads, err2 = pick("workload", bench.Workloads(), o.workloads, func(w bench.Workload, name string) bool {
+		return name == "all" || name == "long" && w.Long || name == "short" && !w.Long || strings.HasPrefix(w.Name+"-", name+"-")
+	})
+	return errors.Join(err1, err2)
+}
+
+// pick returns those of known that match a name, in their own order.
+func pick[T any](kind string, known []T, names []string, matches func(T, string) bool) ([]T, error) {
+	for _, name := range names {
+		if !slices.ContainsFunc(known, func(t T) bool { return matches(t, name) }) {
+			return nil, fmt.Errorf("there is no %s %q; see --help", kind, name)
+		}
+	}
+	return slices.DeleteFunc(known, func(t T) bool {
+		return !slices.ContainsFunc(names, func(name string) bool { return matches(t, name) })
+	}), nil
+}
+
+// makeDirs fills in the default directories, and makes all before any time is spent. The default for data is
+// not the system's temporary directory, which is often memory.
+func (o *options) makeDirs(ctx context.Context) (err error) {
+	workspace, err := exec.CommandContext(ctx, "go", "env", "GOWORK").Output()
+	if err != nil || !filepath.IsAbs(string(workspace)) {
+		return errors.New("run the benchmark inside the checkout, with Go on PATH")
+	}
+	bin := filepath.Join(filepath.Dir(string(workspace)), ".bin")
+	c := &o.config
+	c.Cache = filepath.Join(bin, "peers")
+	if c.Dir, err = filepath.Abs(cmp.Or(c.Dir, filepath.Join(bin, "bench"))); err != nil {
+		return err
+	}
+	o.out = cmp.Or(strings.TrimSuffix(o.out, ".json"), filepath.Join(bin, "bench", time.Now().Format("20060102-150405")))
+	for _, dir := range []string{c.Cache, c.Dir, filepath.Dir(o.out), cmp.Or(c.Profiles, ".")} {
+		err = errors.Join(err, os.MkdirAll(dir, 0o755))
+	}
+	return err
+}
