@@ -64,6 +64,7 @@ func (p Program[C]) Main() int {
 			"the config file. A flag beats a variable, which beats the file.\n", p.EnvPrefix)
 	}
 	loader := settings.New(flags, p.EnvPrefix, os.Environ(), Settings[C]{Server: p.Defaults})
+	printConfig := flags.Bool("print-config", false, "print what the file, variables and flags set, as TOML, and exit")
 	version := flags.Bool("version", false, "print the version and exit")
 	switch err := flags.Parse(os.Args[1:]); {
 	case errors.Is(err, pflag.ErrHelp):
@@ -87,6 +88,12 @@ func (p Program[C]) Main() int {
 	logging.CaptureLibraries(logger)
 	for _, name := range loader.StrayVariables() {
 		logger.Warn("ignoring an environment variable that names no setting", "name", name)
+	}
+	if *printConfig {
+		if err := settings.Write(os.Stdout, loaded); err != nil {
+			return p.exit(1, err)
+		}
+		return 0
 	}
 	run := running[C]{loader: loader, logger: logger, started: loaded}
 	if err := run.serve(p); err != nil {

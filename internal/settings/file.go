@@ -86,10 +86,15 @@ func syntaxError(path string, text []byte, err error) error {
 	lines := strings.Split(string(text), "\n")
 	line := strings.TrimSpace(lines[min(row, len(lines))-1])
 	var hint string
-	if _, value, ok := strings.Cut(line, "="); ok && !strings.ContainsAny(value, `"'`) && !strings.Contains(err.Error(), "already") {
+	switch _, value, assigns := strings.Cut(line, "="); {
+	case strings.Contains(line, "\r"):
+		hint = "; save the file with LF or CRLF at the ends of lines"
+	case strings.Contains(line, "\u00a0"):
+		hint = "; replace the no-break space by a plain one"
+	case assigns && !strings.ContainsAny(value, `"'`) && !strings.Contains(err.Error(), "already"):
 		hint = `; text, durations and sizes go in straight quotes, as in "30s"`
-	} else if strings.Contains(value, `\`) {
-		hint = `; put a value with backslashes in single quotes`
+	case strings.Contains(value, `\`):
+		hint = "; put a value with backslashes in single quotes"
 	}
 	return fmt.Errorf("%s, line %d: %s, in %.80q%s", path, row, strings.TrimPrefix(err.Error(), "toml: "), line, hint)
 }

@@ -8,10 +8,12 @@ package settings
 
 import (
 	"fmt"
+	"io"
 	"reflect"
 	"slices"
 	"strings"
 
+	"github.com/pelletier/go-toml/v2"
 	"github.com/spf13/pflag"
 )
 
@@ -109,6 +111,24 @@ func Changed[T any](a, b T) []string {
 		}
 	}
 	return keys
+}
+
+// Write writes the settings that are not zero, as a config file that loads to the same.
+func Write[T any](w io.Writer, value T) error {
+	for _, s := range Of[T]() {
+		field := s.in(&value)
+		if field.IsZero() {
+			continue
+		}
+		setting := field.Interface()
+		if s.Type == Duration {
+			setting = fmt.Sprint(setting)
+		}
+		if err := toml.NewEncoder(w).Encode(map[string]any{s.Key: setting}); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // flagValue keeps a flag's text until Load. A list flag adds up when repeated; of others the last holds.

@@ -1,4 +1,4 @@
-// Package units reads durations and sizes as people write them.
+// Package units reads durations, times and sizes as people write them.
 package units
 
 import (
@@ -34,6 +34,17 @@ func ParseDuration(text string) (time.Duration, error) {
 		return 0, fmt.Errorf("%.40q is not a duration; write a number and its unit, such as 500ms, 30s, 72h or 7d", text)
 	}
 	return whole + d, nil
+}
+
+// ParseTime reads RFC 3339, also with a space for the T and with a zone such as +0100, as date(1) and
+// databases print it. It never guesses a missing zone.
+func ParseTime(text string) (time.Time, error) {
+	for _, zone := range []string{"Z07:00", "Z0700", "Z07"} {
+		if t, err := time.Parse("2006-01-02T15:04:05"+zone, strings.ToUpper(strings.Replace(text, " ", "T", 1))); err == nil {
+			return t, nil
+		}
+	}
+	return time.Time{}, fmt.Errorf("%.40q is not a time in RFC 3339 with its zone, such as 2026-01-02T15:04:05Z", text)
 }
 
 // ParseSize reads a number of bytes: "4096", "64KiB", "1.5GiB". KiB is 1024 bytes, and KB or K is 1000.

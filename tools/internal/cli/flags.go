@@ -68,7 +68,7 @@ func parseTime(text string) (time.Time, error) {
 	if ago, err := units.ParseDuration(text); err == nil {
 		return time.Now().Add(-ago), nil
 	}
-	t, err := time.Parse(time.RFC3339, text)
+	t, err := units.ParseTime(text)
 	if err != nil {
 		return t, errors.New("write a time in RFC 3339 with its zone, such as 2026-01-02T15:04:05Z, or a duration ago, such as 15m")
 	}

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"os"
 	"os/signal"
 	"strings"
@@ -53,6 +54,9 @@ func Main() int {
 	accepted := false
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
 		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups(), a.prepare())
+		if err == nil && cmd.Flags().Changed("nameserver") && len(a.nameServers) == 0 {
+			err = errors.New("--nameserver is empty") // an unset shell variable must not mean the default cluster
+		}
 		accepted = err == nil
 		return err
 	}
@@ -113,6 +117,12 @@ func (a *app) root() *cobra.Command {
 func (a *app) prepare() error {
 	if a.timeout == 0 {
 		return errors.New("--timeout must be more than zero")
+	}
+	for i, address := range a.nameServers {
+		a.nameServers[i] = strings.TrimSpace(address)
+		if _, _, err := net.SplitHostPort(a.nameServers[i]); err != nil {
+			return fmt.Errorf("--nameserver has %.80q, which is not HOST:PORT, such as 127.0.0.1:7870", address)
+		}
 	}
 	a.logger = slog.New(slog.DiscardHandler)
 	if a.verbose {

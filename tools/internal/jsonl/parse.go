@@ -13,6 +13,7 @@ import (
 
 	"github.com/go-json-experiment/json/jsontext"
 
+	"github.com/perigeemq/perigee/internal/units"
 	"github.com/perigeemq/perigee/proto/batch"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 )
@@ -51,7 +52,10 @@ func (p *Parser) Parse(line []byte, m *perigee.Message) error {
 	if err := p.message(m); err != nil {
 		return explain(err, line)
 	}
-	if len(bytes.Trim(line[p.decoder.InputOffset():], " \t\r")) > 0 {
+	if rest := bytes.TrimRight(line[p.decoder.InputOffset():], " \t\r"); len(rest) > 0 {
+		if rest[0] == '\r' {
+			return errors.New("lines end in a carriage return alone; save the input with LF or CRLF")
+		}
 		return errors.New("text follows the object; put each object on a line of its own, with no comma")
 	}
 	if !slices.Contains(p.seen, "body") {
@@ -178,9 +182,9 @@ func (p *Parser) time(name string) (time.Time, error) {
 	if err != nil {
 		return time.Time{}, err
 	}
-	t, err := time.Parse(time.RFC3339, text)
+	t, err := units.ParseTime(text)
 	if err != nil {
-		return t, fmt.Errorf("%q is %.40q; write it in RFC 3339, such as 2026-01-02T15:04:05Z", name, text)
+		return t, fmt.Errorf("%s: %w", name, err)
 	}
 	return t, nil
 }
