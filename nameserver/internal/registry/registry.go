@@ -67,22 +67,14 @@ func (r *Registry) Heartbeat(req *wire.HeartbeatRequest, now time.Time) (*wire.H
 	if err := r.admit(name, next); err != nil {
 		return nil, err
 	}
+	if err := r.absorb(next, req.Catalog); err != nil {
+		return nil, err
+	}
 	if old := r.brokers[name]; old == nil || old.instance != next.instance {
 		r.logger.Info("a broker registered", "group", name.group, "node", name.node, "address", next.info.Address)
 	}
 	next.lastHeard = now
 	r.brokers[name] = next
-
-	if next.clusterID != 0 && r.catalog.ClusterID() != 0 && next.clusterID != r.catalog.ClusterID() {
-		r.logger.Warn("the brokers are of a new cluster; forgetting the old one's topics", "cluster", next.info.Cluster)
-		r.catalog = new(catalog.Catalog)
-	}
-	if req.Catalog != nil {
-		// After a gap, the version in the response tells the broker where to start.
-		if _, err := r.catalog.Apply(req.Catalog); err != nil && !errors.Is(err, catalog.ErrGap) {
-			return nil, err
-		}
-	}
 	return r.response(next), nil
 }
 
@@ -141,6 +133,22 @@ func (r *Registry) admit(name brokerName, b *broker) error {
 		return errcode.New(errcode.WrongCluster,
 			"this NameServer serves cluster %q (id %08x), and the broker is of cluster %q (id %08x); give each cluster its own NameServers",
 			other.info.Cluster, uint32(other.clusterID), b.info.Cluster, uint32(b.clusterID))
+	}
+	return nil
+}
+
+// absorb advances the catalog by the delta, if any, of a broker that has been admitted.
+func (r *Registry) absorb(b *broker, delta *wire.CatalogDelta) error {
+	if b.clusterID != 0 && r.catalog.ClusterID() != 0 && b.clusterID != r.catalog.ClusterID() {
+		r.logger.Warn("the brokers are of a new cluster; forgetting the old one's topics", "cluster", b.info.Cluster)
+		r.catalog = new(catalog.Catalog)
+	}
+	if delta == nil {
+		return nil
+	}
+	// After a gap, the version in the response tells the broker where to start.
+	if _, err := r.catalog.Apply(delta); !errors.Is(err, catalog.ErrGap) {
+		return err
 	}
 	return nil
 }
