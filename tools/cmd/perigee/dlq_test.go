@@ -1,0 +1,103 @@
+package main_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/perigeemq/perigee/broker"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/perigeetest"
+)
+
+func hasLines(count int) func(result) bool {
+	return func(r result) bool { return r.code == 0 && strings.Count(r.stdout, "\n") == count }
+}
+
+func TestDeadLetterCommands(t *testing.T) {
+	t.Parallel()
+	cluster := perigeetest.Start(t, perigeetest.Config{})
+	cluster.CreateTopic(t, "orders", 1)
+	cluster.CreateTopic(t, "review", 1)
+	c := cli{t, cluster.NameServer()}
+	c.try("", "dlq", "list", "billing").expect(t, 0, "has no dead letters")
+	c.run("one\n\xff\x1b[2J\nthree\n", "send", "orders", "--key", "k")
+	handler, err := cluster.Connect(t).Handle(t.Context(), perigee.HandlerConfig{
+		ConsumerConfig: perigee.ConsumerConfig{Group: "billing", Subscriptions: []perigee.Subscription{{Topic: "orders", From: perigee.Earliest()}}},
+		MaxRetries:     perigee.NoRetries, Concurrency: 1,
+	}, func(context.Context, *perigee.Received) error { return errors.New("card\ndeclined") })
+	must(t, err)
+	c.until(hasLines(3), "dlq", "export", "billing")
+	must(t, handler.Close(t.Context()))
+
+	exported := c.run("", "dlq", "export", "billing", "--topic", "orders")
+	var ids []string
+	for line := range strings.Lines(exported) {
+		var letter struct {
+			Offset     int
+			DeadLetter struct{ ID, Error string } `json:"dead_letter"`
+		}
+		if must(t, json.Unmarshal([]byte(line), &letter)); letter.Offset != len(ids) || letter.DeadLetter.Error != "card\ndeclined" {
+			t.Fatalf("exported %s", line)
+		}
+		ids = append(ids, letter.DeadLetter.ID)
+	}
+	c.run(exported, "send", "review", "--jsonl")
+	if got := c.run("", "consume", "review", "--max", "3"); got != "one\n\xff\x1b[2J\nthree\n" {
+		t.Fatalf("the export was sent on as %q", got)
+	}
+
+	page := c.try("", "dlq", "list", "billing", "--limit", "2").expect(t, 0, "2 of 3 dead letters", "--after "+ids[1])
+	if !hasLines(3)(page) || !strings.Contains(page.stdout, `card\ndeclined`) || strings.Contains(page.stdout, "\x1b") {
+		t.Fatalf("the table is %q", page.stdout)
+	}
+	if rest := c.run("", "dlq", "list", "billing", "--after", ids[1]); !strings.Contains(rest, ids[2]) || strings.Contains(rest, ids[1]) {
+		t.Fatalf("the next page is %q", rest)
+	}
+
+	c.try("", "dlq", "resend", "billing", "--id", "17").expect(t, 2, "not the id")
+	c.try("", "dlq", "resend", "billing", "--id", "").expect(t, 2, "one id or more")
+	c.try("", "dlq", "drop", "billing").expect(t, 2, "drop 3 dead letters", "--yes")
+	c.run("", "dlq", "drop", "billing", "--id", ids[1], "--yes")
+	mixed := c.try("", "dlq", "resend", "billing", "--id", ids[0]+","+ids[1]).expect(t, 1, "resent 1 of 2")
+	if want := ids[0] + "  resent\n" + ids[1] + "  failed: the dead letter has already been dropped\n"; mixed.stdout != want {
+		t.Fatalf("got %q, want %q", mixed.stdout, want)
+	}
+	if got := c.run("", "dlq", "resend", "billing", "--json"); got != `{"id":"`+ids[2]+`","result":"resent"}`+"\n" {
+		t.Fatalf("resending the rest printed %q", got)
+	}
+	if got := c.run("", "consume", "orders", "--group", "billing", "--max", "2"); got != "one\nthree\n" {
+		t.Fatalf("the group then read %q", got)
+	}
+}
+
+func TestOperatorCommitsAnUnsettledTransaction(t *testing.T) {
+	t.Parallel()
+	cluster := perigeetest.Start(t, perigeetest.Config{Broker: func(c *broker.Config) {
+		c.TransactionCheckAfter, c.TransactionCheckInterval = 5*time.Millisecond, 5*time.Millisecond
+	}})
+	cluster.CreateTopic(t, "orders", 1)
+	producer, err := cluster.Connect(t).NewTransactionProducer(perigee.TransactionConfig{
+		Group: "checkout",
+		Check: func(context.Context, *perigee.Transaction) (perigee.Verdict, error) { return perigee.Undecided, nil },
+	})
+	must(t, err)
+	defer producer.Close(t.Context())
+	id, err := producer.Begin(t.Context(), &perigee.Message{Topic: "orders", Body: []byte("placed")})
+	must(t, err)
+
+	c := cli{t, cluster.NameServer()}
+	c.until(func(r result) bool { return strings.Contains(r.stdout, id.String()) }, "dlq", "list", "checkout", "--transactions")
+	if line := c.run("", "dlq", "export", "checkout", "--transactions"); !json.Valid([]byte(line)) || !strings.HasPrefix(line, `{"topic":"orders",`) {
+		t.Fatalf("exported %s", line)
+	}
+	c.try("", "dlq", "resend", "checkout").expect(t, 0, "has no dead letters")
+	c.try("", "dlq", "resend", "checkout", "--transactions").expect(t, 2, "commit 1 unsettled transaction")
+	c.run("", "dlq", "resend", "checkout", "--transactions", "--id", id.String())
+	if got := c.run("", "consume", "orders", "--max", "1"); got != "placed\n" {
+		t.Fatalf("the topic holds %q", got)
+	}
+}
