@@ -28,6 +28,12 @@ var (
 	ErrTopicNotFound error = errcode.TopicNotFound
 	// ErrTopicExists means that a topic of that name exists already.
 	ErrTopicExists error = errcode.TopicExists
+	// ErrTopicPaused means that an operator has paused writes to the topic.
+	ErrTopicPaused error = errcode.TopicPaused
+	// ErrChangeConflict means that another change of the topic's layout is under way, or came first.
+	ErrChangeConflict error = errcode.ChangeConflict
+	// ErrChangeAborted means that a change of layout was taken back, and the topic has the queues that it had.
+	ErrChangeAborted error = errcode.ChangeAborted
 	// ErrMessageNotFound means that no retained message has that id or key.
 	ErrMessageNotFound error = errcode.MessageNotFound
 

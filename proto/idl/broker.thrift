@@ -139,6 +139,22 @@ struct QueueRangesResponse {
     1: list<QueueRange> queues
 }
 
+struct TopicTotalsRequest {
+    1: i32 cluster_id
+}
+
+// Sums over a topic's queues on this broker group, of which offsets [start, end) are retained.
+struct TopicTotal {
+    1: i64 topic_id
+    2: i64 start
+    3: i64 end
+}
+
+struct TopicTotalsResponse {
+    // Only the topics that have had a message here.
+    1: list<TopicTotal> topics
+}
+
 struct FindRequest {
     1: i32 cluster_id
     2: i64 topic_id
@@ -202,8 +218,11 @@ struct ChangeLayoutRequest {
     6: i64 token
     // Change nothing, and return the topic with the change that would begin.
     7: bool dry_run
-    // For a migration, which takes no queues or groups.
+    // For a migration, which takes no queues or groups, and two requests. The first, without a topic id,
+    // proposes it. The second, with the topic id and the proposal's epoch, carries it out.
     8: optional common.TopicLink successor
+    // If not zero, the change is refused unless the layout has this epoch.
+    9: i32 from_epoch
 }
 
 // Adds done flags to one end of a topic's migration, or finishes it. Neither is ever taken back.
@@ -290,6 +309,7 @@ service Broker {
 
     PullResponse Pull(1: PullRequest req) throws (1: common.Failure failure)
     QueueRangesResponse QueueRanges(1: QueueRangesRequest req) throws (1: common.Failure failure)
+    TopicTotalsResponse TopicTotals(1: TopicTotalsRequest req) throws (1: common.Failure failure)
     FindResponse Find(1: FindRequest req) throws (1: common.Failure failure)
     FindResponse FindByID(1: FindByIDRequest req) throws (1: common.Failure failure)
 

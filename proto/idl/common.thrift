@@ -110,6 +110,8 @@ struct TopicLink {
     4: list<string> released
     // The migration is over: nothing is left to read or carry on the old cluster.
     5: bool finished
+    // The epoch of the migration's change on the old cluster. It tells one attempt from another.
+    6: i32 epoch
 }
 
 enum ChangeStep {
@@ -119,6 +121,8 @@ enum ChangeStep {
     Fencing = 2
     Published = 3
     Aborted = 4
+    // Before Preparing: a migration is recorded, and waits for its successor to be created. Writes go on.
+    Proposed = 5
 }
 
 // A change of a topic's layout, under way or over.
@@ -138,7 +142,7 @@ struct LayoutChange {
     9: i64 token
     // Why it was aborted.
     10: string reason
-    // Of a migration under way.
+    // Of a migration that is under way or was aborted.
     11: optional TopicLink successor
 }
 

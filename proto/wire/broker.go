@@ -892,6 +892,113 @@ var fieldIDToName_QueueRangesResponse = map[int16]string{
 	1: "queues",
 }
 
+type TopicTotalsRequest struct {
+	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+}
+
+func NewTopicTotalsRequest() *TopicTotalsRequest {
+	return &TopicTotalsRequest{}
+}
+
+func (p *TopicTotalsRequest) InitDefault() {
+}
+
+func (p *TopicTotalsRequest) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+func (p *TopicTotalsRequest) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+
+func (p *TopicTotalsRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicTotalsRequest(%+v)", *p)
+}
+
+var fieldIDToName_TopicTotalsRequest = map[int16]string{
+	1: "cluster_id",
+}
+
+// Sums over a topic's queues on this broker group, of which offsets [start, end) are retained.
+type TopicTotal struct {
+	TopicID int64 `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
+	Start   int64 `thrift:"start,2" frugal:"2,default,i64" json:"start"`
+	End     int64 `thrift:"end,3" frugal:"3,default,i64" json:"end"`
+}
+
+func NewTopicTotal() *TopicTotal {
+	return &TopicTotal{}
+}
+
+func (p *TopicTotal) InitDefault() {
+}
+
+func (p *TopicTotal) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *TopicTotal) GetStart() (v int64) {
+	return p.Start
+}
+
+func (p *TopicTotal) GetEnd() (v int64) {
+	return p.End
+}
+func (p *TopicTotal) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *TopicTotal) SetStart(val int64) {
+	p.Start = val
+}
+func (p *TopicTotal) SetEnd(val int64) {
+	p.End = val
+}
+
+func (p *TopicTotal) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicTotal(%+v)", *p)
+}
+
+var fieldIDToName_TopicTotal = map[int16]string{
+	1: "topic_id",
+	2: "start",
+	3: "end",
+}
+
+type TopicTotalsResponse struct {
+	// Only the topics that have had a message here.
+	Topics []*TopicTotal `thrift:"topics,1" frugal:"1,default,list<TopicTotal>" json:"topics"`
+}
+
+func NewTopicTotalsResponse() *TopicTotalsResponse {
+	return &TopicTotalsResponse{}
+}
+
+func (p *TopicTotalsResponse) InitDefault() {
+}
+
+func (p *TopicTotalsResponse) GetTopics() (v []*TopicTotal) {
+	return p.Topics
+}
+func (p *TopicTotalsResponse) SetTopics(val []*TopicTotal) {
+	p.Topics = val
+}
+
+func (p *TopicTotalsResponse) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicTotalsResponse(%+v)", *p)
+}
+
+var fieldIDToName_TopicTotalsResponse = map[int16]string{
+	1: "topics",
+}
+
 type FindRequest struct {
 	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
 	TopicID   int64 `thrift:"topic_id,2" frugal:"2,default,i64" json:"topic_id"`
@@ -1251,8 +1358,11 @@ type ChangeLayoutRequest struct {
 	Token int64 `thrift:"token,6" frugal:"6,default,i64" json:"token"`
 	// Change nothing, and return the topic with the change that would begin.
 	DryRun bool `thrift:"dry_run,7" frugal:"7,default,bool" json:"dry_run"`
-	// For a migration, which takes no queues or groups.
+	// For a migration, which takes no queues or groups, and two requests. The first, without a topic id,
+	// proposes it. The second, with the topic id and the proposal's epoch, carries it out.
 	Successor *TopicLink `thrift:"successor,8,optional" frugal:"8,optional,TopicLink" json:"successor,omitempty"`
+	// If not zero, the change is refused unless the layout has this epoch.
+	FromEpoch int32 `thrift:"from_epoch,9" frugal:"9,default,i32" json:"from_epoch"`
 }
 
 func NewChangeLayoutRequest() *ChangeLayoutRequest {
@@ -1298,6 +1408,10 @@ func (p *ChangeLayoutRequest) GetSuccessor() (v *TopicLink) {
 	}
 	return p.Successor
 }
+
+func (p *ChangeLayoutRequest) GetFromEpoch() (v int32) {
+	return p.FromEpoch
+}
 func (p *ChangeLayoutRequest) SetName(val string) {
 	p.Name = val
 }
@@ -1322,6 +1436,9 @@ func (p *ChangeLayoutRequest) SetDryRun(val bool) {
 func (p *ChangeLayoutRequest) SetSuccessor(val *TopicLink) {
 	p.Successor = val
 }
+func (p *ChangeLayoutRequest) SetFromEpoch(val int32) {
+	p.FromEpoch = val
+}
 
 func (p *ChangeLayoutRequest) IsSetSuccessor() bool {
 	return p.Successor != nil
@@ -1343,6 +1460,7 @@ var fieldIDToName_ChangeLayoutRequest = map[int16]string{
 	6: "token",
 	7: "dry_run",
 	8: "successor",
+	9: "from_epoch",
 }
 
 // Adds done flags to one end of a topic's migration, or finishes it. Neither is ever taken back.
@@ -1932,6 +2050,8 @@ type Broker interface {
 
 	QueueRanges(ctx context.Context, req *QueueRangesRequest) (r *QueueRangesResponse, err error)
 
+	TopicTotals(ctx context.Context, req *TopicTotalsRequest) (r *TopicTotalsResponse, err error)
+
 	Find(ctx context.Context, req *FindRequest) (r *FindResponse, err error)
 
 	FindByID(ctx context.Context, req *FindByIDRequest) (r *FindResponse, err error)
@@ -2429,6 +2549,100 @@ func (p *BrokerQueueRangesResult) String() string {
 }
 
 var fieldIDToName_BrokerQueueRangesResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type BrokerTopicTotalsArgs struct {
+	Req *TopicTotalsRequest `thrift:"req,1" frugal:"1,default,TopicTotalsRequest" json:"req"`
+}
+
+func NewBrokerTopicTotalsArgs() *BrokerTopicTotalsArgs {
+	return &BrokerTopicTotalsArgs{}
+}
+
+func (p *BrokerTopicTotalsArgs) InitDefault() {
+}
+
+var BrokerTopicTotalsArgs_Req_DEFAULT *TopicTotalsRequest
+
+func (p *BrokerTopicTotalsArgs) GetReq() (v *TopicTotalsRequest) {
+	if !p.IsSetReq() {
+		return BrokerTopicTotalsArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *BrokerTopicTotalsArgs) SetReq(val *TopicTotalsRequest) {
+	p.Req = val
+}
+
+func (p *BrokerTopicTotalsArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *BrokerTopicTotalsArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerTopicTotalsArgs(%+v)", *p)
+}
+
+var fieldIDToName_BrokerTopicTotalsArgs = map[int16]string{
+	1: "req",
+}
+
+type BrokerTopicTotalsResult struct {
+	Success *TopicTotalsResponse `thrift:"success,0,optional" frugal:"0,optional,TopicTotalsResponse" json:"success,omitempty"`
+	Failure *Failure             `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewBrokerTopicTotalsResult() *BrokerTopicTotalsResult {
+	return &BrokerTopicTotalsResult{}
+}
+
+func (p *BrokerTopicTotalsResult) InitDefault() {
+}
+
+var BrokerTopicTotalsResult_Success_DEFAULT *TopicTotalsResponse
+
+func (p *BrokerTopicTotalsResult) GetSuccess() (v *TopicTotalsResponse) {
+	if !p.IsSetSuccess() {
+		return BrokerTopicTotalsResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerTopicTotalsResult_Failure_DEFAULT *Failure
+
+func (p *BrokerTopicTotalsResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return BrokerTopicTotalsResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *BrokerTopicTotalsResult) SetSuccess(x interface{}) {
+	p.Success = x.(*TopicTotalsResponse)
+}
+func (p *BrokerTopicTotalsResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *BrokerTopicTotalsResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerTopicTotalsResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *BrokerTopicTotalsResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerTopicTotalsResult(%+v)", *p)
+}
+
+var fieldIDToName_BrokerTopicTotalsResult = map[int16]string{
 	0: "success",
 	1: "failure",
 }

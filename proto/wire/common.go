@@ -256,6 +256,8 @@ const (
 	ChangeStep_Fencing   ChangeStep = 2
 	ChangeStep_Published ChangeStep = 3
 	ChangeStep_Aborted   ChangeStep = 4
+	// Before Preparing: a migration is recorded, and waits for its successor to be created. Writes go on.
+	ChangeStep_Proposed ChangeStep = 5
 )
 
 func (p ChangeStep) String() string {
@@ -268,6 +270,8 @@ func (p ChangeStep) String() string {
 		return "Published"
 	case ChangeStep_Aborted:
 		return "Aborted"
+	case ChangeStep_Proposed:
+		return "Proposed"
 	}
 	return "<UNSET>"
 }
@@ -282,6 +286,8 @@ func ChangeStepFromString(s string) (ChangeStep, error) {
 		return ChangeStep_Published, nil
 	case "Aborted":
 		return ChangeStep_Aborted, nil
+	case "Proposed":
+		return ChangeStep_Proposed, nil
 	}
 	return ChangeStep(0), fmt.Errorf("not a valid ChangeStep string")
 }
@@ -483,6 +489,8 @@ type TopicLink struct {
 	Released []string `thrift:"released,4" frugal:"4,default,list<string>" json:"released"`
 	// The migration is over: nothing is left to read or carry on the old cluster.
 	Finished bool `thrift:"finished,5" frugal:"5,default,bool" json:"finished"`
+	// The epoch of the migration's change on the old cluster. It tells one attempt from another.
+	Epoch int32 `thrift:"epoch,6" frugal:"6,default,i32" json:"epoch"`
 }
 
 func NewTopicLink() *TopicLink {
@@ -511,6 +519,10 @@ func (p *TopicLink) GetReleased() (v []string) {
 func (p *TopicLink) GetFinished() (v bool) {
 	return p.Finished
 }
+
+func (p *TopicLink) GetEpoch() (v int32) {
+	return p.Epoch
+}
 func (p *TopicLink) SetClusterID(val int32) {
 	p.ClusterID = val
 }
@@ -526,6 +538,9 @@ func (p *TopicLink) SetReleased(val []string) {
 func (p *TopicLink) SetFinished(val bool) {
 	p.Finished = val
 }
+func (p *TopicLink) SetEpoch(val int32) {
+	p.Epoch = val
+}
 
 func (p *TopicLink) String() string {
 	if p == nil {
@@ -540,6 +555,7 @@ var fieldIDToName_TopicLink = map[int16]string{
 	3: "topic_id",
 	4: "released",
 	5: "finished",
+	6: "epoch",
 }
 
 // A change of a topic's layout, under way or over.
@@ -559,7 +575,7 @@ type LayoutChange struct {
 	Token int64 `thrift:"token,9" frugal:"9,default,i64" json:"token"`
 	// Why it was aborted.
 	Reason string `thrift:"reason,10" frugal:"10,default,string" json:"reason"`
-	// Of a migration under way.
+	// Of a migration that is under way or was aborted.
 	Successor *TopicLink `thrift:"successor,11,optional" frugal:"11,optional,TopicLink" json:"successor,omitempty"`
 }
 

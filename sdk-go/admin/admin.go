@@ -15,6 +15,7 @@ import (
 // Client is safe for concurrent use.
 type Client struct {
 	cluster *cluster.Cluster
+	shared  bool // another client owns cluster
 }
 
 // Connect returns a client, or perigee.ErrNoNameServer if no NameServer answers.
@@ -27,7 +28,12 @@ func Connect(ctx context.Context, config perigee.Config) (*Client, error) {
 }
 
 // Close ends the calls under way and closes the connections.
-func (c *Client) Close() error { return c.cluster.Close() }
+func (c *Client) Close() error {
+	if c.shared {
+		return nil
+	}
+	return c.cluster.Close()
+}
 
 // inParallel calls fn for each item, and returns the results in the items' order.
 func inParallel[Item, Result any](items []Item, fn func(Item) (Result, error)) ([]Result, []error) {

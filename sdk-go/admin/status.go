@@ -84,7 +84,8 @@ func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 	registered := map[string][]*wire.Replica{info.Home: nil}
 	queues := make(map[string]int)
 	for _, topic := range survey.Topics {
-		for _, q := range topicFrom(topic).Queues {
+		t := topicFrom(topic)
+		for _, q := range slices.Concat(t.Queues, t.Retired) {
 			queues[q.Group]++
 			registered[q.Group] = nil
 		}

@@ -25,6 +25,8 @@ type TopicSpec struct {
 	Queues int
 	// Groups are the broker groups to spread the queues over, which must be registered. The default is all.
 	Groups []string
+	// Origin is for a migration: the topic on another cluster that this one is to succeed.
+	Origin *Link
 }
 
 // Topic is a topic and its layout.
@@ -37,6 +39,25 @@ type Topic struct {
 	LayoutEpoch int
 	// Queues are in the order of their hash slots.
 	Queues []Queue
+	// Retired are the queues that moves have closed. They are still read.
+	Retired []Queue
+	Fences  []Fence
+	// Paused means that sends are refused.
+	Paused bool
+	// Change is the one under way, if any. History has the last eight that are over, oldest first.
+	Change  *Change
+	History []Change
+	// Successor is set if the topic has migrated away, and Origin if it has migrated in.
+	Successor, Origin *Link
+}
+
+// Hosts returns the broker groups that hold the topic's queues, retired ones included, by name.
+func (t Topic) Hosts() (groups []string) {
+	for _, q := range slices.Concat(t.Queues, t.Retired) {
+		groups = append(groups, q.Group)
+	}
+	slices.Sort(groups)
+	return slices.Compact(groups)
 }
 
 // Queue is one queue of a topic.
@@ -44,13 +65,15 @@ type Queue struct {
 	ID int
 	// Group is the broker group that holds it.
 	Group string
+	// FirstEpoch is the layout epoch in which it opened.
+	FirstEpoch int
 }
 
 // TopicDescription is a topic and what its queues hold.
 type TopicDescription struct {
 	Topic
-	// Ranges has an entry for each of Queues, in the same order.
-	Ranges []QueueRange
+	// Ranges has an entry for each of Queues, in the same order, and RetiredRanges for each of Retired.
+	Ranges, RetiredRanges []QueueRange
 }
 
 // QueueRange is the offsets that a queue retains: from Start, up to but not including End.
@@ -59,17 +82,6 @@ type QueueRange struct {
 	Start, End int64
 	// Err is set, and the offsets are zero, if the queue's broker group did not answer.
 	Err error
-}
-
-func topicFrom(t *wire.Topic) Topic {
-	topic := Topic{Name: t.Name, Generation: t.ID, Created: time.UnixMilli(t.Created)}
-	if t.Layout != nil {
-		topic.LayoutEpoch = int(t.Layout.Epoch)
-		for _, slot := range t.Layout.Slots {
-			topic.Queues = append(topic.Queues, Queue{ID: int(slot.Queue), Group: slot.Group})
-		}
-	}
-	return topic
 }
 
 // CreateTopic creates a topic, or fails with perigee.ErrTopicExists. Other clients can use the topic once
@@ -86,7 +98,11 @@ func (c *Client) CreateTopic(ctx context.Context, spec TopicSpec) (Topic, error)
 			return Topic{}, err
 		}
 	}
-	change, err := c.cluster.CreateTopic(ctx, wire.CreateTopicRequest{Name: spec.Name, Queues: int32(spec.Queues), Groups: spec.Groups})
+	request := wire.CreateTopicRequest{Name: spec.Name, Queues: int32(spec.Queues), Groups: spec.Groups}
+	if spec.Origin != nil {
+		request.Origin = spec.Origin.wire()
+	}
+	change, err := c.cluster.CreateTopic(ctx, request)
 	if err != nil {
 		return Topic{}, err
 	}
@@ -98,15 +114,11 @@ func (c *Client) CreateTopic(ctx context.Context, spec TopicSpec) (Topic, error)
 
 // DeleteTopic deletes a topic with its messages and offsets, or fails with perigee.ErrTopicNotFound.
 func (c *Client) DeleteTopic(ctx context.Context, name string) error {
-	route, err := c.cluster.FreshTopic(ctx, name)
+	topic, err := c.Topic(ctx, name)
 	if err != nil {
 		return err
 	}
-	_, err = cluster.CallHome(ctx, c.cluster, c.cluster.Broker.DeleteTopic, &wire.DeleteTopicRequest{Name: name, ID: route.Topic.ID})
-	if errors.Is(err, errcode.TopicNotFound) {
-		return nil // that generation is gone, perhaps through an attempt whose reply was lost
-	}
-	return err
+	return c.DeleteGeneration(ctx, topic)
 }
 
 // Topics returns every topic, by name. It asks only the NameServers.
@@ -123,6 +135,15 @@ func (c *Client) Topics(ctx context.Context) ([]Topic, error) {
 	return topics, nil
 }
 
+// Topic returns one topic. It asks only the NameServers.
+func (c *Client) Topic(ctx context.Context, name string) (Topic, error) {
+	route, err := c.cluster.FreshTopic(ctx, name)
+	if err != nil {
+		return Topic{}, err
+	}
+	return topicFrom(route.Topic), nil
+}
+
 // DescribeTopic returns a topic and its queues' offsets. A broker group that is down is no error: its queues
 // carry one.
 func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescription, error) {
@@ -130,30 +151,34 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 	if err != nil {
 		return TopicDescription{}, err
 	}
+	topic := topicFrom(route.Topic)
+	hosts := topic.Hosts()
 	request := &wire.QueueRangesRequest{ClusterID: route.ClusterID, TopicID: route.Topic.ID}
-	replies, errs := inParallel(route.Groups, func(g *cluster.Group) (*wire.QueueRangesResponse, error) {
-		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, c.cluster.Broker.QueueRanges, request)
+	replies, errs := inParallel(hosts, func(host string) (*wire.QueueRangesResponse, error) {
+		return cluster.CallWith(ctx, c.cluster.Group(host), cluster.Policy{Patience: describePatience}, c.cluster.Broker.QueueRanges, request)
 	})
-	ranges := make(map[int32]*wire.QueueRange)
+	ranges := make(map[int]*wire.QueueRange)
 	for i, err := range errs {
 		if errors.Is(err, errcode.TopicNotFound) {
 			return TopicDescription{}, cluster.ErrNoSuchTopic(name)
 		}
 		if err == nil {
 			for _, r := range replies[i].Queues {
-				ranges[r.Queue] = r
+				ranges[int(r.Queue)] = r
 			}
 		}
 	}
-	description := TopicDescription{Topic: topicFrom(route.Topic), Ranges: make([]QueueRange, len(route.Slots))}
-	for i, slot := range route.Slots {
-		out := &description.Ranges[i]
-		out.Queue = description.Queues[i]
-		if r := ranges[slot.Queue]; r != nil {
-			out.Start, out.End = r.Start, r.End
-		} else if out.Err = errs[slices.Index(route.Groups, slot.Group)]; out.Err == nil {
-			out.Err = errcode.New(errcode.TopicNotReady, "broker group %q does not have queue %d yet", slot.Group.Name, slot.Queue)
+	rangesOf := func(queues []Queue) (all []QueueRange) {
+		for _, q := range queues {
+			out := QueueRange{Queue: q}
+			if r := ranges[q.ID]; r != nil {
+				out.Start, out.End = r.Start, r.End
+			} else if out.Err = errs[slices.Index(hosts, q.Group)]; out.Err == nil {
+				out.Err = errcode.New(errcode.TopicNotReady, "broker group %q does not have queue %d yet", q.Group, q.ID)
+			}
+			all = append(all, out)
 		}
+		return all
 	}
-	return description, nil
+	return TopicDescription{Topic: topic, Ranges: rangesOf(topic.Queues), RetiredRanges: rangesOf(topic.Retired)}, nil
 }

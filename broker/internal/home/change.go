@@ -61,7 +61,14 @@ func (h *Home) updateAndSpread(ctx context.Context, name string, id int64, edit 
 func (h *Home) ChangeLayout(ctx context.Context, req *wire.ChangeLayoutRequest) (*wire.TopicChange, error) {
 	var planned *wire.Topic
 	var epoch int32
-	_, err := h.Update(ctx, req.Name, req.ID, func(topic wire.Topic) (_ *wire.Topic, err error) {
+	if head, _ := h.Topics.Head(); req.Successor != nil && req.Successor.ClusterID == head.ClusterID {
+		return nil, errcode.New(errcode.InvalidArgument, "a topic cannot migrate to the cluster that it is on; `perigee topic move` moves it within one")
+	}
+	topic, err := h.Update(ctx, req.Name, req.ID, func(topic wire.Topic) (_ *wire.Topic, err error) {
+		if proposes(req, &topic) {
+			planned = &topic
+			return nil, nil
+		}
 		for _, change := range append(slices.Clip(topic.History), topic.Change) {
 			if change != nil && req.Token != 0 && change.Token == req.Token && !req.DryRun {
 				epoch = change.Epoch
@@ -76,6 +83,9 @@ func (h *Home) ChangeLayout(ctx context.Context, req *wire.ChangeLayoutRequest) 
 	})
 	if err != nil || req.DryRun {
 		return &wire.TopicChange{Topic: planned}, err
+	}
+	if proposes(req, topic) {
+		return h.spread(ctx, topic), nil
 	}
 	return h.awaitChange(ctx, req.ID, epoch)
 }
@@ -183,6 +193,9 @@ func (h *Home) drive(ctx context.Context, log *command.Log) {
 		var tick <-chan time.Time
 		seen := make(map[step]time.Time)
 		for _, topic := range h.Topics.Changing() {
+			if topic.Change.Step == wire.ChangeStep_Proposed {
+				continue
+			}
 			key := step{topic.ID, topic.Change.Epoch, topic.Change.Step}
 			if seen[key] = since[key]; seen[key].IsZero() {
 				seen[key] = time.Now()

@@ -1,6 +1,7 @@
 package home
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/perigeemq/perigee/broker/internal/topics"
@@ -14,11 +15,17 @@ const maxHistory = 8
 
 // begun returns the topic with the requested change in its first step.
 func begun(topic wire.Topic, req *wire.ChangeLayoutRequest, now int64) (*wire.Topic, error) {
-	if topic.Change != nil {
-		return nil, errcode.New(errcode.ChangeConflict, "topic %s is already being changed to %d queues; wait for that to end", topic.Name, topic.Change.QueuesAfter)
-	}
-	if topic.Successor != nil {
+	switch {
+	case topic.Successor != nil:
 		return nil, errcode.New(errcode.ChangeConflict, "topic %s has migrated to another cluster; change it there", topic.Name)
+	case req.Kind == wire.ChangeKind_Migrate && req.Successor != nil && req.Successor.TopicID != 0:
+		return confirmed(topic, req)
+	case topic.Change != nil && topic.Change.Kind == wire.ChangeKind_Migrate:
+		return nil, errcode.New(errcode.ChangeConflict, "topic %s is about to migrate; run `perigee migrate resume` or `perigee migrate abort`", topic.Name)
+	case topic.Change != nil:
+		return nil, errcode.New(errcode.ChangeConflict, "topic %s is already being changed to %d queues; wait for that to end", topic.Name, topic.Change.QueuesAfter)
+	case req.FromEpoch != 0 && req.FromEpoch != topic.Layout.Epoch:
+		return nil, errcode.New(errcode.ChangeConflict, "the layout of topic %s has changed since the plan was made; plan again", topic.Name)
 	}
 	layout := topic.Layout
 	change := &wire.LayoutChange{
@@ -37,11 +44,7 @@ func begun(topic wire.Topic, req *wire.ChangeLayoutRequest, now int64) (*wire.To
 			change.QueuesAfter = change.QueuesBefore
 		}
 	case wire.ChangeKind_Migrate:
-		if topic.Origin != nil && !topic.Origin.Finished {
-			return nil, errcode.New(errcode.ChangeConflict, "topic %s is still migrating into this cluster; finish that first", topic.Name)
-		}
-		change.QueuesAfter, change.Successor, topic.Change = change.QueuesBefore, req.Successor, change
-		return &topic, topics.CheckLink(req.Successor)
+		return proposed(topic, change, req.Successor)
 	default:
 		return nil, errcode.New(errcode.InvalidArgument, "unknown kind of change: %d", req.Kind)
 	}
@@ -56,6 +59,43 @@ func begun(topic wire.Topic, req *wire.ChangeLayoutRequest, now int64) (*wire.To
 	change.Slots = filled(change.Slots, int(change.QueuesAfter), firstID, change.Epoch, req.Groups)
 	topic.Change = change
 	return &topic, nil
+}
+
+// proposed returns the topic with a migration on record. Nothing drives it until it is confirmed, but
+// whoever finds it can go on with it or abort it.
+func proposed(topic wire.Topic, change *wire.LayoutChange, to *wire.TopicLink) (*wire.Topic, error) {
+	if topic.Origin != nil && !topic.Origin.Finished {
+		return nil, errcode.New(errcode.ChangeConflict, "topic %s is still migrating into this cluster; finish that first", topic.Name)
+	}
+	change.QueuesAfter = cmp.Or(change.QueuesAfter, change.QueuesBefore)
+	if err := cmp.Or(topics.CheckLink(to), topics.CheckQueues(change.QueuesAfter)); err != nil {
+		return nil, err
+	}
+	change.Step, change.Token = wire.ChangeStep_Proposed, 0
+	change.Successor = &wire.TopicLink{ClusterID: to.ClusterID, NameServers: to.NameServers, Epoch: change.Epoch}
+	topic.Change = change
+	return &topic, nil
+}
+
+// confirmed returns the topic with its proposed migration begun. An abort uses up the proposal's epoch, so
+// a successor that was made for an aborted attempt is never published, and can safely be deleted.
+func confirmed(topic wire.Topic, req *wire.ChangeLayoutRequest) (*wire.Topic, error) {
+	if c := topic.Change; c == nil || c.Step != wire.ChangeStep_Proposed || c.Epoch != req.Successor.Epoch || c.Successor.ClusterID != req.Successor.ClusterID {
+		return nil, errcode.New(errcode.ChangeAborted, "that migration of topic %s was aborted, or never proposed", topic.Name)
+	}
+	change, to := *topic.Change, *topic.Change.Successor
+	to.TopicID = req.Successor.TopicID
+	change.Step, change.Token, change.Successor, topic.Change = wire.ChangeStep_Preparing, req.Token, &to, &change
+	return &topic, topics.CheckLink(&to)
+}
+
+// proposes reports whether req is a proposal that the topic already has, or has got beyond.
+func proposes(req *wire.ChangeLayoutRequest, topic *wire.Topic) bool {
+	to := topic.Successor
+	if topic.Change != nil {
+		to = topic.Change.Successor
+	}
+	return req.Kind == wire.ChangeKind_Migrate && req.Successor != nil && req.Successor.TopicID == 0 && to != nil && to.ClusterID == req.Successor.ClusterID
 }
 
 // filled adds slots up to count, each on the group that has the fewest.
@@ -102,7 +142,10 @@ func aborted(topic wire.Topic, reason string, now int64) *wire.Topic {
 
 func ended(topic wire.Topic, step wire.ChangeStep, reason string, now int64) *wire.Topic {
 	record := *topic.Change
-	record.Step, record.Reason, record.Ended, record.Slots, record.Successor = step, reason, now, nil, nil
+	record.Step, record.Reason, record.Ended, record.Slots = step, reason, now, nil
+	if step == wire.ChangeStep_Published {
+		record.Successor = nil // the topic has it now
+	}
 	kept := topic.History[max(len(topic.History)-(maxHistory-1), 0):]
 	topic.Change, topic.History = nil, append(slices.Clip(kept), &record)
 	return &topic

@@ -66,8 +66,8 @@ func CheckCreate(req *wire.CreateTopicRequest) error {
 
 // CheckLink refuses an end of a migration that clients could not follow, or that is too large to keep.
 func CheckLink(link *wire.TopicLink) error {
-	if link == nil || link.ClusterID == 0 || link.TopicID <= 0 || len(link.NameServers) == 0 || len(link.NameServers) > maxLinkAddresses {
-		return errcode.New(errcode.InvalidArgument, "a migration names the other cluster, its topic, and from 1 to %d of its NameServers", maxLinkAddresses)
+	if link == nil || link.ClusterID == 0 || link.TopicID < 0 || len(link.NameServers) == 0 || len(link.NameServers) > maxLinkAddresses {
+		return errcode.New(errcode.InvalidArgument, "a migration names the other cluster, and from 1 to %d of its NameServers", maxLinkAddresses)
 	}
 	if len(link.Released) > maxReleased {
 		return errcode.New(errcode.LimitReached, "a migration has done flags for %d consumer groups at most", maxReleased)
@@ -82,10 +82,18 @@ func CheckLink(link *wire.TopicLink) error {
 	return cmp.Or(faults...)
 }
 
-// CheckPlacement refuses a number of queues, or a list of broker groups, that no topic could have.
-func CheckPlacement(queues int32, groups []string) error {
+// CheckQueues refuses a number of queues that no topic could have.
+func CheckQueues(queues int32) error {
 	if queues < 1 || queues > MaxQueues {
 		return errcode.New(errcode.InvalidArgument, "a topic has from 1 to %d queues, not %d", MaxQueues, queues)
+	}
+	return nil
+}
+
+// CheckPlacement refuses a number of queues, or a list of broker groups, that no topic could have.
+func CheckPlacement(queues int32, groups []string) error {
+	if err := CheckQueues(queues); err != nil {
+		return err
 	}
 	if len(groups) == 0 || len(groups) > maxGroups {
 		return errcode.New(errcode.InvalidArgument, "a topic lies on from 1 to %d broker groups, not %d", maxGroups, len(groups))

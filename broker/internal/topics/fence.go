@@ -49,11 +49,12 @@ func (t *Table) Destination(e *batch.Envelope, keyed bool) (*Queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	if topic.Paused {
-		return nil, errcode.New(errcode.TopicPaused, "writes to topic %s are paused; `perigee topic resume` lets them in again", topic.Name)
-	}
+	// A closed queue comes first: the topic's successor may not be paused.
 	if err := topic.Admits(e.Queue, e.LayoutEpoch, keyed); err != nil {
 		return nil, err
+	}
+	if topic.Paused {
+		return nil, errcode.New(errcode.TopicPaused, "writes to topic %s are paused; `perigee topic resume` lets them in again", topic.Name)
 	}
 	return topic.Queue(e.Queue), nil
 }

@@ -48,6 +48,13 @@ var serviceMethods = map[string]kitex.MethodInfo{
 		false,
 		kitex.WithStreamingMode(kitex.StreamingNone),
 	),
+	"TopicTotals": kitex.NewMethodInfo(
+		topicTotalsHandler,
+		newBrokerTopicTotalsArgs,
+		newBrokerTopicTotalsResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
 	"Find": kitex.NewMethodInfo(
 		findHandler,
 		newBrokerFindArgs,
@@ -337,6 +344,30 @@ func newBrokerQueueRangesArgs() interface{} {
 
 func newBrokerQueueRangesResult() interface{} {
 	return wire.NewBrokerQueueRangesResult()
+}
+
+func topicTotalsHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.BrokerTopicTotalsArgs)
+	realResult := result.(*wire.BrokerTopicTotalsResult)
+	success, err := handler.(wire.Broker).TopicTotals(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newBrokerTopicTotalsArgs() interface{} {
+	return wire.NewBrokerTopicTotalsArgs()
+}
+
+func newBrokerTopicTotalsResult() interface{} {
+	return wire.NewBrokerTopicTotalsResult()
 }
 
 func findHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
@@ -770,6 +801,20 @@ func (p *kClient) QueueRanges(ctx context.Context, req *wire.QueueRangesRequest)
 	_args.Req = req
 	var _result wire.BrokerQueueRangesResult
 	if err = p.c.Call(ctx, "QueueRanges", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) TopicTotals(ctx context.Context, req *wire.TopicTotalsRequest) (r *wire.TopicTotalsResponse, err error) {
+	var _args wire.BrokerTopicTotalsArgs
+	_args.Req = req
+	var _result wire.BrokerTopicTotalsResult
+	if err = p.c.Call(ctx, "TopicTotals", &_args, &_result); err != nil {
 		return
 	}
 	switch {

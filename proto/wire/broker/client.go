@@ -16,6 +16,7 @@ type Client interface {
 	Send(ctx context.Context, req *wire.SendRequest, callOptions ...callopt.Option) (r *wire.SendResponse, err error)
 	Pull(ctx context.Context, req *wire.PullRequest, callOptions ...callopt.Option) (r *wire.PullResponse, err error)
 	QueueRanges(ctx context.Context, req *wire.QueueRangesRequest, callOptions ...callopt.Option) (r *wire.QueueRangesResponse, err error)
+	TopicTotals(ctx context.Context, req *wire.TopicTotalsRequest, callOptions ...callopt.Option) (r *wire.TopicTotalsResponse, err error)
 	Find(ctx context.Context, req *wire.FindRequest, callOptions ...callopt.Option) (r *wire.FindResponse, err error)
 	FindByID(ctx context.Context, req *wire.FindByIDRequest, callOptions ...callopt.Option) (r *wire.FindResponse, err error)
 	CreateTopic(ctx context.Context, req *wire.CreateTopicRequest, callOptions ...callopt.Option) (r *wire.TopicChange, err error)
@@ -85,6 +86,11 @@ func (p *kBrokerClient) Pull(ctx context.Context, req *wire.PullRequest, callOpt
 func (p *kBrokerClient) QueueRanges(ctx context.Context, req *wire.QueueRangesRequest, callOptions ...callopt.Option) (r *wire.QueueRangesResponse, err error) {
 	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
 	return p.kClient.QueueRanges(ctx, req)
+}
+
+func (p *kBrokerClient) TopicTotals(ctx context.Context, req *wire.TopicTotalsRequest, callOptions ...callopt.Option) (r *wire.TopicTotalsResponse, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.TopicTotals(ctx, req)
 }
 
 func (p *kBrokerClient) Find(ctx context.Context, req *wire.FindRequest, callOptions ...callopt.Option) (r *wire.FindResponse, err error) {

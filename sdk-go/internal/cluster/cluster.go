@@ -7,7 +7,7 @@
 //	}
 //
 // Everything here is safe for concurrent use. A Route and a *wire.Cluster never change once returned.
-// Lock order: Cluster.mu, then Group.mu.
+// Lock order: a successor's Cluster.mu, its parent's, then Group.mu.
 package cluster
 
 import (
@@ -56,6 +56,9 @@ type Cluster struct {
 	end        context.CancelFunc
 	stale      chan struct{} // holds a token while a refresh is wanted
 	lookups    singleflight.Group
+	// parent is set on a cluster that a topic has migrated to, and pinned is then the only id it may have.
+	parent *Cluster
+	pinned int32
 
 	// spawning orders spawn against Close. No other lock is taken under it.
 	spawning sync.Mutex
@@ -68,6 +71,8 @@ type Cluster struct {
 	groups  map[string]*Group
 	changed chan struct{}
 	next    *refresh // the one that has not begun yet
+	// successors are the clusters that topics have migrated to, by id.
+	successors map[int32]*Cluster
 }
 
 // refresh is one round of the background refresh. err is set before done is closed.
@@ -78,6 +83,19 @@ type refresh struct {
 
 // Connect asks the NameServers once, and fails if none answers. A cluster without brokers is no error.
 func Connect(ctx context.Context, config Config) (*Cluster, error) {
+	c, err := newCluster(config)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := c.ask(ctx, &wire.RouteRequest{}, anyReply); err != nil && !errors.Is(err, errcode.NoBroker) {
+		c.Close()
+		return nil, err
+	}
+	c.start()
+	return c, nil
+}
+
+func newCluster(config Config) (*Cluster, error) {
 	c := &Cluster{
 		Logger:  config.Logger,
 		pool:    rpc.NewPool(),
@@ -104,16 +122,15 @@ func Connect(ctx context.Context, config Config) (*Cluster, error) {
 		return nil, err
 	}
 	c.life, c.end = context.WithCancel(context.Background())
-	if _, err := c.ask(ctx, &wire.RouteRequest{}, anyReply); err != nil && !errors.Is(err, errcode.NoBroker) {
-		c.Close()
-		return nil, err
-	}
+	return c, nil
+}
+
+func (c *Cluster) start() {
 	select {
 	case <-c.stale:
 	default:
 	}
 	c.spawn(c.keepFresh)
-	return c, nil
 }
 
 // Close ends the calls that go through a Group, stops the background work and closes the connections.
@@ -144,7 +161,7 @@ func (c *Cluster) spawn(fn func()) bool {
 }
 
 // Changed returns a channel that is closed when a cached route is next replaced or removed, or a topic is
-// added. Take it before reading the routes. A change of leader does not count: Call and Try follow that.
+// added, here or on a successor. Take it before reading the routes. A change of leader does not count: Call and Try follow that.
 func (c *Cluster) Changed() <-chan struct{} {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -18,6 +18,8 @@ import (
 type Route struct {
 	Topic     *wire.Topic
 	ClusterID int32
+	// Cluster is the one whose cache holds the route.
+	Cluster *Cluster
 	// Slots is Topic.Layout.Slots with the groups resolved. It is never empty.
 	Slots []Slot
 	// Groups are those in Slots, by name.
@@ -185,6 +187,9 @@ func (c *Cluster) topicNames() []string {
 // absorb updates the cache from a NameServer's reply.
 func (c *Cluster) absorb(from *server, request *wire.RouteRequest, reply *wire.RouteResponse) error {
 	info := reply.Cluster
+	if c.pinned != 0 && c.pinned != info.ID {
+		return errcode.New(errcode.WrongCluster, "the NameServer at %s serves another cluster than the topic has migrated to", from.address)
+	}
 	if c.info != nil && c.info.ID != info.ID {
 		if from.learned || slices.ContainsFunc(c.servers, func(s *server) bool { return s.clusterID == c.info.ID }) {
 			c.Invalidate() // the others may have moved on too
@@ -261,7 +266,7 @@ func (c *Cluster) record(name string, topic *wire.Topic, version int64) {
 
 // resolve is the one place that decides which cluster and groups serve a topic.
 func (c *Cluster) resolve(topic *wire.Topic) *Route {
-	route := &Route{Topic: topic, ClusterID: c.info.ID, Slots: make([]Slot, len(topic.Layout.Slots))}
+	route := &Route{Topic: topic, ClusterID: c.info.ID, Cluster: c, Slots: make([]Slot, len(topic.Layout.Slots))}
 	for i, slot := range topic.Layout.Slots {
 		g := c.group(slot.Group)
 		route.Slots[i] = Slot{Group: g, Queue: slot.Queue}
@@ -287,4 +292,9 @@ func maxBody(groups []*Group) int {
 func (c *Cluster) announce() {
 	close(c.changed)
 	c.changed = make(chan struct{})
+	if c.parent != nil {
+		c.parent.mu.Lock()
+		defer c.parent.mu.Unlock()
+		c.parent.announce()
+	}
 }

@@ -1,0 +1,3 @@
+module github.com/perigeemq/perigee/admin-console
+
+go 1.26.0

@@ -1,0 +1,405 @@
+package workflow
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+// A migration's steps:
+//
+//  1. Propose it in the old catalog.
+//  2. Create the successor, and subscribe the consumer groups to it.
+//  3. Seal: the old queues close, and clients follow. From here on it cannot be aborted.
+//  4. Write a done flag for each group that has drained, on the new cluster and then on the old.
+//  5. Once all have, and nothing is parked, mark both ends finished, in the same order.
+
+const (
+	// maxLinkAddresses is how many NameServers a catalog records for the other cluster.
+	maxLinkAddresses = 16
+	// maxQueues is the most that a topic may have.
+	maxQueues = 1 << 16
+	// noticeTime is how long an idle client may take to hear of a successor. It refreshes its routes every 30 s.
+	noticeTime = 35 * time.Second
+)
+
+// destination is the cluster that a request names, found fit for its topic.
+type destination struct {
+	link   admin.Link
+	groups []string
+}
+
+func (r *Runner) examine(ctx context.Context, request Request) (topic admin.Topic, to destination, err error) {
+	switch {
+	case len(request.NameServers) == 0:
+		return topic, to, refuse(perigee.ErrInvalidArgument, "a migration needs the address of a NameServer of the new cluster")
+	case len(request.Groups) > 0:
+		return topic, to, refuse(perigee.ErrInvalidArgument, "a migration uses every broker group of the new cluster; move the topic there afterwards")
+	case request.Queues < 0 || request.Queues > maxQueues:
+		return topic, to, refuse(perigee.ErrInvalidArgument, "a topic has from 1 to %d queues, not %d", maxQueues, request.Queues)
+	}
+	if topic, err = r.client.Topic(ctx, request.Topic); err != nil {
+		return topic, to, err
+	}
+	here, err := r.client.Identity(ctx)
+	if err != nil {
+		return topic, to, err
+	}
+	target, err := admin.Connect(ctx, perigee.Config{NameServers: request.NameServers})
+	if err != nil {
+		return topic, to, onTarget(err)
+	}
+	defer target.Close()
+	there, err := target.Identity(ctx)
+	if err != nil {
+		return topic, to, onTarget(err)
+	}
+	to = destination{admin.Link{ClusterID: there.ID, NameServers: addresses(request.NameServers, there.NameServers)}, there.BrokerGroups}
+	begun := topic.Successor
+	if topic.Change != nil {
+		begun = topic.Change.To
+	}
+	switch {
+	case there.ID == here.ID:
+		return topic, to, refuse(perigee.ErrInvalidArgument, "%s is a NameServer of this very cluster; `perigee topic move` moves a topic within one", request.NameServers[0])
+	case len(there.BrokerGroups) == 0:
+		return topic, to, refuse(perigee.ErrNoBroker, "no broker is registered with the new cluster; start its brokers")
+	case begun != nil && begun.ClusterID == there.ID:
+		return topic, to, nil
+	case begun != nil:
+		return topic, to, refuse(perigee.ErrChangeConflict, "topic %s is already migrating, or has migrated, to the cluster at %s", topic.Name, strings.Join(begun.NameServers, ","))
+	case topic.Origin != nil && !topic.Origin.Finished:
+		return topic, to, refuse(perigee.ErrChangeConflict, "topic %s is still migrating into this cluster; finish that first", topic.Name)
+	}
+	existing, err := target.Topic(ctx, topic.Name)
+	switch {
+	case errors.Is(err, perigee.ErrTopicNotFound):
+	case err != nil:
+		return topic, to, onTarget(err)
+	case !succeeds(existing, here.ID, topic):
+		return topic, to, errNameTaken(topic.Name)
+	}
+	return topic, to, nil
+}
+
+func onTarget(err error) error { return fmt.Errorf("the new cluster: %w", err) }
+
+func errNameTaken(name string) error {
+	return refuse(perigee.ErrTopicExists, "the new cluster already has a topic %s; delete it there first", name)
+}
+
+// addresses returns first and then the rest of more, as far as a catalog takes them.
+func addresses(first, more []string) (all []string) {
+	for _, address := range slices.Concat(first, more) {
+		if len(all) < maxLinkAddresses && !slices.Contains(all, address) {
+			all = append(all, address)
+		}
+	}
+	return all
+}
+
+// succeeds reports whether candidate was created by some attempt to migrate topic from a cluster.
+func succeeds(candidate admin.Topic, clusterID int32, topic admin.Topic) bool {
+	return candidate.Origin != nil && candidate.Origin.ClusterID == clusterID && candidate.Origin.Generation == topic.Generation
+}
+
+func (r *Runner) planMigration(ctx context.Context, request Request) (admin.ChangePlan, error) {
+	topic, to, err := r.examine(ctx, request)
+	if err != nil {
+		return admin.ChangePlan{}, err
+	}
+	plan := admin.ChangePlan{Kind: admin.ChangeMigrate, Topic: topic.Name, FromEpoch: topic.LayoutEpoch, Before: topic.Queues, KeysMoved: 1}
+	for id := range cmp.Or(request.Queues, len(topic.Queues)) {
+		plan.After = append(plan.After, admin.Queue{ID: id, Group: to.groups[id%len(to.groups)], FirstEpoch: 1})
+	}
+	plan.Readers, plan.Incomplete = r.client.Readers(ctx, topic.Name)
+	return plan, nil
+}
+
+func (r *Runner) startMigration(ctx context.Context, request Request) (Status, error) {
+	topic, to, err := r.examine(ctx, request)
+	if err != nil {
+		return Status{}, err
+	}
+	if topic, err = r.client.ProposeMigration(ctx, topic, to.link, request.Queues); err != nil {
+		return Status{}, err
+	}
+	return r.advance(ctx, topic)
+}
+
+// advance takes the steps of a migration that are due. For any other topic it only returns the status.
+func (r *Runner) advance(ctx context.Context, topic admin.Topic) (_ Status, err error) {
+	if Migrating(topic) && topic.Successor == nil {
+		if topic, err = r.seal(ctx, topic); err != nil {
+			return Status{}, err
+		}
+	}
+	status := r.status(ctx, topic)
+	if !Migrating(topic) || status.Incomplete != nil {
+		return status, nil
+	}
+	var flags []string
+	for _, g := range status.Groups {
+		if g.Done && !slices.Contains(topic.Successor.Released, g.Name) {
+			flags = append(flags, g.Name)
+		}
+	}
+	finished := len(waiting(status.Groups)) == 0 && status.Parked == 0
+	if finished {
+		// A retry may have left the parked ones for a lane between the two counts.
+		again, err := r.leftBehind(ctx, topic, topic.Hosts())
+		finished = err == nil && len(waiting(again)) == 0
+	}
+	if len(flags) == 0 && !finished {
+		return status, nil
+	}
+	if topic, err = r.mark(ctx, topic, flags, finished); err != nil {
+		return Status{}, err
+	}
+	if status.Topic = topic; finished {
+		status = r.status(ctx, topic)
+	}
+	return status, nil
+}
+
+// seal takes steps 2 and 3.
+func (r *Runner) seal(ctx context.Context, topic admin.Topic) (admin.Topic, error) {
+	to := *topic.Change.To
+	target, err := r.client.Linked(ctx, to)
+	if err != nil {
+		return topic, onTarget(err)
+	}
+	if topic.Change.Step == admin.StepProposed {
+		successor, err := r.createSuccessor(ctx, target, topic)
+		if err != nil {
+			return topic, err
+		}
+		if to.Generation = successor.Generation; topic.Paused && !successor.Paused {
+			if err := target.PauseTopic(ctx, topic.Name); err != nil {
+				return topic, onTarget(err)
+			}
+		}
+		if err := r.carryGroups(ctx, target, topic, nil); err != nil {
+			return topic, err
+		}
+	}
+	sealed, err := r.client.SealMigration(ctx, topic, to)
+	if errors.Is(err, perigee.ErrChangeAborted) {
+		_ = r.dropSuccessor(ctx, topic.Name, to) // failing that, the next attempt or abort does it
+	}
+	return sealed, err
+}
+
+// createSuccessor returns the topic on the new cluster that belongs to this attempt.
+func (r *Runner) createSuccessor(ctx context.Context, target *admin.Client, topic admin.Topic) (admin.Topic, error) {
+	here, err := r.client.Identity(ctx)
+	if err != nil {
+		return admin.Topic{}, err
+	}
+	origin := admin.Link{ClusterID: here.ID, NameServers: addresses(here.NameServers, nil), Generation: topic.Generation, Epoch: topic.Change.Epoch}
+	for range 20 {
+		created, err := target.CreateTopic(ctx, admin.TopicSpec{Name: topic.Name, Queues: topic.Change.QueuesAfter, Origin: &origin})
+		if err == nil {
+			return created, nil
+		} else if !errors.Is(err, perigee.ErrTopicExists) {
+			return created, onTarget(err)
+		}
+		existing, err := target.Topic(ctx, topic.Name)
+		switch {
+		case errors.Is(err, perigee.ErrTopicNotFound): // the NameServers have yet to hear of another runner's
+			time.Sleep(50 * time.Millisecond)
+		case err != nil:
+			return existing, onTarget(err)
+		case !succeeds(existing, here.ID, topic):
+			return existing, errNameTaken(topic.Name)
+		case existing.Origin.Epoch == origin.Epoch:
+			return existing, nil
+		case existing.Origin.Epoch > origin.Epoch:
+			return existing, refuse(perigee.ErrChangeAborted, "this attempt to migrate topic %s was aborted, and another has begun", topic.Name)
+		default:
+			if err := deleteUnused(ctx, target, existing); err != nil {
+				return existing, err
+			}
+		}
+	}
+	return admin.Topic{}, refuse(perigee.ErrChangeConflict, "topic %s keeps being created and deleted on the new cluster; resume the migration later", topic.Name)
+}
+
+// dropSuccessor deletes what an aborted attempt, or one before it, created on the new cluster.
+func (r *Runner) dropSuccessor(ctx context.Context, name string, attempt admin.Link) error {
+	topic, err := r.client.Topic(ctx, name)
+	if err != nil {
+		return err
+	}
+	here, err := r.client.Identity(ctx)
+	if err != nil {
+		return err
+	}
+	target, err := r.client.Linked(ctx, attempt)
+	if err != nil {
+		return onTarget(err)
+	}
+	existing, err := target.Topic(ctx, name)
+	switch {
+	case errors.Is(err, perigee.ErrTopicNotFound):
+		return nil
+	case err != nil:
+		return onTarget(err)
+	case !succeeds(existing, here.ID, topic) || existing.Origin.Epoch > attempt.Epoch:
+		return nil
+	}
+	return deleteUnused(ctx, target, existing)
+}
+
+// deleteUnused deletes a successor that was never published, unless somebody has sent to it directly.
+func deleteUnused(ctx context.Context, target *admin.Client, topic admin.Topic) error {
+	d, err := target.DescribeTopic(ctx, topic.Name)
+	if errors.Is(err, perigee.ErrTopicNotFound) || err == nil && d.Generation != topic.Generation {
+		return nil
+	} else if err != nil {
+		return onTarget(err)
+	}
+	for _, q := range slices.Concat(d.Ranges, d.RetiredRanges) {
+		if q.Err != nil {
+			return onTarget(q.Err)
+		}
+		if q.End > 0 {
+			return refuse(perigee.ErrTopicExists, "topic %s on the new cluster is left from an aborted migration, but has been sent to; delete it there yourself", topic.Name)
+		}
+	}
+	return target.DeleteGeneration(ctx, topic)
+}
+
+// carryGroups subscribes consumer groups to the successor: those named, or with nil all that read topic.
+func (r *Runner) carryGroups(ctx context.Context, target *admin.Client, topic admin.Topic, names []string) error {
+	if names == nil {
+		readers, err := r.client.Readers(ctx, topic.Name)
+		if err != nil {
+			return err
+		}
+		for _, reader := range readers {
+			names = append(names, reader.Group)
+		}
+	}
+	for _, name := range names {
+		group, err := r.client.DescribeGroup(ctx, name)
+		if errors.Is(err, perigee.ErrGroupNotFound) {
+			continue
+		} else if err = cmp.Or(err, group.Incomplete); err != nil {
+			return err
+		}
+		if err := target.AdoptGroup(ctx, topic.Name, group); err != nil {
+			return onTarget(err)
+		}
+	}
+	return nil
+}
+
+// mark takes step 4, or 5. The old cluster comes last, since its catalog says what is still to do.
+func (r *Runner) mark(ctx context.Context, topic admin.Topic, groups []string, finished bool) (admin.Topic, error) {
+	here, err := r.client.Identity(ctx)
+	if err != nil {
+		return topic, err
+	}
+	to := *topic.Successor
+	target, err := r.client.Linked(ctx, to)
+	if err != nil {
+		return topic, onTarget(err)
+	}
+	// A group may have subscribed since step 2.
+	if len(groups) > 0 {
+		if err := r.carryGroups(ctx, target, topic, groups); err != nil {
+			return topic, err
+		}
+	}
+	successor := admin.Topic{Name: topic.Name, Generation: to.Generation}
+	if _, err := target.MarkMigration(ctx, successor, admin.Link{ClusterID: here.ID, Released: groups, Finished: finished}); err != nil {
+		return topic, onTarget(err)
+	}
+	return r.client.MarkMigration(ctx, topic, admin.Link{ClusterID: to.ClusterID, Released: groups, Finished: finished})
+}
+
+func (r *Runner) releaseMigrating(ctx context.Context, topic admin.Topic, group string) error {
+	if topic.Successor.Finished {
+		return nil
+	}
+	// A flag cannot be taken back, so a mistyped name must not get one.
+	_, err := r.client.DescribeGroup(ctx, group)
+	if errors.Is(err, perigee.ErrGroupNotFound) {
+		if target, linking := r.client.Linked(ctx, *topic.Successor); linking == nil {
+			_, err = target.DescribeGroup(ctx, group)
+		}
+	}
+	if err == nil {
+		_, err = r.mark(ctx, topic, []string{group}, false)
+	}
+	return err
+}
+
+// Handover says whether a cluster that topics migrate away from can be switched off.
+type Handover struct {
+	// Staying are the topics that have not begun to migrate, and Migrating those that have not finished.
+	Staying, Migrating []string
+	// NotBefore is when even an idle client has heard where the last topic went.
+	NotBefore time.Time
+	// Ready means that every topic has migrated, and NotBefore has passed.
+	Ready bool
+	// Clusters has the NameServers of each cluster that topics went to. Running clients have followed. One
+	// that starts after the switch-off must be configured with them.
+	Clusters [][]string
+	// Next says all that in a sentence or two.
+	Next string
+}
+
+// Handover asks only the NameServers.
+func (r *Runner) Handover(ctx context.Context) (Handover, error) {
+	topics, err := r.client.Topics(ctx)
+	if err != nil {
+		return Handover{}, err
+	}
+	return handover(topics, time.Now()), nil
+}
+
+func handover(topics []admin.Topic, now time.Time) (h Handover) {
+	seen := make(map[int32]bool)
+	var lists []string
+	for _, topic := range topics {
+		if Migrating(topic) {
+			h.Migrating = append(h.Migrating, topic.Name)
+		} else if topic.Successor == nil {
+			h.Staying = append(h.Staying, topic.Name)
+		}
+		if to := topic.Successor; to != nil {
+			if heard := latest(topic).Ended.Add(noticeTime); heard.After(h.NotBefore) {
+				h.NotBefore = heard
+			}
+			if !seen[to.ClusterID] {
+				seen[to.ClusterID] = true
+				h.Clusters, lists = append(h.Clusters, to.NameServers), append(lists, strings.Join(to.NameServers, ","))
+			}
+		}
+	}
+	switch {
+	case len(h.Migrating) > 0:
+		h.Next = fmt.Sprintf("Keep the old cluster running. Still migrating: %s.", brief(h.Migrating))
+	case len(h.Clusters) == 0:
+		h.Next = "No topic has migrated away from this cluster."
+	case len(h.Staying) > 0:
+		h.Next = fmt.Sprintf("Keep the old cluster running. Not migrated: %s.", brief(h.Staying))
+	case now.Before(h.NotBefore):
+		h.Next = fmt.Sprintf("The old cluster can be switched off in %v, when idle clients have heard of the new one.", h.NotBefore.Sub(now).Truncate(time.Second)+time.Second)
+	default:
+		h.Ready, h.Next = true, "The old cluster can be switched off."
+	}
+	if len(lists) > 0 {
+		h.Next += fmt.Sprintf(" Running clients follow by themselves; one that starts after the switch-off needs PERIGEE_NAMESERVER=%s.", strings.Join(lists, " or "))
+	}
+	return h
+}

@@ -1,0 +1,195 @@
+package workflow
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+// RetireRequest asks to empty a broker group, so that it can be switched off.
+type RetireRequest struct {
+	Group string
+	// To are the broker groups that take its topics, and the first of them its home role. The default is
+	// all the others.
+	To []string
+	// Discard forgets its queues although messages in them are unread, or parked beside them. Those are lost.
+	Discard bool
+}
+
+// Retirement is what a broker group still holds.
+type Retirement struct {
+	Group string
+	// Home is set while it has the home role.
+	Home bool
+	// Topics are those with queues on it, by name.
+	Topics []RetiringTopic
+	// Done means that it can be switched off.
+	Done bool
+	// Next says in a sentence what is being waited for, or what to do.
+	Next string
+}
+
+// RetiringTopic is one topic's share in a Retirement.
+type RetiringTopic struct {
+	Name string
+	// Open and Retired count its queues on the broker group. While any is open, the topic has to be moved.
+	Open, Retired int
+	// Groups are its consumer groups, with what they have left on that broker group.
+	Groups []GroupStatus
+	// Parked counts its timers, transactions, retries and dead letters there.
+	Parked int64
+	// Waiting says why its queues cannot be forgotten yet. It is empty if they can.
+	Waiting string
+}
+
+// Retirement returns what a broker group still holds, and changes nothing. Before Retire, that is the plan.
+func (r *Runner) Retirement(ctx context.Context, group string) (Retirement, error) {
+	return r.retire(ctx, RetireRequest{Group: group}, false)
+}
+
+// Retire takes every step that can be taken now: it moves the home role and each topic off the group, and
+// forgets the retired queues that every consumer group has drained. Their messages can then no longer be
+// read. Repeat it until the result is Done. To abort, stop repeating: what has moved stays moved.
+func (r *Runner) Retire(ctx context.Context, request RetireRequest) (Retirement, error) {
+	return r.retire(ctx, request, true)
+}
+
+func (r *Runner) retire(ctx context.Context, request RetireRequest, act bool) (Retirement, error) {
+	cluster, err := r.client.Identity(ctx)
+	if err != nil {
+		return Retirement{}, err
+	}
+	topics, err := r.client.Topics(ctx)
+	if err != nil {
+		return Retirement{}, err
+	}
+	topics = slices.DeleteFunc(topics, func(t admin.Topic) bool { return !slices.Contains(t.Hosts(), request.Group) })
+	out := Retirement{Group: request.Group, Home: cluster.Home == request.Group}
+	if len(topics) == 0 && !out.Home && !slices.Contains(cluster.BrokerGroups, request.Group) {
+		return out, refuse(perigee.ErrNoBroker, "the cluster has no broker group %.127q; `perigee cluster status` lists the groups", request.Group)
+	}
+	if len(request.To) == 0 {
+		request.To = slices.DeleteFunc(cluster.BrokerGroups, func(g string) bool { return g == request.Group })
+	}
+	if len(request.To) == 0 || slices.Contains(request.To, request.Group) {
+		return out, refuse(perigee.ErrInvalidArgument, "broker group %s needs another to take its place; start one, or migrate to another cluster", request.Group)
+	}
+	if act && out.Home {
+		if err := r.client.MoveHome(ctx, request.To[0]); err != nil {
+			return out, fmt.Errorf("move the home role to broker group %s: %w", request.To[0], err)
+		}
+		out.Home = false
+	}
+	for _, topic := range topics {
+		var share RetiringTopic
+		if act {
+			share, err = r.evict(ctx, topic, request)
+		} else {
+			share = r.share(ctx, topic, request.Group)
+		}
+		if err != nil && !errors.Is(err, perigee.ErrTopicNotFound) {
+			return out, fmt.Errorf("topic %s: %w", topic.Name, err)
+		}
+		if share.Open+share.Retired > 0 {
+			out.Topics = append(out.Topics, share)
+		}
+	}
+	switch out.Done = !out.Home && len(out.Topics) == 0; {
+	case out.Done:
+		out.Next = fmt.Sprintf("Broker group %s holds nothing, and can be switched off. Until then, new topics may be placed on it.", request.Group)
+	case len(out.Topics) == 0:
+		out.Next = fmt.Sprintf("Keep broker group %s running: it has the home role.", request.Group)
+	default:
+		first := out.Topics[0]
+		out.Next = fmt.Sprintf("Keep broker group %s running: it has queues of %d topic(s). Topic %s: %s.",
+			request.Group, len(out.Topics), first.Name, cmp.Or(first.Waiting, "its queues can be forgotten"))
+	}
+	return out, nil
+}
+
+// evict takes the steps that are due for one topic, and returns what is left of it.
+func (r *Runner) evict(ctx context.Context, topic admin.Topic, request RetireRequest) (RetiringTopic, error) {
+	if countOn(topic.Queues, request.Group) > 0 && topic.Change == nil && topic.Successor == nil {
+		_, err := r.client.MoveTopic(ctx, admin.ChangeSpec{Topic: topic.Name, Groups: request.To, FromEpoch: topic.LayoutEpoch})
+		if err != nil && !errors.Is(err, perigee.ErrChangeConflict) { // after a conflict, the next call looks again
+			return RetiringTopic{}, err
+		}
+		if topic, err = r.client.Topic(ctx, topic.Name); err != nil {
+			return RetiringTopic{}, err
+		}
+	}
+	share := r.share(ctx, topic, request.Group)
+	if share.Open > 0 || share.Retired == 0 || share.Waiting != "" && !request.Discard {
+		return share, nil
+	}
+	if !request.Discard {
+		// A retry may have left the parked ones for a lane between the two counts.
+		if share = r.share(ctx, topic, request.Group); share.Waiting != "" {
+			return share, nil
+		}
+	}
+	topic, err := r.client.ForgetQueues(ctx, topic, request.Group)
+	if err != nil {
+		return RetiringTopic{}, err
+	}
+	return r.share(ctx, topic, request.Group), nil
+}
+
+func countOn(queues []admin.Queue, group string) (n int) {
+	for _, q := range queues {
+		if q.Group == group {
+			n++
+		}
+	}
+	return n
+}
+
+func (r *Runner) share(ctx context.Context, topic admin.Topic, host string) RetiringTopic {
+	share := RetiringTopic{Name: topic.Name, Open: countOn(topic.Queues, host), Retired: countOn(topic.Retired, host)}
+	if share.Open+share.Retired == 0 {
+		return share
+	}
+	var err error
+	if share.Groups, err = r.leftBehind(ctx, topic, []string{host}); err == nil {
+		r.paces.estimate(paceKey{topic: topic.Generation, epoch: topic.LayoutEpoch, host: host}, share.Groups, time.Now())
+		share.Parked, err = r.parked(ctx, topic, []string{host})
+	}
+	var unread int64
+	if err == nil && len(share.Groups) == 0 {
+		unread, err = r.retained(ctx, topic, host)
+	}
+	switch left := waiting(share.Groups); {
+	case share.Open > 0 && topic.Successor != nil:
+		share.Waiting = "it has migrated away; delete it here once that has finished and the clients have the new address"
+	case share.Open > 0 && topic.Change != nil:
+		share.Waiting = "another change of it is under way"
+	case share.Open > 0:
+		share.Waiting = "it has to be moved"
+	case err != nil:
+		share.Waiting = err.Error()
+	case len(left) > 0:
+		share.Waiting = brief(left) + " must drain its retired queues"
+	case share.Parked > 0:
+		share.Waiting = fmt.Sprintf("%d timers, transactions, retries or dead letters are still there", share.Parked)
+	case unread > 0:
+		share.Waiting = fmt.Sprintf("no consumer group has read its %d messages there; read them, wait until they expire, or discard them", unread)
+	}
+	return share
+}
+
+// retained counts the messages in a topic's retired queues on one broker group.
+func (r *Runner) retained(ctx context.Context, topic admin.Topic, host string) (n int64, err error) {
+	d, err := r.client.DescribeTopic(ctx, topic.Name)
+	for _, q := range d.RetiredRanges {
+		if q.Group == host {
+			n, err = n+q.End-q.Start, cmp.Or(err, q.Err)
+		}
+	}
+	return n, err
+}

@@ -1,0 +1,188 @@
+// Package workflow expands, moves and migrates topics, and retires broker groups, without breaking the order
+// of any key.
+//
+//	runner := workflow.New(client)
+//	plan, err := runner.Plan(ctx, workflow.Request{Kind: admin.ChangeExpand, Topic: "orders", Queues: 16})
+//	status, err := runner.Start(ctx, plan.Request)
+//
+// Every step is recorded in the clusters' catalogs and is safe to repeat. So any process can go on where
+// another stopped, and several may do so at once. The brokers finish an expansion or a move by themselves.
+// A migration needs Resume, or a Run somewhere, until it is done.
+package workflow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+const (
+	// runInterval is how often Run looks at migrations under way, and so about how long a group that has
+	// drained waits for its done flag. idleInterval is how often it looks for new ones.
+	runInterval  = 500 * time.Millisecond
+	idleInterval = 2 * time.Second
+)
+
+// Runner runs workflows on one cluster, which is the old one in a migration. It is safe for concurrent use.
+// All that it remembers is how fast groups have been draining.
+type Runner struct {
+	client *admin.Client
+	paces  paces
+}
+
+// New returns a runner, which works until client is closed.
+func New(client *admin.Client) *Runner { return &Runner{client: client} }
+
+// Request asks for a change of one topic.
+type Request struct {
+	Kind  admin.ChangeKind
+	Topic string
+	// Queues is how many take writes afterwards. For a move or a migration, the default is as many as now.
+	Queues int
+	// Groups are the broker groups for the new queues of an expansion or a move. The default is all.
+	Groups []string
+	// NameServers are those of the cluster to migrate to, as the applications can reach them.
+	NameServers []string
+	// FromEpoch is set by Plan. With it, starting an expansion or a move twice makes one change, and
+	// a plan that another change has overtaken fails with perigee.ErrChangeConflict.
+	FromEpoch int
+}
+
+// Plan is what a request would do. For a migration, the placement in After is only an example.
+type Plan struct {
+	admin.ChangePlan
+	// Request starts just this plan.
+	Request Request
+}
+
+// Plan checks a request and changes nothing.
+func (r *Runner) Plan(ctx context.Context, request Request) (Plan, error) {
+	var plan admin.ChangePlan
+	var err error
+	if request.Kind == admin.ChangeMigrate {
+		plan, err = r.planMigration(ctx, request)
+	} else {
+		plan, err = r.change(ctx, request, true)
+	}
+	if err != nil {
+		return Plan{}, err
+	}
+	request.FromEpoch = plan.FromEpoch
+	return Plan{ChangePlan: plan, Request: request}, nil
+}
+
+// Start returns once the new queues take writes. Consumer groups may then still have old ones to drain.
+func (r *Runner) Start(ctx context.Context, request Request) (Status, error) {
+	if request.Kind == admin.ChangeMigrate {
+		return r.startMigration(ctx, request)
+	}
+	if _, err := r.change(ctx, request, false); err != nil {
+		return Status{}, err
+	}
+	return r.Status(ctx, request.Topic)
+}
+
+func (r *Runner) change(ctx context.Context, request Request, dryRun bool) (admin.ChangePlan, error) {
+	spec := admin.ChangeSpec{Topic: request.Topic, Queues: request.Queues, Groups: request.Groups, FromEpoch: request.FromEpoch, DryRun: dryRun}
+	switch {
+	case len(request.NameServers) > 0:
+		return admin.ChangePlan{}, refuse(perigee.ErrInvalidArgument, "only a migration takes another cluster's NameServers")
+	case request.Kind == admin.ChangeExpand:
+		return r.client.ExpandTopic(ctx, spec)
+	case request.Kind == admin.ChangeMove:
+		return r.client.MoveTopic(ctx, spec)
+	}
+	return admin.ChangePlan{}, refuse(perigee.ErrInvalidArgument, "%.40q is no kind of change; use expand, move or migrate", request.Kind)
+}
+
+// Resume takes every step of a topic's workflow that can be taken now. It does not wait for consumers.
+func (r *Runner) Resume(ctx context.Context, name string) (Status, error) {
+	topic, err := r.client.Topic(ctx, name)
+	if err != nil {
+		return Status{}, err
+	}
+	return r.advance(ctx, topic)
+}
+
+// Abort takes back a change whose Status is Abortable: one that is not yet published. For a migration it
+// also deletes the empty topic on the new cluster, and can be repeated until that has worked.
+func (r *Runner) Abort(ctx context.Context, name string) (Status, error) {
+	topic, err := r.client.AbortChange(ctx, name)
+	if errors.Is(err, perigee.ErrChangeConflict) {
+		if now, lookUp := r.client.Topic(ctx, name); lookUp == nil && phaseOf(now) == PhaseAborted {
+			topic, err = now, nil
+		}
+	}
+	if err != nil {
+		return Status{}, err
+	}
+	if to := latest(topic).To; to != nil {
+		if err := r.dropSuccessor(ctx, name, *to); err != nil {
+			return Status{}, fmt.Errorf("the migration is aborted, but topic %s may be left on the new cluster; abort again to delete it: %w", name, err)
+		}
+	}
+	return r.status(ctx, topic), nil
+}
+
+// Release lets a consumer group go on to the new queues although it has not drained the old ones. That
+// breaks the order of its keys. In a migration, what it has left on the old cluster is lost to it.
+func (r *Runner) Release(ctx context.Context, name, group string) (Status, error) {
+	topic, err := r.client.Topic(ctx, name)
+	if err != nil {
+		return Status{}, err
+	}
+	if topic.Successor != nil {
+		err = r.releaseMigrating(ctx, topic, group)
+	} else {
+		err = r.releaseWithin(ctx, topic, group)
+	}
+	if err != nil {
+		return Status{}, err
+	}
+	return r.Resume(ctx, name)
+}
+
+// Run resumes every migration away from this cluster, also those that others start, until ctx ends.
+// It logs a failure once, and tries again. logger may be nil.
+func (r *Runner) Run(ctx context.Context, logger *slog.Logger) {
+	var failing map[string]bool
+	for {
+		pause, failed := idleInterval, make(map[string]bool)
+		topics, _ := r.client.Topics(ctx) // the client has logged that
+		for _, topic := range topics {
+			if !Migrating(topic) {
+				continue
+			}
+			pause = runInterval
+			if _, err := r.advance(ctx, topic); err != nil && ctx.Err() == nil {
+				if failed[topic.Name] = true; !failing[topic.Name] && logger != nil {
+					logger.Warn("a migration is held up", "topic", topic.Name, "error", err)
+				}
+			}
+		}
+		failing = failed
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+	}
+}
+
+// refusal is an error that matches one of package perigee's.
+type refusal struct {
+	kind    error
+	message string
+}
+
+func refuse(kind error, format string, args ...any) error {
+	return &refusal{kind, fmt.Sprintf(format, args...)}
+}
+
+func (e *refusal) Error() string { return e.message }
+func (e *refusal) Unwrap() error { return e.kind }

@@ -1,0 +1,233 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+// ChangeSpec describes an expansion or a move.
+type ChangeSpec struct {
+	Topic string
+	// Queues is how many take writes afterwards. For a move, the default is as many as now.
+	Queues int
+	// Groups are the broker groups for the new queues, which must be registered. The default is all.
+	// Each new queue goes to the one that has the fewest of the topic.
+	Groups []string
+	// FromEpoch, if set, is the topic's LayoutEpoch when the change was decided on. Equal specs then make one
+	// change, however many callers pass them, and a layout that has changed otherwise is a conflict.
+	FromEpoch int
+	// DryRun only returns the plan.
+	DryRun bool
+}
+
+// ChangePlan is what an expansion or a move does.
+type ChangePlan struct {
+	Kind  ChangeKind
+	Topic string
+	// FromEpoch is the layout's epoch before.
+	FromEpoch int
+	// Before and After are the queues that take writes, in the order of their hash slots.
+	Before, After []Queue
+	// KeysMoved is the expected share of keys that get another queue, from 0 to 1.
+	KeysMoved float64
+	// Readers are the topic's consumer groups. They are looked up only in a dry run.
+	Readers []Reader
+	// Incomplete is set if some broker group did not answer, so that Readers may lack something.
+	Incomplete error
+}
+
+// Reader is a consumer group that reads a topic.
+type Reader struct {
+	Group string
+	// Ordered groups must drain the old queues, which now hold Lag messages for them, before they get the
+	// new ones. The others never wait.
+	Ordered bool
+	Members int
+	Lag     int64
+}
+
+// ExpandTopic adds queues to a topic, and returns once they take writes. Keys stay in order.
+//
+// It fails with perigee.ErrChangeConflict while another change is under way, and with
+// perigee.ErrChangeAborted if a broker group stays silent for 6 s. The home group takes a change to one of
+// its ends without the caller.
+func (c *Client) ExpandTopic(ctx context.Context, spec ChangeSpec) (ChangePlan, error) {
+	return c.changeLayout(ctx, wire.ChangeKind_Expand, spec)
+}
+
+// MoveTopic is like ExpandTopic, but replaces every queue. The old ones are retired: they are still read.
+func (c *Client) MoveTopic(ctx context.Context, spec ChangeSpec) (ChangePlan, error) {
+	return c.changeLayout(ctx, wire.ChangeKind_Move, spec)
+}
+
+func (c *Client) changeLayout(ctx context.Context, kind wire.ChangeKind, spec ChangeSpec) (ChangePlan, error) {
+	if spec.Queues < 0 || spec.Queues > math.MaxInt32 {
+		return ChangePlan{}, errcode.New(errcode.InvalidArgument, "a topic cannot have %d queues", spec.Queues)
+	}
+	if spec.FromEpoch < 0 || spec.FromEpoch > math.MaxInt32 {
+		return ChangePlan{}, errcode.New(errcode.InvalidArgument, "no layout has epoch %d", spec.FromEpoch)
+	}
+	route, err := c.cluster.FreshTopic(ctx, spec.Topic)
+	if err != nil {
+		return ChangePlan{}, err
+	}
+	groups, err := c.placement(ctx, spec.Groups)
+	if err != nil {
+		return ChangePlan{}, err
+	}
+	request := &wire.ChangeLayoutRequest{
+		Name: spec.Topic, ID: route.Topic.ID, Kind: kind, Queues: int32(spec.Queues), Groups: groups,
+		FromEpoch: int32(spec.FromEpoch), DryRun: spec.DryRun, Token: rand.Int64() | 1,
+	}
+	if spec.FromEpoch != 0 {
+		request.Token = tokenOf(fmt.Sprint(kind, spec.FromEpoch, spec.Queues, groups))
+	}
+	reply, err := cluster.CallHome(ctx, c.cluster, c.cluster.Broker.ChangeLayout, request)
+	if err != nil {
+		return ChangePlan{}, err
+	}
+	plan := ChangePlan{Kind: changeKinds[kind], Topic: spec.Topic, KeysMoved: 1}
+	before, after := route.Topic.Layout, reply.Topic.GetLayout().GetSlots()
+	if spec.DryRun {
+		before, after = reply.Topic.GetLayout(), reply.Topic.GetChange().GetSlots()
+		plan.Readers, plan.Incomplete = c.Readers(ctx, spec.Topic)
+	} else {
+		c.cluster.Learn(reply.Topic)
+	}
+	plan.FromEpoch, plan.Before, plan.After = int(before.Epoch), queuesFrom(before.Slots), queuesFrom(after)
+	if kind == wire.ChangeKind_Expand {
+		plan.KeysMoved = 1 - float64(len(plan.Before))/float64(len(plan.After))
+	}
+	return plan, nil
+}
+
+// tokenOf returns the same token to everyone who asks for the same change.
+func tokenOf(change string) int64 {
+	h := fnv.New64a()
+	h.Write([]byte(change))
+	return int64(h.Sum64()>>1) | 1
+}
+
+// placement returns the broker groups named, or else all that are registered, in order.
+func (c *Client) placement(ctx context.Context, named []string) ([]string, error) {
+	identity, err := c.Identity(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, group := range named {
+		if err := names.BrokerGroup.Check(group); err != nil {
+			return nil, err
+		}
+		if !slices.Contains(identity.BrokerGroups, group) {
+			return nil, errcode.New(errcode.NoBroker, "no broker is registered for broker group %q; `perigee cluster status` lists the groups", group)
+		}
+	}
+	if len(named) == 0 {
+		return identity.BrokerGroups, nil
+	}
+	return slices.Compact(slices.Sorted(slices.Values(named))), nil
+}
+
+// Readers returns the consumer groups that have offsets for a topic, by name. With an error it still
+// returns what the broker groups that answered know.
+func (c *Client) Readers(ctx context.Context, topic string) ([]Reader, error) {
+	list, err := c.Groups(ctx)
+	err = cmp.Or(err, list.Incomplete)
+	var readers []Reader
+	for _, g := range list.Groups {
+		if !slices.Contains(g.Topics, topic) {
+			continue
+		}
+		reader := Reader{Group: g.Name, Ordered: g.Ordered, Members: g.Members, Lag: g.Lag}
+		if len(g.Topics) > 1 && err == nil {
+			d, failure := c.DescribeGroup(ctx, g.Name)
+			if errors.Is(failure, errcode.GroupNotFound) {
+				continue
+			}
+			err, reader.Lag = cmp.Or(failure, d.Incomplete), 0
+			for _, q := range d.Queues {
+				if q.Topic == topic {
+					reader.Lag += q.Lag + q.RetryLag
+				}
+			}
+		}
+		readers = append(readers, reader)
+	}
+	return readers, err
+}
+
+// updateTopic has the home group change the present generation of a topic.
+func updateTopic[Request any](ctx context.Context, c *Client, name string, method rpc.Method[Request, *wire.TopicChange], request func(id int64) Request) (Topic, error) {
+	route, err := c.cluster.FreshTopic(ctx, name)
+	if err != nil {
+		return Topic{}, err
+	}
+	return callHome(ctx, c, method, request(route.Topic.ID))
+}
+
+func callHome[Request any](ctx context.Context, c *Client, method rpc.Method[Request, *wire.TopicChange], request Request) (Topic, error) {
+	reply, err := cluster.CallHome(ctx, c.cluster, method, request)
+	if err != nil {
+		return Topic{}, err
+	}
+	if reply.Topic == nil {
+		return Topic{}, errcode.New(errcode.Internal, "the home group did not say what became of the topic")
+	}
+	c.cluster.Learn(reply.Topic)
+	return topicFrom(reply.Topic), nil
+}
+
+// AbortChange takes back a change that is not yet published. If there is none, it fails with
+// perigee.ErrChangeConflict.
+func (c *Client) AbortChange(ctx context.Context, topic string) (Topic, error) {
+	return updateTopic(ctx, c, topic, c.cluster.Broker.AbortLayoutChange, func(id int64) *wire.TopicRef { return &wire.TopicRef{Name: topic, ID: id} })
+}
+
+// PauseTopic makes sends to a topic fail with perigee.ErrTopicPaused. Reading goes on.
+func (c *Client) PauseTopic(ctx context.Context, topic string) error {
+	return c.setTopicPaused(ctx, topic, true)
+}
+
+// ResumeTopic undoes PauseTopic.
+func (c *Client) ResumeTopic(ctx context.Context, topic string) error {
+	return c.setTopicPaused(ctx, topic, false)
+}
+
+func (c *Client) setTopicPaused(ctx context.Context, topic string, paused bool) error {
+	_, err := updateTopic(ctx, c, topic, c.cluster.Broker.PauseTopic, func(id int64) *wire.PauseTopicRequest {
+		return &wire.PauseTopicRequest{Name: topic, ID: id, Paused: paused}
+	})
+	return err
+}
+
+// ForgetQueues drops from a topic's layout the retired queues on one broker group. What they hold can no
+// longer be read, and nothing checks that it has been: package workflow of admin-console does.
+func (c *Client) ForgetQueues(ctx context.Context, topic Topic, group string) (Topic, error) {
+	if err := names.BrokerGroup.Check(group); err != nil {
+		return Topic{}, err
+	}
+	return callHome(ctx, c, c.cluster.Broker.ForgetQueues, &wire.ForgetQueuesRequest{Name: topic.Name, ID: topic.Generation, Group: group})
+}
+
+// MoveHome hands the home role to a broker group, and returns once that has it. It is safe to repeat.
+func (c *Client) MoveHome(ctx context.Context, group string) error {
+	if _, err := c.registered(ctx, group); err != nil {
+		return err
+	}
+	if _, err := cluster.CallHome(ctx, c.cluster, c.cluster.Broker.MoveHome, &wire.MoveHomeRequest{Group: group}); err != nil {
+		return err
+	}
+	return c.cluster.Refresh(ctx)
+}

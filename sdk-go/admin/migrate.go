@@ -1,0 +1,145 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+// This file has the steps of a migration. Package workflow of admin-console takes them in the right order.
+
+// Identity is what the NameServers say of their cluster.
+type Identity struct {
+	ID   int32
+	Name string
+	// NameServers are those that this client knows, and ReportedTo those that the brokers are configured with.
+	NameServers, ReportedTo []string
+	Home                    string
+	// BrokerGroups are those that are registered, by name.
+	BrokerGroups []string
+}
+
+// Identity asks only the NameServers.
+func (c *Client) Identity(ctx context.Context) (Identity, error) {
+	survey, err := c.cluster.Survey(ctx, false)
+	if err != nil {
+		return Identity{}, err
+	}
+	info := survey.Cluster
+	identity := Identity{ID: info.ID, Name: info.Name, NameServers: c.cluster.NameServers(), ReportedTo: slices.Clone(info.NameServers), Home: info.Home}
+	for _, g := range info.Groups {
+		identity.BrokerGroups = append(identity.BrokerGroups, g.Name)
+	}
+	return identity, nil
+}
+
+// Linked returns a client of the cluster at the other end of a migration. It is closed with c, and its own
+// Close does nothing.
+func (c *Client) Linked(ctx context.Context, link Link) (*Client, error) {
+	other, err := c.cluster.Linked(ctx, link.wire())
+	if err != nil {
+		return nil, err
+	}
+	return &Client{cluster: other, shared: true}, nil
+}
+
+// ProposeMigration records that a topic is to migrate to a cluster, with queues queues there (by default as
+// many as here). Clients notice nothing yet. Proposing the same again is no error.
+func (c *Client) ProposeMigration(ctx context.Context, topic Topic, to Link, queues int) (Topic, error) {
+	if int(int32(queues)) != queues {
+		return Topic{}, errcode.New(errcode.InvalidArgument, "a topic cannot have %d queues", queues)
+	}
+	to.Generation = 0
+	return callHome(ctx, c, c.cluster.Broker.ChangeLayout, &wire.ChangeLayoutRequest{
+		Name: topic.Name, ID: topic.Generation, Kind: wire.ChangeKind_Migrate, Queues: int32(queues), Successor: to.wire(),
+	})
+}
+
+// SealMigration carries out a proposed migration: it closes the topic's queues for good, and sends the
+// clients to successor, a topic that was created with an Origin. It is safe to repeat.
+func (c *Client) SealMigration(ctx context.Context, topic Topic, successor Link) (Topic, error) {
+	if successor.Generation == 0 {
+		return Topic{}, errcode.New(errcode.InvalidArgument, "the successor of topic %q has no generation; create it first", topic.Name)
+	}
+	return callHome(ctx, c, c.cluster.Broker.ChangeLayout, &wire.ChangeLayoutRequest{
+		Name: topic.Name, ID: topic.Generation, Kind: wire.ChangeKind_Migrate, Successor: successor.wire(),
+		Token: tokenOf(fmt.Sprint(successor.ClusterID, successor.Generation, successor.Epoch)),
+	})
+}
+
+// MarkMigration adds the done flags in other.Released, and other.Finished, to this cluster's end of a topic's
+// migration with the cluster other.ClusterID. Neither can be taken back.
+func (c *Client) MarkMigration(ctx context.Context, topic Topic, other Link) (Topic, error) {
+	return callHome(ctx, c, c.cluster.Broker.MarkMigration, &wire.MarkMigrationRequest{
+		Name: topic.Name, ID: topic.Generation, OtherClusterID: other.ClusterID, Released: other.Released, Finished: other.Finished,
+	})
+}
+
+// DeleteGeneration is DeleteTopic for that very topic, and never a later one of its name. One that is
+// already gone is no error.
+func (c *Client) DeleteGeneration(ctx context.Context, topic Topic) error {
+	_, err := cluster.CallHome(ctx, c.cluster, c.cluster.Broker.DeleteTopic, &wire.DeleteTopicRequest{Name: topic.Name, ID: topic.Generation})
+	if errors.Is(err, errcode.TopicNotFound) {
+		return nil
+	}
+	return err
+}
+
+// AdoptGroup subscribes a consumer group of another cluster to a topic here, from the earliest message, with
+// the settings and filters that it has there. A subscription that exists is left as it is, and a group that is
+// new here is paused if it is paused there.
+//
+// It fails with perigee.ErrGroupConflict if a group of that name exists here and is of another kind.
+func (c *Client) AdoptGroup(ctx context.Context, topic string, group GroupDescription) error {
+	route, ref, err := c.groupTopic(ctx, group.Name, topic)
+	if err != nil {
+		return err
+	}
+	stub, err := c.groups()
+	if err != nil {
+		return err
+	}
+	_, errs := inParallel(route.Groups, func(g *cluster.Group) (none struct{}, _ error) {
+		here, err := cluster.Call(ctx, g, stub.DescribeGroup, ref)
+		isNew := errors.Is(err, errcode.GroupNotFound)
+		if isNew {
+			here = &wire.GroupDescription{Ordered: group.Ordered, Broadcast: group.Broadcast, Allocation: wire.Allocation(group.Allocation)}
+		} else if err != nil {
+			return none, err
+		}
+		if here.Ordered != group.Ordered || here.Broadcast != group.Broadcast {
+			return none, errcode.New(errcode.GroupConflict, "the new cluster has a consumer group %s that differs in being ordered or broadcast; delete one of the two", group.Name)
+		}
+		for _, f := range group.Filters {
+			if f.Topic != topic || slices.ContainsFunc(here.Subscriptions, func(s *wire.GroupSubscription) bool { return s.Topic == topic && s.Reader == f.Reader }) {
+				continue
+			}
+			// A member that comes and goes without asking for a queue leaves just the subscription behind.
+			member := &wire.MemberRef{ClusterID: ref.ClusterID, Group: group.Name, Instance: rand.Int64() | 1}
+			_, err := cluster.Call(ctx, g, stub.JoinGroup, &wire.JoinGroupRequest{
+				Member: member, Name: cmp.Or(f.Reader, "migration"), Ordered: here.Ordered, Broadcast: here.Broadcast, Allocation: here.Allocation,
+				Topics: []*wire.MemberTopic{{TopicID: route.Topic.ID, Filter: &wire.Filter{Tags: f.Tags, SQL: f.Where}, FilterVersion: int32(f.Version), Start: &wire.Place{}}},
+			})
+			if err != nil {
+				return none, err
+			}
+			if _, err := cluster.Call(ctx, g, stub.LeaveGroup, member); err != nil {
+				return none, err
+			}
+			here.Subscriptions = append(here.Subscriptions, &wire.GroupSubscription{Topic: topic, Reader: f.Reader})
+		}
+		if isNew && group.Paused && len(here.Subscriptions) > 0 {
+			_, err = cluster.Call(ctx, g, stub.PauseGroup, &wire.PauseGroupRequest{Group: ref, Paused: true})
+			return none, err
+		}
+		return none, nil
+	})
+	return cmp.Or(errs...)
+}
