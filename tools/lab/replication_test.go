@@ -29,7 +29,7 @@ func TestLaggingReplicaStartedFirstErasesNothing(t *testing.T) {
 		if err := laggard.Start(ctx); err != nil {
 			return err
 		}
-		if electsWithin(ctx, tr, 1500*time.Millisecond) {
+		if electsWithin(ctx, tr, 2500*time.Millisecond) {
 			t.Error("one replica of three elected itself")
 		}
 		return steps(

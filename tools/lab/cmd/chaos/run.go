@@ -29,7 +29,7 @@ func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
 	first := count(flags, "seed", 1, "the first seed, which also picks the cluster's shape")
 	seeds := count(flags, "seeds", 16, "how many seeds to run")
 	each := count(flags, "faults", 35, "faults for each seed")
-	parallel := count(flags, "parallel", 2, "how many seeds to run at a time")
+	parallel := count(flags, "parallel", 3, "how many seeds to run at a time")
 	blackouts := flags.Bool("blackouts", false, "with every seed, flush late and let whole groups lose power")
 	plain := flags.Bool("plain", false, "leave out consumer groups, timers and transactions")
 	kinds := faults.Kinds()
@@ -83,8 +83,8 @@ func (w *workspace) try(ctx context.Context, config trial.Config, script trial.S
 		fmt.Fprint(os.Stderr, result.Report())
 		return result, nil
 	}
-	fmt.Fprintf(os.Stderr, "seed %d (%v): %d faults in %.0f s, %d messages, no violation\n",
-		config.Seed, config.Shape, result.FaultCount(), result.Seconds, result.Tally.Kept)
+	fmt.Fprintf(os.Stderr, "seed %d (%v): %d faults in %.0f s, slowest recovery %.1f s, %d messages, no violation\n",
+		config.Seed, config.Shape, result.FaultCount(), result.Seconds, result.SlowestRecovery, result.Tally.Kept)
 	if w.keep {
 		return result, nil
 	}

@@ -107,7 +107,7 @@ func (a *attack) blackout(ctx context.Context) error {
 		if err := b.Start(ctx); err != nil {
 			return err
 		}
-		sleep(ctx, time.Duration(a.random.Int64N(int64(a.Menu.Longest/10))))
+		sleep(ctx, time.Duration(a.random.Int64N(int64(a.Menu.Longest/20))))
 	}
 	return nil
 }
@@ -117,7 +117,7 @@ func (a *attack) hitConsumer(ctx context.Context, m *workload.Member) error {
 	switch a.Kind {
 	case PauseConsumer:
 		defer m.Pause()()
-		sleep(ctx, 2*a.For) // often past the end of its leases
+		a.last(ctx)
 		return nil
 	case KillConsumer:
 		m.Kill()
@@ -170,7 +170,7 @@ func (a *attack) impairLinks(ctx context.Context) {
 		towards(clients, true, links.Rule{})
 	case SlowLinks:
 		for _, other := range append(clients, others...) {
-			slow := links.Rule{Delay: time.Millisecond + time.Duration(a.random.Int64N(int64(a.Menu.Longest/8))).Truncate(time.Millisecond)}
+			slow := links.Rule{Delay: time.Millisecond + time.Duration(a.random.Int64N(int64(a.Menu.Longest/10))).Truncate(time.Millisecond)}
 			towards([]links.Host{other}, a.random.IntN(2) == 0, slow)
 		}
 	}

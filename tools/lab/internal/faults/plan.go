@@ -65,6 +65,11 @@ func Kinds() []Kind {
 	return kinds
 }
 
+// noticedAtOnce reports whether the others react to a fault without a timeout, so that it need not last long.
+func (k Kind) noticedAtOnce() bool {
+	return slices.Contains([]Kind{Kill, Restart, PowerLoss, Blackout, Wipe, FlipBit, FillDisk, KillNameServer, KillConsumer, RestartConsumer}, k)
+}
+
 // Fault is one fault of a round.
 type Fault struct {
 	Kind Kind
@@ -142,7 +147,10 @@ func Plan(seed uint64, menu Menu, count int) []Round {
 		for range min(1+random.IntN(3), count) {
 			f := Fault{
 				Kind: deck[random.IntN(len(deck))], Group: random.IntN(menu.Groups), Leader: random.IntN(3) > 0,
-				At: upTo(menu.Longest / 3), For: upTo(menu.Longest), Seed: random.Uint64(),
+				At: upTo(menu.Longest / 5), For: upTo(menu.Longest), Seed: random.Uint64(),
+			}
+			if f.Kind.noticedAtOnce() {
+				f.For = (f.For / 3).Truncate(time.Millisecond)
 			}
 			if menu.forgets(f.Kind) {
 				if forgetful[f.Group] {

@@ -169,7 +169,8 @@ func (c *checker) checkLog() {
 			continue
 		}
 		places[read.Name] = read.Place
-		if s := c.sends[read.Name]; s == nil || !s.Ordered {
+		// A commit that a blackout undid is made again by a check-back, later.
+		if s := c.sends[read.Name]; s == nil || !s.Ordered || s.Transaction && c.binding(s) != Kept {
 			continue
 		}
 		before, ok := latest[read.Name.Key]

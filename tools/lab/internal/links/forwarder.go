@@ -10,6 +10,11 @@ import (
 	"time"
 )
 
+const bufferSize = 32 << 10
+
+// buffers keeps a storm of short connections from being one of garbage too.
+var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+
 // Forwarder passes the connections to one public address on to a host's own.
 type Forwarder struct {
 	network  *Network
@@ -84,9 +89,10 @@ func (f *Forwarder) serve(ctx context.Context, caller *net.TCPConn) {
 
 // pump copies one direction, and calls pass before it passes anything on, the end included.
 func pump(from, to *net.TCPConn, pass func() error) error {
-	buffer := make([]byte, 32<<10)
+	buffer := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buffer)
 	for {
-		n, readErr := from.Read(buffer)
+		n, readErr := from.Read(buffer[:])
 		if err := pass(); err != nil {
 			return err
 		}

@@ -8,10 +8,11 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/internal/faults"
 )
 
-// These make a failover, and so a fault with its recovery, take about a second.
+// These make a fault and its recovery take a second or two. With a shorter timeout, the brokers' probes give up
+// before the forwarders have had their turn on a busy machine, and no group stays whole.
 const (
-	electionTimeout = 400 * time.Millisecond
-	longestFault    = 3 * electionTimeout
+	electionTimeout = time.Second
+	longestFault    = 5 * electionTimeout / 2
 )
 
 // Shape is the cluster and the workload of a trial.
@@ -76,14 +77,14 @@ func (s Shape) menu(kinds []faults.Kind) faults.Menu {
 func (s Shape) flags() []string {
 	flags := []string{
 		"--segment-size=128KiB", "--checkpoint-interval=1s", "--election-timeout=" + electionTimeout.String(),
-		fmt.Sprintf("--disk-reserve=%d", faults.DiskReserve), "--consumer-lease=1s",
+		fmt.Sprintf("--disk-reserve=%d", faults.DiskReserve), "--consumer-lease=1500ms",
 		"--transaction-check-after=300ms", "--transaction-check-interval=500ms", "--transaction-checks=1000",
 	}
 	if s.Sync {
 		flags = append(flags, "--flush=sync")
 	}
 	if s.Expiring {
-		flags = append(flags, "--retention=10s")
+		flags = append(flags, "--retention=15s")
 	}
 	return flags
 }

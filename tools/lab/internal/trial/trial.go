@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"time"
 
 	"github.com/perigeemq/perigee/tools/lab/internal/faults"
@@ -20,6 +21,9 @@ import (
 // patience is how long anything may take that should take a second or two. It is generous, because a busy machine
 // must not pass for a cluster that is stuck.
 const patience = 45 * time.Second
+
+// minThreads keeps the forwarders, which stand in for the network, from queueing behind clients and checks.
+const minThreads = 8
 
 const journalName = "schedule.log"
 
@@ -41,6 +45,8 @@ type Config struct {
 type Trial struct {
 	faults.Injector
 	config Config
+	// slowest is the longest that Settle has taken.
+	slowest time.Duration
 }
 
 // Script does the faults. It must undo them before it returns.
@@ -49,6 +55,7 @@ type Script func(context.Context, *Trial) error
 // Run starts the cluster and the workload, runs the script, and checks what came of it.
 // It returns an error only for trouble that is not the product's.
 func Run(ctx context.Context, config Config, script Script) (*Result, error) {
+	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), minThreads))
 	if err := os.MkdirAll(config.Dir, 0o755); err != nil {
 		return nil, err
 	}
@@ -72,6 +79,7 @@ func Run(ctx context.Context, config Config, script Script) (*Result, error) {
 		err = t.finish(ctx, result)
 	}
 	result.Faults, result.Seconds = t.Counts(), time.Since(began).Seconds()
+	result.SlowestRecovery = t.slowest.Seconds()
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
@@ -135,6 +143,8 @@ func (t *Trial) AwaitFlow(ctx context.Context) error {
 // Settle waits until the cluster has fully recovered, and messages flow. Like a supervisor, it starts again a broker
 // that had good reason to exit.
 func (t *Trial) Settle(ctx context.Context) error {
+	began := time.Now()
+	defer func() { t.slowest = max(t.slowest, time.Since(began)) }()
 	err := t.Await(ctx, func() error {
 		for _, b := range t.Cluster.AllBrokers() {
 			if b.Running() {

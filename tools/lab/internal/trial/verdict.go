@@ -18,13 +18,14 @@ import (
 
 // Result is the verdict on a trial, and how much it rests on.
 type Result struct {
-	Seed       uint64              `json:"seed"`
-	Shape      Shape               `json:"shape"`
-	Seconds    float64             `json:"seconds"`
-	Faults     map[faults.Kind]int `json:"faults"`
-	Tally      history.Tally       `json:"tally"`
-	Violations []history.Violation `json:"violations,omitempty"`
-	Dir        string              `json:"-"`
+	Seed            uint64              `json:"seed"`
+	Shape           Shape               `json:"shape"`
+	Seconds         float64             `json:"seconds"`
+	SlowestRecovery float64             `json:"slowest_recovery_seconds"`
+	Faults          map[faults.Kind]int `json:"faults"`
+	Tally           history.Tally       `json:"tally"`
+	Violations      []history.Violation `json:"violations,omitempty"`
+	Dir             string              `json:"-"`
 }
 
 // FaultCount is the sum of Faults.

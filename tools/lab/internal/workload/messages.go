@@ -79,16 +79,27 @@ func fateOf(err error) history.Fate {
 	return history.Refused
 }
 
-// begin records a send before it is made, and returns the function that records its fate.
-func (w *Workload) begin(s history.Send) (settle func(history.Fate, *history.Place)) {
+// pendingSend is a send in the record, whose fate may still change.
+type pendingSend struct {
+	workload *Workload
+	index    int
+}
+
+// begin records a send before it is made.
+func (w *Workload) begin(s history.Send) pendingSend {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	i := len(w.record.Sends)
 	w.record.Sends = append(w.record.Sends, s)
-	return func(fate history.Fate, receipt *history.Place) {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		s := &w.record.Sends[i]
-		s.Fate, s.Receipt, s.Settled = fate, receipt, time.Now()
-	}
+	return pendingSend{w, len(w.record.Sends) - 1}
+}
+
+func (p pendingSend) settle(fate history.Fate) { p.update(func(s *history.Send) { s.Fate = fate }) }
+
+// update records what the sender has just learned.
+func (p pendingSend) update(change func(*history.Send)) {
+	p.workload.mu.Lock()
+	defer p.workload.mu.Unlock()
+	s := &p.workload.record.Sends[p.index]
+	change(s)
+	s.Settled = time.Now()
 }

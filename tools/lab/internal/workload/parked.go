@@ -53,20 +53,20 @@ func (w *Workload) setTimers(ctx context.Context, p *perigee.Producer) {
 		delay := time.Duration(author.random.Int64N(int64(longestDelay)))
 		cancelAfter, cancels := time.Duration(author.random.Int64N(int64(longestDelay))), author.random.IntN(3) == 0
 		record.Due = time.Now().Add(delay)
-		settle := w.begin(record)
+		send := w.begin(record)
 		pending.Go(func() {
 			var id perigee.TimerID
 			err := briefly(func(ctx context.Context) (err error) {
 				id, err = p.SendAt(ctx, m, record.Due)
 				return err
 			})
-			if settle(fateOf(err), nil); err == nil && cancels {
+			if send.settle(fateOf(err)); err == nil && cancels {
 				time.Sleep(cancelAfter)
 				switch err := briefly(func(ctx context.Context) error { return p.CancelTimer(ctx, id) }); {
 				case err == nil:
-					settle(history.Cancelled, nil)
+					send.settle(history.Cancelled)
 				case errors.Is(err, perigee.ErrOutcomeUnknown):
-					settle(history.Unknown, nil)
+					send.settle(history.Unknown)
 				}
 			}
 			time.Sleep(time.Until(record.Due))
@@ -99,7 +99,7 @@ func (l *ledger) check(_ context.Context, tx *perigee.Transaction) (perigee.Verd
 func (w *Workload) transact(p *perigee.TransactionProducer, author *author, l *ledger) {
 	m, record := author.compose()
 	record.Transaction = true
-	settle := w.begin(record)
+	send := w.begin(record)
 	var id perigee.TransactionID
 	err := briefly(func(ctx context.Context) (err error) {
 		id, err = p.Begin(ctx, m)
@@ -110,15 +110,16 @@ func (w *Workload) transact(p *perigee.TransactionProducer, author *author, l *l
 		verdict, fate, end, contradict = perigee.RolledBack, history.RolledBack, p.Rollback, p.Commit
 	}
 	l.decide(record.Name, verdict)
-	settle(fate, nil)
+	send.settle(fate)
 	if err != nil || author.random.IntN(4) == 0 { // the application dies before it can say
 		return
 	}
 	if briefly(func(ctx context.Context) error { return end(ctx, id) }) != nil {
 		return
 	}
+	// It has now taken its place in its key's order.
+	send.update(func(s *history.Send) { s.Ordered = true })
 	// The first decision stands, whether it is repeated or contradicted. The reader will show if it does not.
-	settle(fate, nil)
 	if author.random.IntN(2) == 0 {
 		end = contradict
 	}

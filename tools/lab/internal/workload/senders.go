@@ -58,12 +58,12 @@ func (w *Workload) startSenders(ctx context.Context) error {
 // beginKeyed records a send, and returns its callback.
 func (w *Workload) beginKeyed(record history.Send) func(perigee.Receipt, error) {
 	record.Ordered = true
-	settle := w.begin(record)
+	send := w.begin(record)
 	return func(r perigee.Receipt, err error) {
-		var receipt *history.Place
-		if err == nil {
-			receipt = new(placeOf(Topic, r))
-		}
-		settle(fateOf(err), receipt)
+		send.update(func(s *history.Send) {
+			if s.Fate = fateOf(err); err == nil {
+				s.Receipt = new(placeOf(Topic, r))
+			}
+		})
 	}
 }
