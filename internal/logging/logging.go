@@ -40,7 +40,7 @@ func CaptureLibraries(logger *slog.Logger) {
 	slog.SetDefault(logger)
 	klog.SetLevel(klog.LevelWarn)
 	klog.SetOutput(libraryWriter{logger, "kitex"})
-	netpoll.SetLoggerOutput(libraryWriter{logger, "netpoll"}) //nolint:staticcheck // Configure also resets the pollers' balancing
+	netpoll.SetLoggerOutput(libraryWriter{logger, "netpoll"}) // netpoll.Configure also resets the pollers' balancing
 }
 
 // libraryWriter logs at the debug level, because the libraries call it an error whenever a peer hangs up or

@@ -3,6 +3,7 @@ package settings
 import (
 	"fmt"
 	"reflect"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -39,7 +40,7 @@ func Of[T any]() []Setting { return collect(reflect.TypeFor[T](), nil) }
 func collect(t reflect.Type, parent []int) []Setting {
 	var settings []Setting
 	for field := range t.Fields() {
-		index := append(parent[:len(parent):len(parent)], field.Index...)
+		index := slices.Concat(parent, field.Index)
 		switch key := field.Tag.Get("toml"); {
 		case key == "-" || !field.IsExported():
 		case key == "" && field.Type.Kind() == reflect.Struct:
