@@ -159,9 +159,24 @@ func TestStalledMainLoopCausesNoElection(t *testing.T) {
 func TestLeaderWithAHungDiskIsReplaced(t *testing.T) {
 	c := startCluster(t, "abc")
 	old := c.leader()
-	old.disk.writing.sinceStart.Store(-int64(old.timing.hung))
+	resume := stall(t, old)
+	proposed := make(chan error)
+	go func() {
+		_, err := old.Propose(t.Context(), Proposal{Command: commandAdd})
+		proposed <- err
+	}()
+	// Backdating the stall saves waiting it out.
+	c.eventually("another leader", func() bool {
+		old.disk.applying.sinceStart.Store(-int64(old.timing.hung))
+		leader := c.others(old)[0].Status().Leader
+		return leader != "" && leader != old.id
+	})
 	c.write(1, c.others(old)...)
-	old.disk.writing.clear()
+	if <-proposed == nil {
+		t.Error("the hung leader confirmed a proposal")
+	}
+	resume()
+	old.disk.applying.clear() // the backdating may have come before the entry reached the applier
 	c.converge()
 }
 

@@ -122,6 +122,9 @@ func (l link) record(response *raftwire.AppendResponse, result *raft.AppendEntri
 }
 
 func (l link) replicate(args *raft.AppendEntriesRequest, result *raft.AppendEntriesResponse) error {
+	if l.disk.hung(l.timing) {
+		return errHung // even an empty append would keep the followers loyal
+	}
 	if args.PrevLogEntry < l.baseIndex() {
 		return l.sendBase(args, result)
 	}
