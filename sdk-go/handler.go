@@ -10,7 +10,7 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/internal/consumer"
 )
 
-// NoRetries, as MaxRetries, makes a message a dead letter at its first failure.
+// NoRetries is the MaxRetries that makes a message a dead letter at its first failure.
 const NoRetries = -1
 
 // HandlerConfig configures Client.Handle. Group is required.

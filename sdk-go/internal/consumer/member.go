@@ -203,6 +203,9 @@ func (m *member) wanted() (want []*wire.QueueRef) {
 // adopt brings the holdings into line with the view that answered a heartbeat sent at the given time.
 func (m *member) adopt(view *wire.GroupView, sent time.Duration) {
 	c := m.consumer
+	if m.topicVersion != 0 && m.topicVersion != view.TopicVersion {
+		c.cluster.Invalidate() // a topic may have grown onto a broker group that this member has not joined
+	}
 	m.revision, m.topicVersion = view.Revision, view.TopicVersion
 	m.mine = make(map[wire.QueueRef]bool)
 	for _, tv := range view.Topics {

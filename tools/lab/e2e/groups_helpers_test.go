@@ -1,9 +1,11 @@
 package e2e_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -35,6 +37,10 @@ func newGroupBed(t testing.TB, config perigeetest.Config, queues int) *groupBed 
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	t.Cleanup(cancel)
 	b := &groupBed{TB: t, Cluster: perigeetest.Start(t, config), ctx: ctx}
+	before := consumerGoroutines()
+	t.Cleanup(func() {
+		b.until("closed consumers leave no goroutine", func() bool { return consumerGoroutines() <= before })
+	})
 	b.CreateTopic(t, "t", queues)
 	b.client, b.admin = b.Connect(t), b.Admin(t)
 	var err error
@@ -42,6 +48,17 @@ func newGroupBed(t testing.TB, config perigeetest.Config, queues int) *groupBed 
 	b.check(err)
 	b.closeAtEnd(b.producer.Close)
 	return b
+}
+
+// consumerGoroutines leaves out those of the servers, which share the process.
+func consumerGoroutines() (n int) {
+	stacks := make([]byte, 4<<20)
+	for stack := range bytes.SplitSeq(stacks[:runtime.Stack(stacks, true)], []byte("\n\n")) {
+		if bytes.Contains(stack, []byte("/sdk-go/internal/consumer.")) {
+			n++
+		}
+	}
+	return n
 }
 
 func withConsumerLease(lease time.Duration) func(*broker.Config) {

@@ -11,6 +11,9 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/broker"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+	brokerstub "github.com/perigeemq/perigee/proto/wire/broker"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 	"github.com/perigeemq/perigee/tools/perigeetest"
@@ -143,6 +146,31 @@ func TestGroupReadsSeveralTopicsAndOffsetsDieWithOne(t *testing.T) {
 	c = b.consumer(both)
 	b.send(20, 23, toU)
 	b.same(b.poll(c, 3), []int{20, 21, 22})
+}
+
+func TestConsumersReadNewQueuesFromTheirStart(t *testing.T) {
+	b := newGroupBed(t, perigeetest.Config{Groups: 2}, 1)
+	topic, err := b.admin.CreateTopic(b.ctx, admin.TopicSpec{Name: "u", Queues: 1, Groups: []string{"a"}})
+	b.check(err)
+	latest := perigee.Subscription{Topic: "u", From: perigee.Latest()}
+	consumers := []*perigee.Consumer{b.consumer(subscribed("", latest)), b.consumer(subscribed("g", latest))}
+
+	pool := rpc.NewPool()
+	defer pool.Close()
+	stub, err := brokerstub.NewClient("broker", pool.Options()...)
+	b.check(err)
+	_, err = rpc.Call(b.ctx, b.Leader("a").Addr(), stub.ChangeLayout, &wire.ChangeLayoutRequest{
+		Name: "u", ID: topic.Generation, Kind: wire.ChangeKind_Expand, Queues: 4, Groups: []string{"a", "b"}, Token: 1,
+	})
+	b.check(err)
+	b.send(0, 200, func(_ int, m *perigee.Message) { m.Topic = "u" })
+	for _, c := range consumers {
+		b.sameSet(b.poll(c, 200), numbersFrom(0, 200))
+	}
+	b.check(consumers[1].Commit(b.ctx))
+	if queues := b.describe().Queues; len(queues) != 4 || slices.ContainsFunc(queues, func(q admin.GroupQueue) bool { return q.Offset == 0 }) {
+		t.Fatalf("not every queue was used: %+v", queues)
+	}
 }
 
 type syncedText struct {
