@@ -57,14 +57,14 @@ func (s *Store) CopiedBytes() (bytes int64) {
 // SlotAfter returns the first slot that lies after the applied log entry with that index.
 func (s *Store) SlotAfter(index uint64) (uint64, error) {
 	s.mu.Lock()
-	store, slots, floor := s.engine, s.slots, s.floor
+	labels, floor := s.newLabelReader(1), s.floor
 	s.mu.Unlock()
-	_, end := slots.Bounds()
+	_, end := labels.slots.Bounds()
 	if floor == end {
 		return end, nil
 	}
 	var position int64
-	err := store.View(index, func(_ engine.Header, at int64, data []byte) error {
+	err := labels.store.View(index, func(_ engine.Header, at int64, data []byte) error {
 		position = at + int64(len(data))
 		return nil
 	})
@@ -73,7 +73,7 @@ func (s *Store) SlotAfter(index uint64) (uint64, error) {
 			return true
 		}
 		var entry engine.Entry
-		entry, err = entryAt(slots, floor+uint64(i))
+		entry, err = labels.entry(floor + uint64(i))
 		return entry.Position >= position
 	})
 	return floor + uint64(before), err

@@ -16,6 +16,8 @@ import (
 const (
 	// indexStep is how many labels are read between two visits to the lock.
 	indexStep = 1 << 10
+	// indexWindow is how many neighbouring slots are looked up together.
+	indexWindow = 64
 	// reindexPause is how long until labels that could not be read are tried again.
 	reindexPause = 2 * time.Second
 )
@@ -108,26 +110,27 @@ func (s *Store) sweep(ctx context.Context) {
 // index goes once through the ids that the timeline lacks, and reports whether none is left.
 func (s *Store) index(ctx context.Context, report func(error)) bool {
 	s.mu.Lock()
-	unindexed := s.unindexed // after another Restore, the store has a different one
+	// After another Restore the store has another bitmap, and this pass ends.
+	unindexed, labels := s.unindexed, s.newLabelReader(indexWindow)
 	s.mu.Unlock()
 	var failure error
 	for next := uint64(0); ctx.Err() == nil; {
-		ids := s.nextUnindexed(unindexed, next)
-		if len(ids) == 0 {
+		step := s.nextUnindexed(unindexed, next)
+		if len(step) == 0 {
 			break
 		}
-		next = ids[len(ids)-1] + 1
-		entries := make([]timeline.Entry, 0, len(ids))
-		for _, id := range ids {
-			if label, err := s.ReadLabel(id); err == nil || errors.Is(err, ErrNotPending) {
-				entries = append(entries, timeline.Entry{Due: label.Due, ID: id})
+		next = step[len(step)-1].id + 1
+		entries := make([]timeline.Entry, 0, len(step))
+		for _, p := range step {
+			if label, _, err := labels.read(p.slot); err == nil {
+				entries = append(entries, timeline.Entry{Due: label.Due, ID: p.id})
 			} else if !errors.Is(err, engine.ErrTrimmed) { // else the copy is further on in the log
 				failure = err
 			}
 		}
 		s.mu.Lock()
 		for _, e := range entries {
-			if unindexed == s.unindexed && unindexed.CheckedRemove(e.ID) && s.pending.Contains(e.ID) {
+			if unindexed == s.unindexed && unindexed.CheckedRemove(e.ID) {
 				s.schedule(e)
 			}
 		}
@@ -138,16 +141,19 @@ func (s *Store) index(ctx context.Context, report func(error)) bool {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.unindexed.And(s.pending)
 	return s.unindexed.IsEmpty()
 }
 
-// nextUnindexed returns the next ids of unindexed, or none once it has been replaced.
-func (s *Store) nextUnindexed(unindexed *roaring64.Bitmap, first uint64) (ids []uint64) {
+// nextUnindexed returns the next ids of unindexed that are pending, or none once it has been replaced.
+func (s *Store) nextUnindexed(unindexed *roaring64.Bitmap, first uint64) (step []placed) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	it := unindexed.Iterator()
-	for it.AdvanceIfNeeded(first); unindexed == s.unindexed && it.HasNext() && len(ids) < indexStep; {
-		ids = append(ids, it.Next())
+	for it.AdvanceIfNeeded(first); unindexed == s.unindexed && it.HasNext() && len(step) < indexStep; {
+		if id := it.Next(); s.pending.Contains(id) {
+			step = append(step, placed{s.slotOf(id), id})
+		}
 	}
-	return ids
+	return step
 }

@@ -26,7 +26,7 @@ func (s *Store) ReadIf(id uint64, wanted func(*Label) bool) (r Record, err error
 	// If the record was carried off and its slot trimmed meanwhile, it has a new slot.
 	for tried := ^uint64(0); ; {
 		s.mu.Lock()
-		store, slots, pending, slot := s.engine, s.slots, s.pending.Contains(id), s.slotOf(id)
+		labels, pending, slot := s.newLabelReader(1), s.pending.Contains(id), s.slotOf(id)
 		s.mu.Unlock()
 		if !pending {
 			return Record{}, ErrNotPending
@@ -35,12 +35,12 @@ func (s *Store) ReadIf(id uint64, wanted func(*Label) bool) (r Record, err error
 			return Record{}, err
 		}
 		var message engine.Entry
-		if r.Label, message, err = readLabel(store, slots, slot); err == nil {
+		if r.Label, message, err = labels.read(slot); err == nil {
 			if r.Kind == Half && s.isAbandoned(&r.Label, id) {
 				r.Kind = Abandoned
 			}
 			if wanted(&r.Label) {
-				r.Message, err = store.ReadBatch(message, nil)
+				r.Message, err = labels.store.ReadBatch(message, nil)
 			}
 		}
 		if tried = slot; err == nil {
@@ -55,25 +55,38 @@ func (s *Store) isAbandoned(l *Label, id uint64) bool {
 	return s.holds(Set{Abandoned, l.Group, l.TopicID}, id)
 }
 
-func entryAt(q *engine.Queue, offset uint64) (engine.Entry, error) {
-	entries, err := q.Entries(offset, make([]engine.Entry, 0, 1))
-	if len(entries) == 0 {
-		return engine.Entry{}, cmp.Or(err, engine.ErrNotFound)
-	}
-	return entries[0], nil
+// labelReader reads labels by slot.
+type labelReader struct {
+	store *engine.Engine
+	slots *engine.Queue
+	// window is the entries that were last looked up. Its capacity says how many to take at once.
+	window []engine.Entry
+	buf    []byte
 }
 
-// readLabel also returns where the message is: right after the label, ending in a checksum of its own.
-func readLabel(store *engine.Engine, slots *engine.Queue, slot uint64) (l Label, message engine.Entry, err error) {
-	entry, err := entryAt(slots, slot)
+func (s *state) newLabelReader(window int) *labelReader {
+	return &labelReader{store: s.engine, slots: s.slots, window: make([]engine.Entry, 0, window)}
+}
+
+func (r *labelReader) entry(slot uint64) (_ engine.Entry, err error) {
+	if len(r.window) == 0 || slot-r.window[0].Offset >= uint64(len(r.window)) {
+		if r.window, err = r.slots.Entries(slot, r.window); len(r.window) == 0 {
+			return engine.Entry{}, cmp.Or(err, engine.ErrNotFound)
+		}
+	}
+	return r.window[slot-r.window[0].Offset], nil
+}
+
+// read also returns where the message is: right after the label, ending in a checksum of its own.
+func (r *labelReader) read(slot uint64) (l Label, message engine.Entry, err error) {
+	entry, err := r.entry(slot)
 	if err != nil {
 		return l, message, err
 	}
-	data, err := store.ReadBatch(entry, nil)
-	if err != nil {
+	if r.buf, err = r.store.ReadBatch(entry, r.buf[:0]); err != nil {
 		return l, message, err
 	}
 	message.Position = entry.Position + int64(entry.Size)
-	l, message.Size, err = parseLabel(data)
+	l, message.Size, err = parseLabel(r.buf)
 	return l, message, err
 }
