@@ -9,6 +9,7 @@ import (
 	"time"
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
 )
 
 var (
@@ -71,4 +72,36 @@ func BenchmarkPendingTimers(b *testing.B) {
 	b.ReportMetric(float64(heap)/(1<<20), "heap-MiB")
 	b.ReportMetric(lateness[len(lateness)/2].Seconds()*1000, "p50-late-ms")
 	b.ReportMetric(lateness[len(lateness)*99/100].Seconds()*1000, "p99-late-ms")
+}
+
+// BenchmarkTimerBacklog has a twenty-fifth of -timers come due in the same millisecond. It measures how fast
+// they enter their topic, and what a send to another topic takes meanwhile.
+func BenchmarkTimerBacklog(b *testing.B) {
+	_, c := startScheduleProcesses(b, 1)
+	_, err := c.admin.CreateTopic(b.Context(), admin.TopicSpec{Name: "other"})
+	c.must(err)
+	count := *pendingTimers / 25
+	due := time.Now().Add(2*time.Second + time.Duration(count)*20*time.Microsecond)
+	delayed := perigee.DelayedMessage{Message: perigee.Message{Topic: "t", Body: make([]byte, 128)}, At: due}
+	_, err = c.producer.SendBatchAt(b.Context(), slices.Repeat([]perigee.DelayedMessage{delayed}, count))
+	if c.must(err); time.Now().After(due) {
+		b.Fatal("the timers came due before all were parked; the machine is too busy")
+	}
+	var sends []time.Duration
+	for entered := int64(0); entered < int64(count); {
+		start := time.Now()
+		_, err := c.producer.Send(b.Context(), &perigee.Message{Topic: "other"})
+		if c.must(err); time.Now().After(due) {
+			sends = append(sends, time.Since(start))
+		}
+		topic, err := c.admin.DescribeTopic(b.Context(), "t")
+		c.must(err)
+		entered = 0
+		for _, queue := range topic.Ranges {
+			entered += queue.End
+		}
+	}
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(float64(count)/time.Since(due).Seconds(), "fired/s")
+	b.ReportMetric(slices.Max(append(sends, 0)).Seconds()*1000, "slowest-send-ms")
 }
