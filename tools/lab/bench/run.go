@@ -50,11 +50,14 @@ func (r *run) send(ctx context.Context, row report.Row, job traffic.Job, send wo
 
 // read measures a reader, and checks that the topic holds the job's messages and no others.
 func (r *run) read(ctx context.Context, row report.Row, job traffic.Job, read work) error {
+	if err := r.checkCount(ctx, job); err != nil {
+		return err
+	}
 	outcome, err := r.observe(ctx, row, job, read)
 	if err != nil {
 		return err
 	}
-	return errors.Join(job.Check(outcome.Tally), r.checkCount(ctx, job))
+	return job.Check(outcome.Tally)
 }
 
 // readBack is read without the measuring.
@@ -66,7 +69,7 @@ func (r *run) readBack(ctx context.Context, job traffic.Job) error {
 	return errors.Join(job.Check(outcome.Tally), r.checkCount(ctx, job))
 }
 
-// checkCount finds the extra messages that a reader stops short of.
+// checkCount finds what a reader would stop short of, or wait for in vain.
 func (r *run) checkCount(ctx context.Context, job traffic.Job) error {
 	stored, err := r.cluster.Stored(ctx, job.Topic)
 	if err == nil && stored != job.Messages {

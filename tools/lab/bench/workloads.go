@@ -42,7 +42,7 @@ func (w Workload) suits(system string, setup systems.Setup) bool {
 // Workloads returns all, in the order in which they run.
 func Workloads() []Workload {
 	rows := func(rows ...report.Row) []report.Row { return rows }
-	acknowledgers := []string{"perigee", "nats", "nats-async"}
+	acknowledgers := []string{"perigee", "nats", "nats-split", "nats-async"}
 	return []Workload{
 		{Name: "burst-128", Summary: "batched send, then consume the backlog", rows: rows(report.Send128, report.Consume128), run: burst(small, report.Send128, report.Consume128)},
 		{Name: "burst-1k", Summary: "the same with 1 KiB", rows: rows(report.Send1K, report.Consume1K), run: burst(large, report.Send1K, report.Consume1K)},
@@ -149,11 +149,15 @@ func latency(ctx context.Context, r *run) error {
 	if err != nil {
 		return err
 	}
-	return r.read(ctx, report.Latency, job, func(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
+	outcome, err := r.observe(ctx, report.Latency, job, func(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
 		outcome, err := r.cluster.Relay(ctx, job, interval)
 		if err == nil {
 			outcome.Latencies = outcome.Latencies[leadIn:]
 		}
 		return outcome, err
 	})
+	if err != nil {
+		return err
+	}
+	return errors.Join(job.Check(outcome.Tally), r.checkCount(ctx, job))
 }

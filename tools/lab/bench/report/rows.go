@@ -38,13 +38,14 @@ const (
 
 // The systems that targets name.
 const (
-	perigee  = "perigee"
-	nats     = "nats"
-	kafka    = "kafka"
-	rocketMQ = "rocketmq"
+	perigee   = "perigee"
+	nats      = "nats"
+	natsSplit = "nats-split"
+	kafka     = "kafka"
+	rocketMQ  = "rocketmq"
 )
 
-var systemOrder = []string{perigee, kafka, rocketMQ, nats, "nats-async"}
+var systemOrder = []string{perigee, kafka, rocketMQ, nats, natsSplit, "nats-async"}
 
 type rowInfo struct {
 	row     Row

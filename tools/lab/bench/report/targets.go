@@ -112,7 +112,15 @@ func (t target) judge(in *Invocation, replicas int) (v Verdict, ok bool) {
 	v = Verdict{Work: t.metric.label(t.row), Against: "-", Replicas: replicas}
 	unit, lowest := " "+t.metric.unit, 0.0
 	for _, key := range t.against {
-		other := t.metric.over(in.find(Key{cmp.Or(key.Row, t.row), replicas, cmp.Or(key.System, perigee)})).median
+		median := func(system string) float64 {
+			return t.metric.over(in.find(Key{cmp.Or(key.Row, t.row), replicas, system})).median
+		}
+		other := median(cmp.Or(key.System, perigee))
+		if key.System == nats { // the better of its two layouts counts
+			if split := median(natsSplit); split > 0 && (other == 0 || (split < other) == (t.most > 0)) {
+				other, key.System = split, natsSplit
+			}
+		}
 		if other == 0 {
 			return v, false
 		}

@@ -101,7 +101,7 @@ func (c *kafkaCluster) start(ctx context.Context, java, classPath string) error 
 			output, err := exec.CommandContext(ctx, java, "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", classPath, "kafka.tools.StorageTool",
 				"format", "--cluster-id", "PerigeeBenchmarkKafkaA", "--config", base(i)+".properties").CombinedOutput()
 			if err != nil {
-				return fmt.Errorf("formatting the storage: %w: %q", err, output[max(len(output)-1000, 0):])
+				return fmt.Errorf("formatting the storage: %w: %q", err, output[max(len(output)-400, 0):])
 			}
 			return nil
 		})

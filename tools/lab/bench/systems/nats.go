@@ -18,23 +18,35 @@ import (
 
 const natsVersion = "v2.15.3"
 
-// NATS is JetStream. With asyncPersist, a stream of one replica acknowledges before it writes, so that a crash
-// of the process loses acknowledged messages. That is a weaker rule than the other systems', and no target's.
-func NATS(asyncPersist bool) System {
-	system := System{
-		Name: "nats", Version: natsVersion,
-		Notes: "file store; one stream with a subject for each queue; fast batch publish; an ordered consumer, or a durable one with explicit acks",
+// NATSMode is a way to use JetStream, and the name of the system.
+type NATSMode string
+
+// The modes.
+const (
+	// OneStream has a subject for each queue.
+	OneStream NATSMode = "nats"
+	// SplitStreams has a stream for each queue, which can use more cores and makes smaller batches.
+	SplitStreams NATSMode = "nats-split"
+	// AsyncPersist acknowledges before it writes, so that a crash of the process loses acknowledged messages.
+	// That is a weaker rule than the other systems', and no target's.
+	AsyncPersist NATSMode = "nats-async"
+)
+
+// NATS is JetStream.
+func NATS(mode NATSMode) System {
+	layout := map[NATSMode]string{
+		OneStream:    "one stream with a subject for each queue",
+		SplitStreams: "a stream for each queue",
+		AsyncPersist: "one stream that acknowledges from the server's own memory (persist_mode async)",
+	}[mode]
+	return System{
+		Name: string(mode), Version: natsVersion,
+		Notes: "file store; " + layout + "; fast batch publish; pull consumers without acks, or durable with explicit ones",
 		Install: func(ctx context.Context, cache string) (Start, error) {
 			program, err := installNATS(ctx, filepath.Join(cache, "nats-"+natsVersion))
-			return func(ctx context.Context, setup Setup) (Cluster, error) {
-				return startNATS(ctx, program, setup, asyncPersist)
-			}, err
+			return func(ctx context.Context, setup Setup) (Cluster, error) { return startNATS(ctx, program, setup, mode) }, err
 		},
 	}
-	if asyncPersist {
-		system.Name, system.Notes = "nats-async", "as nats, but with persist_mode async, which acknowledges from the server's own memory"
-	}
-	return system
 }
 
 func installNATS(ctx context.Context, dir string) (program string, err error) {
@@ -54,6 +66,7 @@ func installNATS(ctx context.Context, dir string) (program string, err error) {
 type natsCluster struct {
 	traffic.Loops
 	servers *procs.Group
+	split   bool
 	// addresses are by server name.
 	addresses map[string]string
 	admin     jetstream.JetStream
@@ -61,8 +74,8 @@ type natsCluster struct {
 	streams   []string
 }
 
-func startNATS(ctx context.Context, program string, setup Setup, asyncPersist bool) (Cluster, error) {
-	if asyncPersist && (setup.Replicas > 1 || setup.Sync) {
+func startNATS(ctx context.Context, program string, setup Setup, mode NATSMode) (Cluster, error) {
+	if mode == AsyncPersist && (setup.Replicas > 1 || setup.Sync) {
 		return nil, fmt.Errorf("%w: async persistence is for one replica without sync", ErrNoSuchMode)
 	}
 	servers, err := procs.NewGroup()
@@ -70,11 +83,11 @@ func startNATS(ctx context.Context, program string, setup Setup, asyncPersist bo
 		return nil, err
 	}
 	c := &natsCluster{
-		servers: servers, addresses: make(map[string]string),
+		servers: servers, split: mode == SplitStreams, addresses: make(map[string]string),
 		template: jetstream.StreamConfig{Storage: jetstream.FileStorage, Replicas: setup.Replicas, AllowBatchPublish: true},
 	}
 	c.Client = natsClient{c}
-	if asyncPersist {
+	if mode == AsyncPersist {
 		c.template.PersistMode = jetstream.AsyncPersistMode
 	}
 	if err := c.start(ctx, program, setup); err != nil {
@@ -125,47 +138,54 @@ func dialNATS(address string) (jetstream.JetStream, error) {
 	if err != nil {
 		return nil, err
 	}
-	js, err := jetstream.New(conn, jetstream.WithDefaultTimeout(time.Minute), jetstream.WithPublishAsyncMaxPending(1<<20))
+	js, err := jetstream.New(conn, jetstream.WithDefaultTimeout(time.Minute))
 	if err != nil {
 		conn.Close()
 	}
 	return js, err
 }
 
-// dialLeader connects to the server that leads a stream or a consumer, which spares each message a hop.
-func (c *natsCluster) dialLeader(info *jetstream.ClusterInfo) (jetstream.JetStream, error) {
-	if len(c.addresses) == 1 {
-		return dialNATS(c.addresses["n1"])
+// streamsOf names a topic's streams. Queue i is the subject "STREAM.i" of stream i modulo their number.
+func (c *natsCluster) streamsOf(topic traffic.Topic) []string {
+	streams := []string{topic.Name}
+	for queue := 1; c.split && queue < topic.Queues; queue++ {
+		streams = append(streams, fmt.Sprintf("%s-%d", topic.Name, queue))
 	}
-	if info == nil || c.addresses[info.Leader] == "" {
-		return nil, fmt.Errorf("no server leads: %+v", info)
-	}
-	return dialNATS(c.addresses[info.Leader])
+	return streams
 }
 
 func (c *natsCluster) Create(ctx context.Context, topic traffic.Topic) error {
-	config := c.template
-	config.Name, config.Subjects = topic.Name, []string{topic.Name + ".*"}
-	c.streams = append(c.streams, topic.Name)
-	return await(ctx, "the stream", func(ctx context.Context) error {
-		// A cluster that has no leader yet does not answer.
-		ctx, cancel := context.WithTimeout(ctx, time.Second)
-		defer cancel()
-		_, err := c.admin.CreateStream(ctx, config)
-		return err
-	})
+	for _, name := range c.streamsOf(topic) {
+		config := c.template
+		config.Name, config.Subjects = name, []string{name + ".*"}
+		c.streams = append(c.streams, name)
+		err := await(ctx, "the stream", func(ctx context.Context) error {
+			// A cluster that has no leader yet does not answer.
+			ctx, cancel := context.WithTimeout(ctx, time.Second)
+			defer cancel()
+			_, err := c.admin.CreateStream(ctx, config)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (c *natsCluster) Handle(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
 	return traffic.Handle(ctx, job, natsClient{c}.handle)
 }
 
-func (c *natsCluster) Stored(ctx context.Context, topic traffic.Topic) (int64, error) {
-	stream, err := c.admin.Stream(ctx, topic.Name)
-	if err != nil {
-		return 0, err
+func (c *natsCluster) Stored(ctx context.Context, topic traffic.Topic) (stored int64, err error) {
+	for _, name := range c.streamsOf(topic) {
+		stream, err := c.admin.Stream(ctx, name)
+		if err != nil {
+			return 0, err
+		}
+		stored += int64(stream.CachedInfo().State.LastSeq)
 	}
-	return int64(stream.CachedInfo().State.LastSeq), nil
+	return stored, nil
 }
 
 func (c *natsCluster) Clear(ctx context.Context) error {

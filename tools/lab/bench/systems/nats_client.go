@@ -16,11 +16,12 @@ import (
 )
 
 const (
-	// natsFlow is the most messages that the server acknowledges at once in a fast batch, and natsWindow is how
-	// many such acknowledgements may be outstanding.
+	// natsFlow is the most messages that the server acknowledges at once in a fast batch. natsWindow is how many
+	// such acknowledgements may be outstanding for a topic, though never fewer than two for a stream.
 	natsFlow   = 500
 	natsWindow = 8
-	// natsPrefetch is how many messages a consumer asks for ahead.
+	// natsPrefetch is how many of a topic's messages are asked for ahead, though never fewer than natsFlow
+	// for a stream.
 	natsPrefetch = 8192
 	// A key travels as a header. As part of the subject it would cost the server an index entry.
 	natsKeyHeader = "K"
@@ -28,65 +29,118 @@ const (
 
 type natsClient struct{ cluster *natsCluster }
 
-func (c natsClient) Producer(ctx context.Context, job traffic.Job) (traffic.Producer, error) {
-	stream, err := c.cluster.admin.Stream(ctx, job.Topic.Name)
-	if err != nil {
-		return nil, err
+// natsConns are connections by server. Going straight to the server that leads a stream or a consumer spares
+// each message a hop.
+type natsConns map[string]jetstream.JetStream
+
+func (conns natsConns) leader(c *natsCluster, info *jetstream.ClusterInfo) (jetstream.JetStream, error) {
+	server := "n1"
+	if len(c.addresses) > 1 {
+		if info == nil || c.addresses[info.Leader] == "" {
+			return nil, fmt.Errorf("no server leads: %+v", info)
+		}
+		server = info.Leader
 	}
-	p := &natsProducer{}
-	if p.js, err = c.cluster.dialLeader(stream.CachedInfo().Cluster); err != nil {
-		return nil, err
+	if conns[server] == nil {
+		js, err := dialNATS(c.addresses[server])
+		if err != nil {
+			return nil, err
+		}
+		conns[server] = js
+	}
+	return conns[server], nil
+}
+
+func (conns natsConns) Close() {
+	for _, js := range conns {
+		js.Conn().Close()
+	}
+}
+
+// natsProducer puts all of a stream's messages in one fast batch. That does not hold a message back: each is
+// stored and delivered as it arrives.
+type natsProducer struct {
+	natsConns
+	streams  []*natsStream
+	subjects []string // by queue
+	turn     atomic.Int64
+	next     nats.Msg // Put's
+	put      int
+}
+
+type natsStream struct {
+	js    jetstream.JetStream
+	batch jetstreamext.FastPublisher
+	put   uint64
+}
+
+func (c natsClient) Producer(ctx context.Context, job traffic.Job) (traffic.Producer, error) {
+	p := &natsProducer{natsConns: natsConns{}}
+	names := c.cluster.streamsOf(job.Topic)
+	for _, name := range names {
+		stream, err := p.open(ctx, c.cluster, name, max(natsWindow/len(names), 2))
+		if err != nil {
+			p.Close()
+			return nil, err
+		}
+		p.streams = append(p.streams, stream)
 	}
 	for queue := range job.Topic.Queues {
-		p.subjects = append(p.subjects, fmt.Sprintf("%s.%d", job.Topic.Name, queue))
+		p.subjects = append(p.subjects, fmt.Sprintf("%s.%d", names[queue%len(names)], queue))
 	}
 	if job.Keyed {
 		p.next.Header = nats.Header{natsKeyHeader: {""}}
 	}
-	p.batch, err = jetstreamext.NewFastPublisher(p.js, jetstreamext.FastPublishFlowControl{Flow: natsFlow, MaxOutstandingAcks: natsWindow})
-	if err != nil {
-		p.Close()
-	}
-	return p, err
+	return p, nil
 }
 
-// natsProducer puts all of a job's messages in one fast batch. That does not hold a message back: each is
-// stored and delivered as it arrives.
-type natsProducer struct {
-	js       jetstream.JetStream
-	subjects []string
-	turn     atomic.Uint64
-
-	batch jetstreamext.FastPublisher
-	next  nats.Msg
-	put   uint64
+func (p *natsProducer) open(ctx context.Context, c *natsCluster, name string, window int) (*natsStream, error) {
+	stream, err := c.admin.Stream(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	js, err := p.leader(c, stream.CachedInfo().Cluster)
+	if err != nil {
+		return nil, err
+	}
+	batch, err := jetstreamext.NewFastPublisher(js, jetstreamext.FastPublishFlowControl{Flow: natsFlow, MaxOutstandingAcks: uint16(window)})
+	return &natsStream{js: js, batch: batch}, err
 }
 
 func (p *natsProducer) Put(_ context.Context, key, body []byte) error {
-	queue := p.put
+	queue := p.put / natsFlow % len(p.subjects)
 	if key != nil {
-		queue, p.next.Header[natsKeyHeader][0] = xxhash.Sum64(key), asString(key)
+		queue, p.next.Header[natsKeyHeader][0] = int(xxhash.Sum64(key)%uint64(len(p.subjects))), asString(key)
 	}
-	p.next.Subject, p.next.Data = p.subjects[queue%uint64(len(p.subjects))], body
+	stream := p.streams[queue%len(p.streams)]
+	p.next.Subject, p.next.Data = p.subjects[queue], body
 	p.put++
-	_, err := p.batch.AddMsg(&p.next)
+	stream.put++
+	_, err := stream.batch.AddMsg(&p.next)
 	return err
 }
 
 func (p *natsProducer) Flush(ctx context.Context) error {
-	ack, err := p.batch.Close(ctx)
-	if err == nil && ack.BatchSize != p.put {
-		return fmt.Errorf("%d of %d messages were acknowledged", ack.BatchSize, p.put)
+	for _, stream := range p.streams {
+		if stream.put == 0 {
+			continue
+		}
+		ack, err := stream.batch.Close(ctx)
+		if err != nil {
+			return err
+		}
+		if ack.BatchSize != stream.put {
+			return fmt.Errorf("%d of %d messages were acknowledged", ack.BatchSize, stream.put)
+		}
 	}
-	return err
+	return nil
 }
 
 func (p *natsProducer) Call(ctx context.Context, body []byte) error {
-	_, err := p.js.Publish(ctx, p.subjects[p.turn.Add(1)%uint64(len(p.subjects))], body)
+	queue := int(p.turn.Add(1)) / natsFlow % len(p.subjects)
+	_, err := p.streams[queue%len(p.streams)].js.Publish(ctx, p.subjects[queue], body)
 	return err
 }
-
-func (p *natsProducer) Close() { p.js.Conn().Close() }
 
 // Read uses what an ordered consumer is made of: no acks, one replica, state in memory. Making that here
 // lets the client connect to the server that the consumer lands on.
@@ -101,49 +155,63 @@ func (c natsClient) handle(ctx context.Context, topic traffic.Topic, deliver tra
 }
 
 func (c natsClient) consume(ctx context.Context, topic traffic.Topic, config jetstream.ConsumerConfig, deliver traffic.Deliver) error {
-	consumer, err := c.cluster.admin.CreateConsumer(ctx, topic.Name, config)
-	if err != nil {
-		return err
-	}
-	js, err := c.cluster.dialLeader(consumer.CachedInfo().Cluster)
-	if err != nil {
-		return err
-	}
-	defer js.Conn().Close()
-	if consumer, err = js.Consumer(ctx, topic.Name, consumer.CachedInfo().Name); err != nil {
-		return err
-	}
 	acks := config.AckPolicy == jetstream.AckExplicitPolicy
 	enough := errors.New("enough")
 	reading, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	subscription, err := consumer.Consume(func(m jetstream.Msg) {
-		more := deliver(asBytes(m.Headers().Get(natsKeyHeader)), m.Data())
+	handler := func(m jetstream.Msg) {
+		// The ack goes first, so that none is still to come once another stream has delivered the last message.
 		if acks {
 			if err := m.Ack(); err != nil {
 				stop(err)
 			}
 		}
-		if !more {
+		if !deliver(asBytes(m.Headers().Get(natsKeyHeader)), m.Data()) {
 			stop(enough)
 		}
-	}, jetstream.PullMaxMessages(natsPrefetch))
-	if err != nil {
-		return err
 	}
-	defer subscription.Stop()
+	conns := natsConns{}
+	defer conns.Close()
+	streams := c.cluster.streamsOf(topic)
+	var consumers []jetstream.Consumer
+	for _, stream := range streams {
+		consumer, err := c.createConsumer(ctx, conns, stream, config)
+		if err != nil {
+			return err
+		}
+		subscription, err := consumer.Consume(handler, jetstream.PullMaxMessages(max(natsPrefetch/len(streams), natsFlow)))
+		if err != nil {
+			return err
+		}
+		defer subscription.Stop()
+		consumers = append(consumers, consumer)
+	}
 	<-reading.Done()
 	if err := context.Cause(reading); !errors.Is(err, enough) {
 		return err
 	}
-	if !acks {
-		return nil
-	}
 	return await(ctx, "the last acks", func(ctx context.Context) error {
-		info, err := consumer.Info(ctx)
-		if err == nil && info.NumAckPending > 0 {
-			return fmt.Errorf("%d are pending", info.NumAckPending)
+		for ; acks && len(consumers) > 0; consumers = consumers[1:] {
+			info, err := consumers[0].Info(ctx)
+			if err != nil {
+				return err
+			}
+			if info.NumAckPending > 0 {
+				return fmt.Errorf("%d are pending", info.NumAckPending)
+			}
 		}
-		return err
+		return nil
 	})
+}
+
+func (c natsClient) createConsumer(ctx context.Context, conns natsConns, stream string, config jetstream.ConsumerConfig) (jetstream.Consumer, error) {
+	consumer, err := c.cluster.admin.CreateConsumer(ctx, stream, config)
+	if err != nil {
+		return nil, err
+	}
+	js, err := conns.leader(c.cluster, consumer.CachedInfo().Cluster)
+	if err != nil {
+		return nil, err
+	}
+	return js.Consumer(ctx, stream, consumer.CachedInfo().Name)
 }

@@ -51,10 +51,12 @@ type Cluster interface {
 }
 
 // Peers returns the systems other than Perigee.
-func Peers() []System { return []System{NATS(false), NATS(true), Kafka()} }
+func Peers() []System {
+	return []System{NATS(OneStream), NATS(SplitStreams), NATS(AsyncPersist), Kafka(), RocketMQ()}
+}
 
 // patience bounds a start, or a change to a topic.
-const patience = 2 * time.Minute
+const patience = 3 * time.Minute
 
 // await calls check until it returns nil.
 func await(ctx context.Context, what string, check func(context.Context) error) error {

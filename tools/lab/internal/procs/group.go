@@ -35,7 +35,7 @@ func (g *Group) AwaitListening(ctx context.Context, addresses ...string) error {
 	for i, address := range addresses {
 		if err := g.members[i].AwaitListening(ctx, address); err != nil {
 			log, _ := os.ReadFile(g.logs[i]) // the log only adds to the error
-			return fmt.Errorf("%w: %q", err, bytes.TrimSpace(log[max(len(log)-1000, 0):]))
+			return fmt.Errorf("%w: %q", err, bytes.TrimSpace(log[max(len(log)-400, 0):]))
 		}
 	}
 	return nil

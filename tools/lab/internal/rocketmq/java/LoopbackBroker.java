@@ -1,0 +1,44 @@
+import java.io.IOException;
+import java.lang.reflect.Field;
+import java.net.InetSocketAddress;
+import org.apache.rocketmq.broker.BrokerController;
+import org.apache.rocketmq.broker.BrokerStartup;
+import org.apache.rocketmq.store.DefaultMessageStore;
+import org.apache.rocketmq.store.ha.DefaultHAService;
+
+/**
+ * RocketMQ's broker, with its replication port on loopback. No setting moves that port off the wildcard
+ * address, and it gives the whole commit log to whoever connects. If a release renames the fields that are
+ * changed here, the broker does not start.
+ */
+public final class LoopbackBroker {
+    public static void main(String[] args) {
+        try {
+            BrokerController broker = BrokerStartup.createBrokerController(args);
+            set(DefaultMessageStore.class, "haService", broker.getMessageStore(), new LoopbackReplication());
+            BrokerStartup.start(broker);
+        } catch (RuntimeException e) {
+            e.printStackTrace();
+            Runtime.getRuntime().halt(1);
+        }
+    }
+
+    private static final class LoopbackReplication extends DefaultHAService {
+        @Override
+        public void init(DefaultMessageStore store) throws IOException {
+            super.init(store);
+            int port = store.getMessageStoreConfig().getHaListenPort();
+            set(AcceptSocketService.class, "socketAddressListen", acceptSocketService, new InetSocketAddress("127.0.0.1", port));
+        }
+    }
+
+    private static void set(Class<?> type, String name, Object target, Object value) {
+        try {
+            Field field = type.getDeclaredField(name);
+            field.setAccessible(true);
+            field.set(target, value);
+        } catch (ReflectiveOperationException e) {
+            throw new IllegalStateException(e);
+        }
+    }
+}
