@@ -125,6 +125,13 @@ func TestCheck(t *testing.T) {
 			h.Groups[0].Pauses = []Pause{{"m", minute(2), minute(3).Add(-time.Second)}}
 		}, []Kind{TwoOwners}},
 		"offset goes back": {func(h *History) { h.Groups[0].Commits[3].Offset.Index = 1 }, []Kind{WentBack}},
+		"offset goes back after a blackout, untold": {func(h *History) {
+			h.Groups[0].Commits[3].Offset.Index, h.Blackouts = 2, []time.Time{minute(1)}
+		}, []Kind{WentBack}},
+		"offset goes back after a blackout, told": {func(h *History) {
+			h.Groups[0].Commits[3].Offset.Index, h.Blackouts = 2, []time.Time{minute(1)}
+			h.Groups[0].Gaps = []Gap{{Queue: queue, First: 2, End: 3, Lost: true}}
+		}, nil},
 		"offset goes back in a blackout": {func(h *History) {
 			h.Groups[0].Commits[3].Offset.Index, h.Blackouts = 1, []time.Time{minute(3)}
 		}, nil},

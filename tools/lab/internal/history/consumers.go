@@ -25,6 +25,14 @@ func toldExpired(gaps []Gap, at Offset) bool {
 	return slices.ContainsFunc(gaps, func(g Gap) bool { return !g.Lost && g.Queue == at.Queue && g.First <= at.Index && at.Index < g.End })
 }
 
+// toldLost reports whether the message before a committed offset is one that the group was told it had lost. A member
+// may commit such an offset after a blackout, before it hears of the loss and goes back.
+func toldLost(gaps []Gap, committed Offset) bool {
+	return slices.ContainsFunc(gaps, func(g Gap) bool {
+		return g.Lost && g.Queue == committed.Queue && g.First < committed.Index && committed.Index <= g.End
+	})
+}
+
 // checkReader builds the reader's belief of what the queues hold, which must end up as the truth.
 func (c *checker) checkReader(r Reader) {
 	belief := make(map[Offset]Read)
@@ -72,7 +80,7 @@ func (c *checker) checkGroup(g *Group) {
 	latest := make(map[Queue]Commit)
 	for _, commit := range g.Commits {
 		before := latest[commit.Offset.Queue]
-		if commit.Offset.Index < before.Offset.Index && !c.blackoutBetween(before.Asked, commit.At) {
+		if commit.Offset.Index < before.Offset.Index && !c.blackoutBetween(before.Asked, commit.At) && !toldLost(g.Gaps, before.Offset) {
 			c.report(WentBack, "group %s was at %s at %s, and at %d at %s", g.Name, before.Offset, clock(before.At), commit.Offset.Index, clock(commit.At))
 		}
 		latest[commit.Offset.Queue] = commit
