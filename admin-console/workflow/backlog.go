@@ -98,8 +98,14 @@ func (r *Runner) beforeFences(ctx context.Context, topic admin.Topic) ([]GroupSt
 	return all, err
 }
 
-func (r *Runner) parked(context.Context, admin.Topic, []string) (int64, error) {
-	return 0, errors.New("the brokers cannot say what is parked for a topic")
+// parked counts a topic's parked messages on some broker groups. The brokers carry them over by themselves,
+// except transactions, which have to be decided.
+func (r *Runner) parked(ctx context.Context, topic admin.Topic, hosts []string) (n int64, err error) {
+	counts, err := r.client.CountParked(ctx, topic, hosts)
+	for _, count := range counts {
+		n += count.Total()
+	}
+	return n, err
 }
 
 func (r *Runner) releaseWithin(context.Context, admin.Topic, string) error {

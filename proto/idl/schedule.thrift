@@ -15,8 +15,8 @@ struct ParkedID {
 // A delayed message or a half message.
 struct Parcel {
     1: i64 topic_id
-    // The queue to enter, which must be on this broker group. Negative: that of the message's key, by
-    // the layout of the moment it enters.
+    // The queue to enter, which must be on this broker group; another takes its place if it is closed
+    // meanwhile. Negative: that of the message's key, by the layout of the moment it enters.
     2: i32 queue
     // When a delayed message enters its queue.
     3: i64 due
@@ -50,9 +50,18 @@ struct ParkResponse {
     2: list<ItemFailure> failures
 }
 
+// The broker group that gave out an id.
+struct Issuer {
+    1: i32 cluster_id
+    // The hash of its name, as in a message id.
+    2: i32 group
+}
+
 struct CancelTimerRequest {
     1: i32 cluster_id
     2: ParkedID id
+    // Set to ask for a timer that may have been carried here.
+    3: optional Issuer issuer
 }
 
 struct EndTransactionRequest {
@@ -186,10 +195,62 @@ struct SettleDeadLettersResponse {
     1: list<ItemFailure> failures
 }
 
+struct CountParkedRequest {
+    1: i32 cluster_id
+    2: i64 topic_id
+}
+
+// What a broker group holds for a topic. A message that is on its way out counts until it has arrived.
+struct CountParkedResponse {
+    1: i64 timers
+    2: i64 retries
+    3: i64 dead_letters
+    4: i64 open_transactions
+    5: i64 unsettled_transactions
+}
+
+// A parked message on its way to another broker group. The fields are those of its record
+// (docs/format/schedule.md).
+struct Shipped {
+    1: i32 queue
+    2: i64 time
+    3: i64 due
+    4: i64 expires
+    5: i32 attempts
+    6: string error
+    7: binary message
+    // Of a timer that is carried over: the id that its producer got.
+    8: optional Issuer issuer
+    9: optional ParkedID id
+}
+
+// A shipment from another broker group's outbox. It is taken whole or refused whole, and either is final.
+struct AcceptShipmentRequest {
+    1: i32 cluster_id
+    // A sender has one shipment in flight to a broker group, each later than the last by term and index.
+    // A repeat of the last gets the first result.
+    2: i64 sender
+    3: i64 term
+    4: i64 index
+    5: i64 topic_id
+    // As in a record.
+    6: i8 kind
+    7: string group
+    // The messages stay parked here. Otherwise they enter their queues now.
+    8: bool carry
+    // At most 1,024.
+    9: list<Shipped> messages
+}
+
+struct AcceptShipmentResponse {
+    // Absent if the shipment was taken.
+    1: optional common.Failure refusal
+}
+
 // Every call is safe to repeat after an unknown outcome.
 service Schedule {
     ParkResponse Park(1: ParkRequest req) throws (1: common.Failure failure)
-    // AlreadyDecided if the timer has fired.
+    // AlreadyDecided if the timer has fired, and MessageNotFound if it was carried to another broker group.
     common.Empty CancelTimer(1: CancelTimerRequest req) throws (1: common.Failure failure)
 
     // The first decision stands: a repeat of it succeeds, and the opposite is AlreadyDecided.
@@ -200,4 +261,6 @@ service Schedule {
     HandBackResponse HandBack(1: HandBackRequest req) throws (1: common.Failure failure)
     ListDeadLettersResponse ListDeadLetters(1: ListDeadLettersRequest req) throws (1: common.Failure failure)
     SettleDeadLettersResponse SettleDeadLetters(1: SettleDeadLettersRequest req) throws (1: common.Failure failure)
+
+    CountParkedResponse CountParked(1: CountParkedRequest req) throws (1: common.Failure failure)
 }

@@ -50,8 +50,8 @@ var fieldIDToName_ParkedID = map[int16]string{
 // A delayed message or a half message.
 type Parcel struct {
 	TopicID int64 `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
-	// The queue to enter, which must be on this broker group. Negative: that of the message's key, by
-	// the layout of the moment it enters.
+	// The queue to enter, which must be on this broker group; another takes its place if it is closed
+	// meanwhile. Negative: that of the message's key, by the layout of the moment it enters.
 	Queue int32 `thrift:"queue,2" frugal:"2,default,i32" json:"queue"`
 	// When a delayed message enters its queue.
 	Due int64 `thrift:"due,3" frugal:"3,default,i64" json:"due"`
@@ -275,9 +275,51 @@ var fieldIDToName_ParkResponse = map[int16]string{
 	2: "failures",
 }
 
+// The broker group that gave out an id.
+type Issuer struct {
+	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+	// The hash of its name, as in a message id.
+	Group int32 `thrift:"group,2" frugal:"2,default,i32" json:"group"`
+}
+
+func NewIssuer() *Issuer {
+	return &Issuer{}
+}
+
+func (p *Issuer) InitDefault() {
+}
+
+func (p *Issuer) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+
+func (p *Issuer) GetGroup() (v int32) {
+	return p.Group
+}
+func (p *Issuer) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+func (p *Issuer) SetGroup(val int32) {
+	p.Group = val
+}
+
+func (p *Issuer) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Issuer(%+v)", *p)
+}
+
+var fieldIDToName_Issuer = map[int16]string{
+	1: "cluster_id",
+	2: "group",
+}
+
 type CancelTimerRequest struct {
 	ClusterID int32     `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
 	ID        *ParkedID `thrift:"id,2" frugal:"2,default,ParkedID" json:"id"`
+	// Set to ask for a timer that may have been carried here.
+	Issuer *Issuer `thrift:"issuer,3,optional" frugal:"3,optional,Issuer" json:"issuer,omitempty"`
 }
 
 func NewCancelTimerRequest() *CancelTimerRequest {
@@ -299,15 +341,31 @@ func (p *CancelTimerRequest) GetID() (v *ParkedID) {
 	}
 	return p.ID
 }
+
+var CancelTimerRequest_Issuer_DEFAULT *Issuer
+
+func (p *CancelTimerRequest) GetIssuer() (v *Issuer) {
+	if !p.IsSetIssuer() {
+		return CancelTimerRequest_Issuer_DEFAULT
+	}
+	return p.Issuer
+}
 func (p *CancelTimerRequest) SetClusterID(val int32) {
 	p.ClusterID = val
 }
 func (p *CancelTimerRequest) SetID(val *ParkedID) {
 	p.ID = val
 }
+func (p *CancelTimerRequest) SetIssuer(val *Issuer) {
+	p.Issuer = val
+}
 
 func (p *CancelTimerRequest) IsSetID() bool {
 	return p.ID != nil
+}
+
+func (p *CancelTimerRequest) IsSetIssuer() bool {
+	return p.Issuer != nil
 }
 
 func (p *CancelTimerRequest) String() string {
@@ -320,6 +378,7 @@ func (p *CancelTimerRequest) String() string {
 var fieldIDToName_CancelTimerRequest = map[int16]string{
 	1: "cluster_id",
 	2: "id",
+	3: "issuer",
 }
 
 type EndTransactionRequest struct {
@@ -1128,10 +1187,382 @@ var fieldIDToName_SettleDeadLettersResponse = map[int16]string{
 	1: "failures",
 }
 
+type CountParkedRequest struct {
+	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+	TopicID   int64 `thrift:"topic_id,2" frugal:"2,default,i64" json:"topic_id"`
+}
+
+func NewCountParkedRequest() *CountParkedRequest {
+	return &CountParkedRequest{}
+}
+
+func (p *CountParkedRequest) InitDefault() {
+}
+
+func (p *CountParkedRequest) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+
+func (p *CountParkedRequest) GetTopicID() (v int64) {
+	return p.TopicID
+}
+func (p *CountParkedRequest) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+func (p *CountParkedRequest) SetTopicID(val int64) {
+	p.TopicID = val
+}
+
+func (p *CountParkedRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("CountParkedRequest(%+v)", *p)
+}
+
+var fieldIDToName_CountParkedRequest = map[int16]string{
+	1: "cluster_id",
+	2: "topic_id",
+}
+
+// What a broker group holds for a topic. A message that is on its way out counts until it has arrived.
+type CountParkedResponse struct {
+	Timers                int64 `thrift:"timers,1" frugal:"1,default,i64" json:"timers"`
+	Retries               int64 `thrift:"retries,2" frugal:"2,default,i64" json:"retries"`
+	DeadLetters           int64 `thrift:"dead_letters,3" frugal:"3,default,i64" json:"dead_letters"`
+	OpenTransactions      int64 `thrift:"open_transactions,4" frugal:"4,default,i64" json:"open_transactions"`
+	UnsettledTransactions int64 `thrift:"unsettled_transactions,5" frugal:"5,default,i64" json:"unsettled_transactions"`
+}
+
+func NewCountParkedResponse() *CountParkedResponse {
+	return &CountParkedResponse{}
+}
+
+func (p *CountParkedResponse) InitDefault() {
+}
+
+func (p *CountParkedResponse) GetTimers() (v int64) {
+	return p.Timers
+}
+
+func (p *CountParkedResponse) GetRetries() (v int64) {
+	return p.Retries
+}
+
+func (p *CountParkedResponse) GetDeadLetters() (v int64) {
+	return p.DeadLetters
+}
+
+func (p *CountParkedResponse) GetOpenTransactions() (v int64) {
+	return p.OpenTransactions
+}
+
+func (p *CountParkedResponse) GetUnsettledTransactions() (v int64) {
+	return p.UnsettledTransactions
+}
+func (p *CountParkedResponse) SetTimers(val int64) {
+	p.Timers = val
+}
+func (p *CountParkedResponse) SetRetries(val int64) {
+	p.Retries = val
+}
+func (p *CountParkedResponse) SetDeadLetters(val int64) {
+	p.DeadLetters = val
+}
+func (p *CountParkedResponse) SetOpenTransactions(val int64) {
+	p.OpenTransactions = val
+}
+func (p *CountParkedResponse) SetUnsettledTransactions(val int64) {
+	p.UnsettledTransactions = val
+}
+
+func (p *CountParkedResponse) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("CountParkedResponse(%+v)", *p)
+}
+
+var fieldIDToName_CountParkedResponse = map[int16]string{
+	1: "timers",
+	2: "retries",
+	3: "dead_letters",
+	4: "open_transactions",
+	5: "unsettled_transactions",
+}
+
+// A parked message on its way to another broker group. The fields are those of its record
+// (docs/format/schedule.md).
+type Shipped struct {
+	Queue    int32  `thrift:"queue,1" frugal:"1,default,i32" json:"queue"`
+	Time     int64  `thrift:"time,2" frugal:"2,default,i64" json:"time"`
+	Due      int64  `thrift:"due,3" frugal:"3,default,i64" json:"due"`
+	Expires  int64  `thrift:"expires,4" frugal:"4,default,i64" json:"expires"`
+	Attempts int32  `thrift:"attempts,5" frugal:"5,default,i32" json:"attempts"`
+	Error    string `thrift:"error,6" frugal:"6,default,string" json:"error"`
+	Message  []byte `thrift:"message,7" frugal:"7,default,binary" json:"message"`
+	// Of a timer that is carried over: the id that its producer got.
+	Issuer *Issuer   `thrift:"issuer,8,optional" frugal:"8,optional,Issuer" json:"issuer,omitempty"`
+	ID     *ParkedID `thrift:"id,9,optional" frugal:"9,optional,ParkedID" json:"id,omitempty"`
+}
+
+func NewShipped() *Shipped {
+	return &Shipped{}
+}
+
+func (p *Shipped) InitDefault() {
+}
+
+func (p *Shipped) GetQueue() (v int32) {
+	return p.Queue
+}
+
+func (p *Shipped) GetTime() (v int64) {
+	return p.Time
+}
+
+func (p *Shipped) GetDue() (v int64) {
+	return p.Due
+}
+
+func (p *Shipped) GetExpires() (v int64) {
+	return p.Expires
+}
+
+func (p *Shipped) GetAttempts() (v int32) {
+	return p.Attempts
+}
+
+func (p *Shipped) GetError() (v string) {
+	return p.Error
+}
+
+func (p *Shipped) GetMessage() (v []byte) {
+	return p.Message
+}
+
+var Shipped_Issuer_DEFAULT *Issuer
+
+func (p *Shipped) GetIssuer() (v *Issuer) {
+	if !p.IsSetIssuer() {
+		return Shipped_Issuer_DEFAULT
+	}
+	return p.Issuer
+}
+
+var Shipped_ID_DEFAULT *ParkedID
+
+func (p *Shipped) GetID() (v *ParkedID) {
+	if !p.IsSetID() {
+		return Shipped_ID_DEFAULT
+	}
+	return p.ID
+}
+func (p *Shipped) SetQueue(val int32) {
+	p.Queue = val
+}
+func (p *Shipped) SetTime(val int64) {
+	p.Time = val
+}
+func (p *Shipped) SetDue(val int64) {
+	p.Due = val
+}
+func (p *Shipped) SetExpires(val int64) {
+	p.Expires = val
+}
+func (p *Shipped) SetAttempts(val int32) {
+	p.Attempts = val
+}
+func (p *Shipped) SetError(val string) {
+	p.Error = val
+}
+func (p *Shipped) SetMessage(val []byte) {
+	p.Message = val
+}
+func (p *Shipped) SetIssuer(val *Issuer) {
+	p.Issuer = val
+}
+func (p *Shipped) SetID(val *ParkedID) {
+	p.ID = val
+}
+
+func (p *Shipped) IsSetIssuer() bool {
+	return p.Issuer != nil
+}
+
+func (p *Shipped) IsSetID() bool {
+	return p.ID != nil
+}
+
+func (p *Shipped) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Shipped(%+v)", *p)
+}
+
+var fieldIDToName_Shipped = map[int16]string{
+	1: "queue",
+	2: "time",
+	3: "due",
+	4: "expires",
+	5: "attempts",
+	6: "error",
+	7: "message",
+	8: "issuer",
+	9: "id",
+}
+
+// A shipment from another broker group's outbox. It is taken whole or refused whole, and either is final.
+type AcceptShipmentRequest struct {
+	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+	// A sender has one shipment in flight to a broker group, each later than the last by term and index.
+	// A repeat of the last gets the first result.
+	Sender  int64 `thrift:"sender,2" frugal:"2,default,i64" json:"sender"`
+	Term    int64 `thrift:"term,3" frugal:"3,default,i64" json:"term"`
+	Index   int64 `thrift:"index,4" frugal:"4,default,i64" json:"index"`
+	TopicID int64 `thrift:"topic_id,5" frugal:"5,default,i64" json:"topic_id"`
+	// As in a record.
+	Kind  int8   `thrift:"kind,6" frugal:"6,default,i8" json:"kind"`
+	Group string `thrift:"group,7" frugal:"7,default,string" json:"group"`
+	// The messages stay parked here. Otherwise they enter their queues now.
+	Carry bool `thrift:"carry,8" frugal:"8,default,bool" json:"carry"`
+	// At most 1,024.
+	Messages []*Shipped `thrift:"messages,9" frugal:"9,default,list<Shipped>" json:"messages"`
+}
+
+func NewAcceptShipmentRequest() *AcceptShipmentRequest {
+	return &AcceptShipmentRequest{}
+}
+
+func (p *AcceptShipmentRequest) InitDefault() {
+}
+
+func (p *AcceptShipmentRequest) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+
+func (p *AcceptShipmentRequest) GetSender() (v int64) {
+	return p.Sender
+}
+
+func (p *AcceptShipmentRequest) GetTerm() (v int64) {
+	return p.Term
+}
+
+func (p *AcceptShipmentRequest) GetIndex() (v int64) {
+	return p.Index
+}
+
+func (p *AcceptShipmentRequest) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *AcceptShipmentRequest) GetKind() (v int8) {
+	return p.Kind
+}
+
+func (p *AcceptShipmentRequest) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *AcceptShipmentRequest) GetCarry() (v bool) {
+	return p.Carry
+}
+
+func (p *AcceptShipmentRequest) GetMessages() (v []*Shipped) {
+	return p.Messages
+}
+func (p *AcceptShipmentRequest) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+func (p *AcceptShipmentRequest) SetSender(val int64) {
+	p.Sender = val
+}
+func (p *AcceptShipmentRequest) SetTerm(val int64) {
+	p.Term = val
+}
+func (p *AcceptShipmentRequest) SetIndex(val int64) {
+	p.Index = val
+}
+func (p *AcceptShipmentRequest) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *AcceptShipmentRequest) SetKind(val int8) {
+	p.Kind = val
+}
+func (p *AcceptShipmentRequest) SetGroup(val string) {
+	p.Group = val
+}
+func (p *AcceptShipmentRequest) SetCarry(val bool) {
+	p.Carry = val
+}
+func (p *AcceptShipmentRequest) SetMessages(val []*Shipped) {
+	p.Messages = val
+}
+
+func (p *AcceptShipmentRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AcceptShipmentRequest(%+v)", *p)
+}
+
+var fieldIDToName_AcceptShipmentRequest = map[int16]string{
+	1: "cluster_id",
+	2: "sender",
+	3: "term",
+	4: "index",
+	5: "topic_id",
+	6: "kind",
+	7: "group",
+	8: "carry",
+	9: "messages",
+}
+
+type AcceptShipmentResponse struct {
+	// Absent if the shipment was taken.
+	Refusal *Failure `thrift:"refusal,1,optional" frugal:"1,optional,Failure" json:"refusal,omitempty"`
+}
+
+func NewAcceptShipmentResponse() *AcceptShipmentResponse {
+	return &AcceptShipmentResponse{}
+}
+
+func (p *AcceptShipmentResponse) InitDefault() {
+}
+
+var AcceptShipmentResponse_Refusal_DEFAULT *Failure
+
+func (p *AcceptShipmentResponse) GetRefusal() (v *Failure) {
+	if !p.IsSetRefusal() {
+		return AcceptShipmentResponse_Refusal_DEFAULT
+	}
+	return p.Refusal
+}
+func (p *AcceptShipmentResponse) SetRefusal(val *Failure) {
+	p.Refusal = val
+}
+
+func (p *AcceptShipmentResponse) IsSetRefusal() bool {
+	return p.Refusal != nil
+}
+
+func (p *AcceptShipmentResponse) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AcceptShipmentResponse(%+v)", *p)
+}
+
+var fieldIDToName_AcceptShipmentResponse = map[int16]string{
+	1: "refusal",
+}
+
 // Every call is safe to repeat after an unknown outcome.
 type Schedule interface {
 	Park(ctx context.Context, req *ParkRequest) (r *ParkResponse, err error)
-	// AlreadyDecided if the timer has fired.
+	// AlreadyDecided if the timer has fired, and MessageNotFound if it was carried to another broker group.
 	CancelTimer(ctx context.Context, req *CancelTimerRequest) (r *Empty, err error)
 	// The first decision stands: a repeat of it succeeds, and the opposite is AlreadyDecided.
 	EndTransaction(ctx context.Context, req *EndTransactionRequest) (r *Empty, err error)
@@ -1143,6 +1574,8 @@ type Schedule interface {
 	ListDeadLetters(ctx context.Context, req *ListDeadLettersRequest) (r *ListDeadLettersResponse, err error)
 
 	SettleDeadLetters(ctx context.Context, req *SettleDeadLettersRequest) (r *SettleDeadLettersResponse, err error)
+
+	CountParked(ctx context.Context, req *CountParkedRequest) (r *CountParkedResponse, err error)
 }
 
 type ScheduleParkArgs struct {
@@ -1799,6 +2232,100 @@ func (p *ScheduleSettleDeadLettersResult) String() string {
 }
 
 var fieldIDToName_ScheduleSettleDeadLettersResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type ScheduleCountParkedArgs struct {
+	Req *CountParkedRequest `thrift:"req,1" frugal:"1,default,CountParkedRequest" json:"req"`
+}
+
+func NewScheduleCountParkedArgs() *ScheduleCountParkedArgs {
+	return &ScheduleCountParkedArgs{}
+}
+
+func (p *ScheduleCountParkedArgs) InitDefault() {
+}
+
+var ScheduleCountParkedArgs_Req_DEFAULT *CountParkedRequest
+
+func (p *ScheduleCountParkedArgs) GetReq() (v *CountParkedRequest) {
+	if !p.IsSetReq() {
+		return ScheduleCountParkedArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *ScheduleCountParkedArgs) SetReq(val *CountParkedRequest) {
+	p.Req = val
+}
+
+func (p *ScheduleCountParkedArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *ScheduleCountParkedArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ScheduleCountParkedArgs(%+v)", *p)
+}
+
+var fieldIDToName_ScheduleCountParkedArgs = map[int16]string{
+	1: "req",
+}
+
+type ScheduleCountParkedResult struct {
+	Success *CountParkedResponse `thrift:"success,0,optional" frugal:"0,optional,CountParkedResponse" json:"success,omitempty"`
+	Failure *Failure             `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewScheduleCountParkedResult() *ScheduleCountParkedResult {
+	return &ScheduleCountParkedResult{}
+}
+
+func (p *ScheduleCountParkedResult) InitDefault() {
+}
+
+var ScheduleCountParkedResult_Success_DEFAULT *CountParkedResponse
+
+func (p *ScheduleCountParkedResult) GetSuccess() (v *CountParkedResponse) {
+	if !p.IsSetSuccess() {
+		return ScheduleCountParkedResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var ScheduleCountParkedResult_Failure_DEFAULT *Failure
+
+func (p *ScheduleCountParkedResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return ScheduleCountParkedResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *ScheduleCountParkedResult) SetSuccess(x interface{}) {
+	p.Success = x.(*CountParkedResponse)
+}
+func (p *ScheduleCountParkedResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *ScheduleCountParkedResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *ScheduleCountParkedResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *ScheduleCountParkedResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ScheduleCountParkedResult(%+v)", *p)
+}
+
+var fieldIDToName_ScheduleCountParkedResult = map[int16]string{
 	0: "success",
 	1: "failure",
 }

@@ -137,7 +137,7 @@ func (c *Client) letterHolders(ctx context.Context, topic string, request *wire.
 			return nil, err
 		}
 		request.ClusterID, request.TopicID = route.ClusterID, route.Topic.ID
-		return route.Groups, nil
+		return c.hostsOf(route.Topic), nil
 	}
 	// By the layouts, which also name the groups that are down.
 	survey, err := c.cluster.Survey(ctx, true)
@@ -145,10 +145,15 @@ func (c *Client) letterHolders(ctx context.Context, topic string, request *wire.
 		return nil, err
 	}
 	request.ClusterID = survey.Cluster.ID
+	return c.hostsOf(survey.Topics...), nil
+}
+
+// hostsOf returns, by name, the broker groups with a queue of one of the topics, open or retired.
+func (c *Client) hostsOf(topics ...*wire.Topic) (groups []*cluster.Group) {
 	hosts := make(map[string]bool)
-	for _, topic := range survey.Topics {
+	for _, topic := range topics {
 		if topic.Layout != nil {
-			for _, slot := range topic.Layout.Slots {
+			for _, slot := range slices.Concat(topic.Layout.Slots, topic.Layout.Retired) {
 				hosts[slot.Group] = true
 			}
 		}
@@ -156,7 +161,7 @@ func (c *Client) letterHolders(ctx context.Context, topic string, request *wire.
 	for _, name := range slices.Sorted(maps.Keys(hosts)) {
 		groups = append(groups, c.cluster.Group(name))
 	}
-	return groups, nil
+	return groups
 }
 
 func (p *DeadLetterPage) add(response *wire.ListDeadLettersResponse, g *cluster.Group, clusterID int32, limit int) error {

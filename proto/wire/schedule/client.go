@@ -18,6 +18,7 @@ type Client interface {
 	HandBack(ctx context.Context, req *wire.HandBackRequest, callOptions ...callopt.Option) (r *wire.HandBackResponse, err error)
 	ListDeadLetters(ctx context.Context, req *wire.ListDeadLettersRequest, callOptions ...callopt.Option) (r *wire.ListDeadLettersResponse, err error)
 	SettleDeadLetters(ctx context.Context, req *wire.SettleDeadLettersRequest, callOptions ...callopt.Option) (r *wire.SettleDeadLettersResponse, err error)
+	CountParked(ctx context.Context, req *wire.CountParkedRequest, callOptions ...callopt.Option) (r *wire.CountParkedResponse, err error)
 }
 
 // NewClient creates a client for the service defined in IDL.
@@ -82,4 +83,9 @@ func (p *kScheduleClient) ListDeadLetters(ctx context.Context, req *wire.ListDea
 func (p *kScheduleClient) SettleDeadLetters(ctx context.Context, req *wire.SettleDeadLettersRequest, callOptions ...callopt.Option) (r *wire.SettleDeadLettersResponse, err error) {
 	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
 	return p.kClient.SettleDeadLetters(ctx, req)
+}
+
+func (p *kScheduleClient) CountParked(ctx context.Context, req *wire.CountParkedRequest, callOptions ...callopt.Option) (r *wire.CountParkedResponse, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.CountParked(ctx, req)
 }

@@ -62,6 +62,13 @@ var serviceMethods = map[string]kitex.MethodInfo{
 		false,
 		kitex.WithStreamingMode(kitex.StreamingNone),
 	),
+	"CountParked": kitex.NewMethodInfo(
+		countParkedHandler,
+		newScheduleCountParkedArgs,
+		newScheduleCountParkedResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
 }
 
 var (
@@ -296,6 +303,30 @@ func newScheduleSettleDeadLettersResult() interface{} {
 	return wire.NewScheduleSettleDeadLettersResult()
 }
 
+func countParkedHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.ScheduleCountParkedArgs)
+	realResult := result.(*wire.ScheduleCountParkedResult)
+	success, err := handler.(wire.Schedule).CountParked(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newScheduleCountParkedArgs() interface{} {
+	return wire.NewScheduleCountParkedArgs()
+}
+
+func newScheduleCountParkedResult() interface{} {
+	return wire.NewScheduleCountParkedResult()
+}
+
 type kClient struct {
 	c client.Client
 }
@@ -395,6 +426,20 @@ func (p *kClient) SettleDeadLetters(ctx context.Context, req *wire.SettleDeadLet
 	_args.Req = req
 	var _result wire.ScheduleSettleDeadLettersResult
 	if err = p.c.Call(ctx, "SettleDeadLetters", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) CountParked(ctx context.Context, req *wire.CountParkedRequest) (r *wire.CountParkedResponse, err error) {
+	var _args wire.ScheduleCountParkedArgs
+	_args.Req = req
+	var _result wire.ScheduleCountParkedResult
+	if err = p.c.Call(ctx, "CountParked", &_args, &_result); err != nil {
 		return
 	}
 	switch {

@@ -201,6 +201,19 @@ func (s *Store) Census() Census {
 	return Census{s.counts, s.sets}
 }
 
+// CensusOf is Census for one topic.
+func (s *Store) CensusOf(topicID int64) (c Census) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for b, byTopic := range s.boxes {
+		if ids := byTopic[topicID]; ids != nil {
+			c.ByKind[b.kind] += int64(ids.GetCardinality())
+			c.Sets++
+		}
+	}
+	return c
+}
+
 // Holds reports whether anything is pending in a set.
 func (s *Store) Holds(set Set) bool {
 	s.mu.Lock()
