@@ -29,8 +29,11 @@ import (
 
 const (
 	refreshInterval = 30 * time.Second
-	// refreshGap is the least time between two refreshes that errors ask for.
-	refreshGap = 100 * time.Millisecond
+	// refreshGap is the time between refreshes while errors keep asking for them. After a quiet spell the
+	// first refreshBurst come quickGap apart, since sends wait for the one that finds a new layout.
+	refreshGap   = 100 * time.Millisecond
+	quickGap     = 5 * time.Millisecond
+	refreshBurst = 16
 	// topicsPerRequest keeps a refresh within what a NameServer accepts.
 	topicsPerRequest = 1000
 )
@@ -196,6 +199,7 @@ func (c *Cluster) keepFresh() {
 	ticker := time.NewTicker(refreshInterval)
 	defer ticker.Stop()
 	failing := false
+	var paidUntil time.Time // when the refreshes so far would have ended, had each taken a refreshGap
 	for {
 		select {
 		case <-ticker.C:
@@ -219,7 +223,11 @@ func (c *Cluster) keepFresh() {
 			c.Logger.Warn("cannot refresh routes; going on with the cached ones", "error", round.err)
 		}
 		failing = round.err != nil
-		if Sleep(c.life, refreshGap) != nil {
+		if now := time.Now(); paidUntil.Before(now) {
+			paidUntil = now
+		}
+		paidUntil = paidUntil.Add(refreshGap)
+		if Sleep(c.life, max(time.Until(paidUntil)-refreshBurst*refreshGap, quickGap)) != nil {
 			return
 		}
 	}

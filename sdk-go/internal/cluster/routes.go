@@ -51,6 +51,8 @@ type topicEntry struct {
 	version int64
 	// seen is when the topic was last known to exist.
 	seen time.Time
+	// moved is the successor of the topic, or of an earlier one of its name. It is never taken back.
+	moved *wire.TopicLink
 }
 
 // tombstoneLife is how long the name of a deleted topic is watched for a successor.
@@ -180,7 +182,9 @@ func (c *Cluster) group(name string) *Group {
 
 // topicNames returns the topics to keep fresh.
 func (c *Cluster) topicNames() []string {
-	maps.DeleteFunc(c.topics, func(_ string, e *topicEntry) bool { return e.route == nil && time.Since(e.seen) > tombstoneLife })
+	maps.DeleteFunc(c.topics, func(_ string, e *topicEntry) bool {
+		return e.route == nil && e.moved == nil && time.Since(e.seen) > tombstoneLife
+	})
 	return slices.Collect(maps.Keys(c.topics))
 }
 
@@ -221,7 +225,7 @@ func (c *Cluster) absorb(from *server, request *wire.RouteRequest, reply *wire.R
 func (c *Cluster) forget() {
 	c.info = nil
 	for _, entry := range c.topics {
-		entry.route, entry.version = nil, 0
+		entry.route, entry.version, entry.moved = nil, 0, nil
 	}
 	for _, g := range c.groups {
 		g.forget()
@@ -257,7 +261,7 @@ func (c *Cluster) record(name string, topic *wire.Topic, version int64) {
 		entry.route = c.resolve(topic)
 	}
 	if topic != nil {
-		entry.seen = time.Now()
+		entry.seen, entry.moved = time.Now(), cmp.Or(entry.moved, topic.Successor)
 	}
 	if entry.route != old {
 		c.announce()

@@ -2,7 +2,10 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -74,4 +77,79 @@ func (c *Cluster) addNameServers(addresses []string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.learnNameServers(addresses)
+}
+
+// maxHops bounds a chain of migrations.
+const maxHops = 32
+
+// Destination is TopicForSend on the cluster where the topic takes writes: this one, or the last that it
+// has migrated to. A migration once seen is remembered, so the old cluster may delete the topic or be gone.
+func (c *Cluster) Destination(ctx context.Context, topic string) (*Route, error) {
+	for range maxHops {
+		route, moved := c.whereabouts(topic)
+		if route == nil && moved == nil {
+			var err error
+			if route, err = c.TopicForSend(ctx, topic); err == nil {
+				moved = route.Topic.Successor
+			} else if !errors.Is(err, errcode.NoNameServer) && !errors.Is(err, errcode.NoBroker) {
+				return nil, err
+			} else if moved = c.searchSuccessors(ctx, topic); moved == nil {
+				return nil, err
+			}
+		}
+		if moved == nil {
+			return route, nil
+		}
+		var err error
+		if c, err = c.Successor(ctx, &wire.Topic{Name: topic, Successor: moved}); err != nil {
+			return nil, err
+		}
+	}
+	return nil, errcode.New(errcode.LimitReached, "topic %q has migrated more than %d times; configure the NameServers of its present cluster", topic, maxHops)
+}
+
+// CachedDestination is Destination without a call. It returns nil if one is needed.
+func (c *Cluster) CachedDestination(topic string) *Route {
+	for c != nil {
+		route, moved := c.whereabouts(topic)
+		if moved == nil {
+			return route
+		}
+		c.mu.Lock()
+		next := c.successors[moved.ClusterID]
+		c.mu.Unlock()
+		c = next
+	}
+	return nil
+}
+
+func (c *Cluster) whereabouts(topic string) (route *Route, moved *wire.TopicLink) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if entry := c.topics[topic]; entry != nil {
+		return entry.route, entry.moved
+	}
+	return nil, nil
+}
+
+// searchSuccessors is for a topic that is first used after c was switched off. It may have gone where
+// others went.
+func (c *Cluster) searchSuccessors(ctx context.Context, topic string) *wire.TopicLink {
+	c.mu.Lock()
+	info, successors := c.info, slices.Collect(maps.Values(c.successors))
+	c.mu.Unlock()
+	for _, next := range successors {
+		route, err := next.Topic(ctx, topic)
+		if err != nil || info == nil || route.Topic.Origin == nil || route.Topic.Origin.ClusterID != info.ID || !route.Topic.Origin.Finished {
+			continue
+		}
+		moved := &wire.TopicLink{ClusterID: route.ClusterID, NameServers: next.NameServers(), TopicID: route.Topic.ID}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.topics[topic] == nil {
+			c.topics[topic] = &topicEntry{moved: moved}
+		}
+		return moved
+	}
+	return nil
 }

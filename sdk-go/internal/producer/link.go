@@ -2,6 +2,7 @@ package producer
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -233,9 +234,21 @@ func (p *Producer) inspectLink(l *link, now time.Time) {
 	}
 	l.stalled = l.senders > 0
 	if l.avoided && l.senders == 0 && !l.probing && now.Sub(l.probedAt) >= probeInterval {
-		l.probing = true
-		p.workers.Go(func() { p.probe(l) })
+		if l.probing = p.routesTo(l); l.probing {
+			p.workers.Go(func() { p.probe(l) })
+		} else {
+			l.probedAt, l.retry = now, cluster.Retry{} // it may have been retired, or its cluster switched off
+		}
 	}
+}
+
+func (p *Producer) routesTo(l *link) bool {
+	for _, t := range p.topics {
+		if slices.ContainsFunc(t.queues, func(q *queue) bool { return q.link == l }) {
+			return true
+		}
+	}
+	return false
 }
 
 // probe finds out whether an avoided group is back, so that no message has to.

@@ -151,7 +151,7 @@ func (p *Producer) settle(q *queue, err error, own bool) {
 		p.reconsider(q, time.Now())
 	case reroute:
 		q.topic.startMoving(err)
-		p.cluster.Invalidate()
+		q.topic.route.Cluster.Invalidate()
 	case refused:
 		if q.link.avoided {
 			p.evacuate(q, time.Now())

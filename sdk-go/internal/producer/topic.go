@@ -43,7 +43,7 @@ func (p *Producer) openTopic(ctx context.Context, name string) error {
 	p.launchAll()
 	p.mu.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, p.config.DeliveryTimeout)
-	route, err := p.cluster.TopicForSend(ctx, name)
+	route, err := p.cluster.Destination(ctx, name)
 	cancel()
 	p.mu.Lock()
 	if err != nil {
@@ -116,7 +116,7 @@ func sameLayout(a, b *cluster.Route) bool {
 
 // noticeRoute compares t's route with the cache's.
 func (p *Producer) noticeRoute(t *topic) {
-	if route := p.cluster.Cached(t.name); route != nil && sameLayout(route, t.route) {
+	if route := p.cluster.CachedDestination(t.name); route != nil && sameLayout(route, t.route) {
 		t.route = route
 		return
 	}
@@ -136,7 +136,7 @@ func (p *Producer) tryMove(t *topic) {
 	if t.moving.IsZero() || slices.ContainsFunc(t.queues, (*queue).frontIsFixed) {
 		return
 	}
-	switch route := p.cluster.Cached(t.name); {
+	switch route := p.cluster.CachedDestination(t.name); {
 	case t.batches == 0:
 		p.forget(t) // the next send looks it up
 	case route == nil:
@@ -148,7 +148,7 @@ func (p *Producer) tryMove(t *topic) {
 			p.redistribute(q.cutAfter(nil), p.heir(t, q, slot))
 		}
 	case time.Since(t.moving) < routePatience:
-		p.cluster.Invalidate()
+		t.route.Cluster.Invalidate()
 	case errcode.Of(t.trouble) == errcode.TopicNotFound:
 		p.failTopic(t, cluster.ErrNoSuchTopic(t.name))
 	default:
@@ -170,14 +170,15 @@ func (p *Producer) heir(t *topic, old *queue, slot int) *queue {
 	return t.queues[slot%len(t.queues)]
 }
 
-// findSuccessor looks for, or creates, a topic with the name of one that was deleted.
+// findSuccessor looks for a topic on the cluster that it has migrated to, or for one with the name of one
+// that was deleted, which it may create.
 func (p *Producer) findSuccessor(t *topic) {
 	if t.lookingUp || p.life.Err() != nil {
 		return
 	}
 	t.lookingUp = true
 	p.workers.Go(func() {
-		_, err := p.cluster.TopicForSend(p.life, t.name)
+		_, err := p.cluster.Destination(p.life, t.name)
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		t.lookingUp = false
