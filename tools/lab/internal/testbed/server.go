@@ -2,6 +2,7 @@ package testbed
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -56,7 +57,7 @@ func (s *server) spawn(spec procs.Spec, cleanUp func()) (*procs.Process, error) 
 		err := p.Wait()
 		cleanUp()
 		if !r.asked.Load() && !s.excused(err) {
-			s.cluster.noteCrash(fmt.Errorf("%s ended unasked (%v): %s", s.Name, err, s.lastWords()))
+			s.cluster.noteCrash(fmt.Errorf("%s ended unasked (%w): %s", s.Name, cmp.Or(err, errors.New("exit status 0")), s.lastWords()))
 		}
 	}()
 	return p, nil
