@@ -31,7 +31,7 @@ type Config struct {
 	Cap time.Duration
 	// Duration is the length of the workloads that go by time.
 	Duration time.Duration
-	// WarmUp caps each unrecorded run that a JVM gets first. With zero, no system gets any.
+	// WarmUp is how long a JVM runs each workload unrecorded. With zero, no system is warmed.
 	WarmUp time.Duration
 	// Cache keeps what was installed. Dir is on the disk to be measured, and is left as it was found.
 	Cache, Dir string
@@ -51,6 +51,7 @@ func Run(ctx context.Context, config Config) *report.Invocation {
 		fmt.Fprintf(config.Progress, "installing %s %s\n", system.Name, system.Version)
 		start, err := system.Install(ctx, config.Cache)
 		if err != nil {
+			fmt.Fprintf(config.Progress, "cannot install %s: %v\n", system.Name, err)
 			start = func(context.Context, systems.Setup) (systems.Cluster, error) {
 				return nil, fmt.Errorf("installing: %w", err)
 			}
@@ -98,7 +99,7 @@ func (s *session) run(ctx context.Context) {
 			return
 		}
 		if err != nil {
-			s.logf("%s FAILED: %v", w.Name, err)
+			s.logf("%s FAILED: %.600q", w.Name, err)
 			for _, row := range w.rows {
 				series := s.series(row)
 				series.Runs, series.Error = nil, err.Error()
@@ -124,10 +125,7 @@ func (s *session) open(ctx context.Context) (err error) {
 		return nil
 	}
 	// A burst is too few requests to get the code around each request compiled.
-	if err := s.once(ctx, callers, s.warmUp()); err != nil {
-		return fmt.Errorf("warming up: %w", err)
-	}
-	return nil
+	return s.warmUp(ctx, callers, 3*s.WarmUp)
 }
 
 func (s *session) stop() {
@@ -158,8 +156,8 @@ func (s *session) keepLogs() {
 
 func (s *session) measure(ctx context.Context, w Workload) error {
 	if s.WarmUp > 0 && !slices.Equal(w.only, perigeeAlone) {
-		if err := s.once(ctx, w.run, s.warmUp()); err != nil {
-			return fmt.Errorf("warming up: %w", err)
+		if err := s.warmUp(ctx, w.run, s.WarmUp); err != nil {
+			return err
 		}
 	}
 	for i := range s.Runs {
@@ -180,11 +178,20 @@ func (s *session) measure(ctx context.Context, w Workload) error {
 	return nil
 }
 
-func (s *session) warmUp() *run {
-	if s.system.JIT {
-		return &run{volume: s.Volume, timeCap: s.WarmUp, duration: s.WarmUp}
+// warmUp repeats unrecorded runs on a JVM for about as long as length. A compiled system gets one short run.
+func (s *session) warmUp(ctx context.Context, work func(context.Context, *run) error, length time.Duration) error {
+	for end := time.Now().Add(length); ; {
+		r := &run{volume: s.Volume, timeCap: length, duration: length}
+		if !s.system.JIT {
+			r = &run{volume: s.Volume / 16, timeCap: length / 16, duration: length / 16}
+		}
+		if err := s.once(ctx, work, r); err != nil {
+			return fmt.Errorf("warming up: %w", err)
+		}
+		if !s.system.JIT || time.Now().After(end) {
+			return nil
+		}
 	}
-	return &run{volume: s.Volume / 16, timeCap: s.WarmUp / 16, duration: s.WarmUp / 16}
 }
 
 // once does a run, and leaves the cluster empty.

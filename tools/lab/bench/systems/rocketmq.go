@@ -72,7 +72,6 @@ type rocketCluster struct {
 	started time.Time
 	driver  *procs.Group
 	address string // the driver's
-	topics  []string
 }
 
 func startRocketMQ(ctx context.Context, in rocketmq.Installation, setup Setup) (Cluster, error) {
@@ -187,7 +186,6 @@ func (c *rocketCluster) Create(ctx context.Context, topic traffic.Topic) error {
 	if err := c.tell(ctx, fmt.Sprintf("create %s %d", topic.Name, topic.Queues)); err != nil {
 		return err
 	}
-	c.topics = append(c.topics, topic.Name)
 	return await(ctx, "the topic's route", func(ctx context.Context) error {
 		_, err := c.Stored(ctx, topic)
 		return err
@@ -202,13 +200,9 @@ func (c *rocketCluster) Stored(ctx context.Context, topic traffic.Topic) (int64,
 	return reply[0], nil
 }
 
-// Clear lets the shared log expire, since a restart would lose what the JVMs have compiled.
+// Clear lets the shared log expire, since a restart would lose what the JVMs have compiled. The empty
+// topics stay: a broker without timers fails to delete one.
 func (c *rocketCluster) Clear(ctx context.Context) error {
-	for ; len(c.topics) > 0; c.topics = c.topics[1:] {
-		if err := c.tell(ctx, "delete "+c.topics[0]); err != nil {
-			return err
-		}
-	}
 	expired := func(context.Context) error {
 		for _, store := range c.servers.Stores {
 			// The file that is being written stays, and the next.

@@ -42,7 +42,7 @@ type Cluster interface {
 	Create(ctx context.Context, topic traffic.Topic) error
 	// Stored returns how many messages the servers say that the topic was ever given.
 	Stored(ctx context.Context, topic traffic.Topic) (int64, error)
-	// Clear deletes every topic, and frees its space.
+	// Clear frees the space of every topic. None is used again.
 	Clear(ctx context.Context) error
 	// Pids are the processes of the servers, and that of the client.
 	Pids() (servers []int, client int)

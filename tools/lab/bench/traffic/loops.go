@@ -209,8 +209,7 @@ func (r *reading) run(ctx context.Context, read func(context.Context, Topic, Del
 		now := Tally(r.tally.Load())
 		if now == last {
 			cancel()
-			<-done
-			return fmt.Errorf("read back %d of %d messages, and then nothing for %v", now.Count(), r.job.Messages, patience)
+			return errors.Join(fmt.Errorf("read back %d of %d messages, and then nothing for %v", now.Count(), r.job.Messages, patience), <-done)
 		}
 		last = now
 	}

@@ -41,7 +41,7 @@ func main() {
 	pflag.StringVar(&o.volume, "volume", "1GiB", "bodies in a burst, from 1MiB to 16GiB")
 	pflag.DurationVar(&o.config.Cap, "cap", 10*time.Second, "when a sender stops short of its burst")
 	pflag.DurationVar(&o.config.Duration, "duration", 5*time.Second, "length of a run of callers and of latency, at most 10m")
-	pflag.DurationVar(&o.config.WarmUp, "warm-up", 5*time.Second, "cap of each unrecorded run that warms a JVM; 0 warms nothing")
+	pflag.DurationVar(&o.config.WarmUp, "warm-up", 5*time.Second, "how long a JVM runs each workload unrecorded; 0 warms nothing")
 	pflag.StringVar(&o.config.Dir, "dir", "", "directory on the disk to measure (default .bin/bench in the checkout)")
 	pflag.StringVar(&o.out, "out", "", "write OUT.json, OUT.md and OUT.svg (default: named by the time, in .bin/bench)")
 	pflag.StringVar(&o.config.Profiles, "profiles", "", "write CPU profiles of Perigee's client and brokers to this directory")

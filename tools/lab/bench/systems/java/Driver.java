@@ -12,7 +12,6 @@ import java.util.HashMap;
 import java.util.Map;
 import java.util.Properties;
 import java.util.Scanner;
-import java.util.Set;
 import org.apache.rocketmq.common.TopicConfig;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
@@ -73,7 +72,6 @@ public final class Driver {
             case "ready" -> ready();
             case "create" -> create(in.next(), in.nextInt());
             case "stored" -> stored(in.next(), in.nextInt());
-            case "delete" -> delete(in.next());
             case "set" -> set(in.next(), in.next());
             default -> throw new IllegalArgumentException("unknown request");
         };
@@ -107,11 +105,6 @@ public final class Driver {
             stored += admin.maxOffset(new MessageQueue(topic, brokerName, queue));
         }
         return Long.toString(stored);
-    }
-
-    private String delete(String topic) throws Exception {
-        admin.deleteTopicInBroker(Set.of(brokers), topic);
-        return "";
     }
 
     private String set(String key, String value) throws Exception {
