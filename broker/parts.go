@@ -7,6 +7,7 @@ import (
 	"github.com/cloudwego/kitex/server"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
+	gatestub "github.com/perigeemq/perigee/broker/internal/gatewire/gates"
 	"github.com/perigeemq/perigee/broker/internal/groups"
 	"github.com/perigeemq/perigee/broker/internal/home"
 	homestub "github.com/perigeemq/perigee/broker/internal/homewire/home"
@@ -60,7 +61,12 @@ func (b *Broker) newParts() (*parts, error) {
 	return p, nil
 }
 
-func (p *parts) servePeers(s server.Server) error { return homestub.RegisterService(s, p.home) }
+func (p *parts) servePeers(s server.Server) error {
+	return errors.Join(
+		homestub.RegisterService(s, p.home),
+		gatestub.RegisterService(s, &groups.Peer{Table: p.groups, Topics: p.topics, Log: p.home.Log}),
+	)
+}
 
 // close runs after the log has stopped.
 func (p *parts) close() { p.cache.Close() }
@@ -75,13 +81,14 @@ func (b *Broker) services(log *command.Log) (register func(server.Server) error,
 	reader := &reading.Reader{Log: log, Topics: p.topics, Cache: p.cache}
 	core := &service.Service{Node: c.Node, MaxBody: c.MaxBody, Log: log, Topics: p.topics, Reader: reader, Home: p.home, Disk: disk}
 	scheduler := &schedule.Service{
-		Log: log, Topics: p.topics, Store: p.parked, Reader: reader, Disk: disk, Logger: c.Logger,
+		Log: log, Topics: p.topics, Store: p.parked, Reader: reader, Disk: disk, Logger: c.Logger, NameServers: p.home.NameServers,
 		Settings: schedule.Settings{
 			MaxBody: c.MaxBody, MaxParked: c.MaxParked, DeadLetterRetention: c.DeadLetterRetention,
 			CheckAfter: c.TransactionCheckAfter, CheckInterval: c.TransactionCheckInterval, Checks: c.TransactionChecks,
 		},
 	}
 	consumers := &groups.Service{Table: p.groups, Log: log, Reader: reader, DeadLetter: scheduler.DeadLetter, Lease: c.ConsumerLease, Logger: c.Logger}
+	keeper := &groups.Keeper{Table: p.groups, Topics: p.topics, Log: log, NameServers: p.home.NameServers, Logger: c.Logger}
 	sweeper := &janitor.Janitor{
 		Log: log, Trimmer: &p.trimmer, Sessions: p.sessions, Disk: disk, Carry: scheduler.Carry, Carried: p.parked.CopiedBytes,
 		Retention: c.Retention, RetentionBytes: c.RetentionBytes, SessionTimeout: c.ProducerTimeout, Logger: c.Logger,
@@ -93,5 +100,5 @@ func (b *Broker) services(log *command.Log) (register func(server.Server) error,
 			schedulestub.RegisterService(s, scheduler),
 		)
 	}
-	return register, []leaderWork{p.home.Lead, sweeper.Lead, consumers.Lead, scheduler.Lead}
+	return register, []leaderWork{p.home.Lead, sweeper.Lead, consumers.Lead, keeper.Lead, scheduler.Lead}
 }

@@ -25,36 +25,39 @@ func (r *Runner) leftBehind(ctx context.Context, topic admin.Topic, hosts []stri
 	err = cmp.Or(err, listing)
 	var all []GroupStatus
 	for _, group := range groups {
-		g := GroupStatus{Name: group.Name, Ordered: group.Ordered, Members: len(group.Members), Remaining: unfinished(group, topic.Name, ranges)}
-		g.Done = err == nil && g.Remaining == 0 || topic.Successor != nil && slices.Contains(topic.Successor.Released, g.Name)
+		left, drained := unfinished(group, topic.Name, ranges)
+		g := GroupStatus{Name: group.Name, Ordered: group.Ordered, Members: len(group.Members), Remaining: left}
+		g.Done = err == nil && drained || topic.Successor != nil && slices.Contains(topic.Successor.Released, g.Name)
 		all = append(all, g)
 	}
 	return all, err
 }
 
-// unfinished counts what a group has left in some queues. A reader without an offset for one has read none of it.
-func unfinished(group admin.GroupDescription, topic string, ranges []admin.QueueRange) (n int64) {
-	lags := make(map[string]map[int]int64) // by reader and queue
+// unfinished counts what a group has left in some queues. A reader without an offset for one has read none of
+// it. Only a commit drains a queue: of what retention has taken, the group must be told first.
+func unfinished(group admin.GroupDescription, topic string, ranges []admin.QueueRange) (n int64, drained bool) {
+	readers := make(map[string]map[int]admin.GroupQueue) // by name and queue
 	for _, f := range group.Filters {
 		if f.Topic == topic {
-			lags[f.Reader] = make(map[int]int64)
+			readers[f.Reader] = make(map[int]admin.GroupQueue)
 		}
 	}
 	for _, q := range group.Queues {
-		if lag := lags[q.Reader]; q.Topic == topic && lag != nil {
-			lag[q.Queue] = q.Lag + q.RetryLag
+		if queues := readers[q.Reader]; q.Topic == topic && queues != nil {
+			queues[q.Queue] = q
 		}
 	}
-	for _, lag := range lags {
-		for _, q := range ranges {
-			if left, known := lag[q.ID]; known {
-				n += left
-			} else {
-				n += q.End - q.Start
+	drained = true
+	for _, queues := range readers {
+		for _, r := range ranges {
+			q, known := queues[r.ID]
+			if !known {
+				q.Lag = r.End - r.Start
 			}
+			n, drained = n+q.Lag+q.RetryLag, drained && q.Offset >= r.End
 		}
 	}
-	return n
+	return n, drained && n == 0
 }
 
 // readersOf describes the consumer groups that have offsets for a topic.
@@ -79,23 +82,12 @@ func (r *Runner) readersOf(ctx context.Context, topic string) ([]admin.GroupDesc
 
 // beforeFences returns what each consumer group has not finished before a topic's fences.
 func (r *Runner) beforeFences(ctx context.Context, topic admin.Topic) ([]GroupStatus, error) {
-	ends := make(map[int]int64)
-	for _, f := range topic.Fences {
-		ends[f.Queue] = max(ends[f.Queue], f.Offset)
-	}
-	groups, err := r.readersOf(ctx, topic.Name)
+	drains, err := r.client.Drains(ctx, topic.Name)
 	var all []GroupStatus
-	for _, group := range groups {
-		g := GroupStatus{Name: group.Name, Ordered: group.Ordered, Members: len(group.Members)}
-		for _, q := range group.Queues {
-			if q.Topic == topic.Name {
-				g.Remaining += max(ends[q.Queue]-max(q.Offset, q.Start), 0)
-			}
-		}
-		g.Done = err == nil && g.Remaining == 0
-		all = append(all, g)
+	for _, d := range drains.Groups {
+		all = append(all, GroupStatus{Name: d.Group, Ordered: d.Ordered, Members: d.Members, Remaining: d.Remaining, Done: d.Done})
 	}
-	return all, err
+	return all, cmp.Or(err, drains.Incomplete)
 }
 
 // parked counts a topic's parked messages on some broker groups. The brokers carry them over by themselves,
@@ -108,6 +100,7 @@ func (r *Runner) parked(ctx context.Context, topic admin.Topic, hosts []string) 
 	return n, err
 }
 
-func (r *Runner) releaseWithin(context.Context, admin.Topic, string) error {
-	return errors.New("the brokers cannot release a group within a cluster")
+// releaseWithin opens the queues that an expansion or a move has added.
+func (r *Runner) releaseWithin(ctx context.Context, topic admin.Topic, group string) error {
+	return r.client.ReleaseGroup(ctx, group, topic.Name)
 }

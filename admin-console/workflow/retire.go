@@ -134,6 +134,12 @@ func (r *Runner) evict(ctx context.Context, topic admin.Topic, request RetireReq
 			return share, nil
 		}
 	}
+	// A group that has not run since the move has offsets only here, and would be forgotten with them.
+	for _, g := range share.Groups {
+		if err := r.client.SpreadGroup(ctx, g.Name, topic.Name); err != nil && !request.Discard && !errors.Is(err, perigee.ErrGroupNotFound) {
+			return RetiringTopic{}, err
+		}
+	}
 	topic, err := r.client.ForgetQueues(ctx, topic, request.Group)
 	if err != nil {
 		return RetiringTopic{}, err

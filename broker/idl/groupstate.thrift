@@ -46,6 +46,21 @@ struct Seek {
     2: i64 topic_id
     3: string reader
     4: list<QueuePlace> queues
+    5: i64 generation
+    6: list<string> hosts
+}
+
+struct DoneFlag {
+    1: string group
+    2: i64 topic_id
+    3: string reader
+    // The flag is void unless this is still the subscription's.
+    4: i64 placed
+    5: i32 epoch
+}
+
+struct Open {
+    1: list<DoneFlag> flags
 }
 
 struct Skip {
@@ -100,6 +115,15 @@ struct Subscription {
     // Set if the reader's name was made up. `abandoned` is when it fell silent.
     7: bool unnamed
     8: i64 abandoned
+    // The stamp of the command that made the subscription, or of its last seek.
+    9: i64 placed
+    // The done flag: queues whose first epoch is at most `opened` are not withheld. `forced` is how much of
+    // that an operator decreed. A seek resets both.
+    10: i32 opened
+    11: i32 forced
+    // The highest generation of a seek, and the broker groups that the last one went to.
+    12: i64 generation
+    13: list<string> seek_hosts
 }
 
 struct Group {

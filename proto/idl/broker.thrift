@@ -59,6 +59,11 @@ struct TopicFilter {
     2: Filter filter
 }
 
+struct TopicVersion {
+    1: i64 topic_id
+    2: i64 version
+}
+
 struct PullRequest {
     1: i32 cluster_id
     // Served in this order until the reply is full, so a fair reader rotates them.
@@ -69,6 +74,8 @@ struct PullRequest {
     4: i32 wait_ms
     // Lanes are not filtered.
     5: list<TopicFilter> filters
+    // The wait also ends when one of these topics has a later version. 1,024 at most.
+    6: optional list<TopicVersion> watched
 }
 
 // A batch as its producer encoded it, or the messages picked from one.
@@ -115,6 +122,8 @@ struct Pulled {
 struct PullResponse {
     // Only the cursors with news.
     1: list<Pulled> queues
+    // The watched topics that have a later version, with that version.
+    2: optional list<TopicVersion> changed
 }
 
 struct QueueRangesRequest {

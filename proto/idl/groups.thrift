@@ -129,7 +129,7 @@ struct SyncGroupRequest {
 // What a member needs to allocate a topic's queues on one broker group.
 struct TopicView {
     1: i64 topic_id
-    // In order.
+    // Those that take writes, in order, less the ones that wait for the group to drain older ones.
     2: list<i32> queues
     // Which member, modulo their number, gets the first queue.
     3: i64 stagger
@@ -138,6 +138,11 @@ struct TopicView {
     // This member's index in `members`; negative if the group has moved on to another filter.
     5: i32 me
     6: bool deleted
+    // Retired queues are allocated apart, so that the open ones are shared evenly.
+    7: list<i32> retired
+    8: i64 retired_stagger
+    // The topic's, in this broker group's catalog.
+    9: i64 version
 }
 
 struct Lease {
@@ -203,6 +208,10 @@ enum Hold {
     Moving = 3
     // A message is being retried in place.
     Failing = 4
+    // The group is ordered, and has yet to commit up to the fences before the queue's first epoch.
+    Draining = 5
+    // The group is ordered, and has no done flag from the cluster that the topic is migrating from.
+    Migrating = 6
 }
 
 struct GroupMember {
@@ -236,6 +245,9 @@ struct GroupSubscription {
     3: broker.Filter filter
     4: i32 filter_version
     5: list<GroupQueue> queues
+    // Of the last seek, as in its request.
+    6: i64 seek_generation
+    7: list<string> seek_hosts
 }
 
 struct GroupDescription {
@@ -248,6 +260,8 @@ struct GroupDescription {
     6: i64 generation
     7: list<GroupMember> members
     8: list<GroupSubscription> subscriptions
+    // The broker group that answers.
+    9: string host
 }
 
 struct ListGroupsRequest {
@@ -275,6 +289,10 @@ struct SeekGroupRequest {
     // In a broadcast group, the one member to move. Empty: all.
     4: string reader
     5: bool dry_run
+    // For a topic with fences: a generation above any that a dry run returned, and the broker groups that
+    // all get this request. Their progress opens no queue here until they have it too.
+    6: i64 generation
+    7: list<string> hosts
 }
 
 struct OffsetMove {
@@ -286,6 +304,42 @@ struct OffsetMove {
 
 struct SeekGroupResponse {
     1: list<OffsetMove> moves
+    // The group's, before the seek.
+    2: i64 generation
+}
+
+struct DescribeDrainRequest {
+    1: i32 cluster_id
+    2: i64 topic_id
+    // TopicNotReady unless the broker group has this layout or a later one.
+    3: i32 epoch
+}
+
+// What a consumer group, or one member of a broadcast group, has left before a broker group's fences.
+struct Drain {
+    1: string group
+    2: string reader
+    3: bool ordered
+    4: i32 members
+    // Retained messages that are not finished.
+    5: i64 remaining
+    // It has committed up to every fence. Retention can leave nothing remaining without that.
+    6: bool drained
+    // An operator has opened every queue to it.
+    7: bool forced
+}
+
+struct DescribeDrainResponse {
+    1: list<Drain> readers
+    // What holds for a reader that is not listed, having never come here.
+    2: Drain absent
+}
+
+struct ReleaseGroupRequest {
+    1: GroupRef group
+    2: i64 topic_id
+    // Opens the queues of this layout and of earlier ones.
+    3: i32 epoch
 }
 
 struct PauseGroupRequest {
@@ -328,6 +382,9 @@ service Groups {
     SeekGroupResponse SeekGroup(1: SeekGroupRequest req) throws (1: common.Failure failure)
     common.Empty PauseGroup(1: PauseGroupRequest req) throws (1: common.Failure failure)
     SkipMessageResponse SkipMessage(1: SkipMessageRequest req) throws (1: common.Failure failure)
+    DescribeDrainResponse DescribeDrain(1: DescribeDrainRequest req) throws (1: common.Failure failure)
+    // Writes the group's done flags whatever it has drained, which breaks the order of its keys.
+    common.Empty ReleaseGroup(1: ReleaseGroupRequest req) throws (1: common.Failure failure)
     // Refused while the group has members.
     common.Empty DeleteGroup(1: GroupRef req) throws (1: common.Failure failure)
 }

@@ -399,6 +399,44 @@ var fieldIDToName_TopicFilter = map[int16]string{
 	2: "filter",
 }
 
+type TopicVersion struct {
+	TopicID int64 `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
+	Version int64 `thrift:"version,2" frugal:"2,default,i64" json:"version"`
+}
+
+func NewTopicVersion() *TopicVersion {
+	return &TopicVersion{}
+}
+
+func (p *TopicVersion) InitDefault() {
+}
+
+func (p *TopicVersion) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *TopicVersion) GetVersion() (v int64) {
+	return p.Version
+}
+func (p *TopicVersion) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *TopicVersion) SetVersion(val int64) {
+	p.Version = val
+}
+
+func (p *TopicVersion) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicVersion(%+v)", *p)
+}
+
+var fieldIDToName_TopicVersion = map[int16]string{
+	1: "topic_id",
+	2: "version",
+}
+
 type PullRequest struct {
 	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
 	// Served in this order until the reply is full, so a fair reader rotates them.
@@ -409,6 +447,8 @@ type PullRequest struct {
 	WaitMs int32 `thrift:"wait_ms,4" frugal:"4,default,i32" json:"wait_ms"`
 	// Lanes are not filtered.
 	Filters []*TopicFilter `thrift:"filters,5" frugal:"5,default,list<TopicFilter>" json:"filters"`
+	// The wait also ends when one of these topics has a later version. 1,024 at most.
+	Watched []*TopicVersion `thrift:"watched,6,optional" frugal:"6,optional,list<TopicVersion>" json:"watched,omitempty"`
 }
 
 func NewPullRequest() *PullRequest {
@@ -437,6 +477,15 @@ func (p *PullRequest) GetWaitMs() (v int32) {
 func (p *PullRequest) GetFilters() (v []*TopicFilter) {
 	return p.Filters
 }
+
+var PullRequest_Watched_DEFAULT []*TopicVersion
+
+func (p *PullRequest) GetWatched() (v []*TopicVersion) {
+	if !p.IsSetWatched() {
+		return PullRequest_Watched_DEFAULT
+	}
+	return p.Watched
+}
 func (p *PullRequest) SetClusterID(val int32) {
 	p.ClusterID = val
 }
@@ -452,6 +501,13 @@ func (p *PullRequest) SetWaitMs(val int32) {
 func (p *PullRequest) SetFilters(val []*TopicFilter) {
 	p.Filters = val
 }
+func (p *PullRequest) SetWatched(val []*TopicVersion) {
+	p.Watched = val
+}
+
+func (p *PullRequest) IsSetWatched() bool {
+	return p.Watched != nil
+}
 
 func (p *PullRequest) String() string {
 	if p == nil {
@@ -466,6 +522,7 @@ var fieldIDToName_PullRequest = map[int16]string{
 	3: "max_bytes",
 	4: "wait_ms",
 	5: "filters",
+	6: "watched",
 }
 
 // A batch as its producer encoded it, or the messages picked from one.
@@ -711,6 +768,8 @@ var fieldIDToName_Pulled = map[int16]string{
 type PullResponse struct {
 	// Only the cursors with news.
 	Queues []*Pulled `thrift:"queues,1" frugal:"1,default,list<Pulled>" json:"queues"`
+	// The watched topics that have a later version, with that version.
+	Changed []*TopicVersion `thrift:"changed,2,optional" frugal:"2,optional,list<TopicVersion>" json:"changed,omitempty"`
 }
 
 func NewPullResponse() *PullResponse {
@@ -723,8 +782,24 @@ func (p *PullResponse) InitDefault() {
 func (p *PullResponse) GetQueues() (v []*Pulled) {
 	return p.Queues
 }
+
+var PullResponse_Changed_DEFAULT []*TopicVersion
+
+func (p *PullResponse) GetChanged() (v []*TopicVersion) {
+	if !p.IsSetChanged() {
+		return PullResponse_Changed_DEFAULT
+	}
+	return p.Changed
+}
 func (p *PullResponse) SetQueues(val []*Pulled) {
 	p.Queues = val
+}
+func (p *PullResponse) SetChanged(val []*TopicVersion) {
+	p.Changed = val
+}
+
+func (p *PullResponse) IsSetChanged() bool {
+	return p.Changed != nil
 }
 
 func (p *PullResponse) String() string {
@@ -736,6 +811,7 @@ func (p *PullResponse) String() string {
 
 var fieldIDToName_PullResponse = map[int16]string{
 	1: "queues",
+	2: "changed",
 }
 
 type QueueRangesRequest struct {

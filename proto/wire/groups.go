@@ -53,6 +53,10 @@ const (
 	Hold_Moving Hold = 3
 	// A message is being retried in place.
 	Hold_Failing Hold = 4
+	// The group is ordered, and has yet to commit up to the fences before the queue's first epoch.
+	Hold_Draining Hold = 5
+	// The group is ordered, and has no done flag from the cluster that the topic is migrating from.
+	Hold_Migrating Hold = 6
 )
 
 func (p Hold) String() string {
@@ -67,6 +71,10 @@ func (p Hold) String() string {
 		return "Moving"
 	case Hold_Failing:
 		return "Failing"
+	case Hold_Draining:
+		return "Draining"
+	case Hold_Migrating:
+		return "Migrating"
 	}
 	return "<UNSET>"
 }
@@ -83,6 +91,10 @@ func HoldFromString(s string) (Hold, error) {
 		return Hold_Moving, nil
 	case "Failing":
 		return Hold_Failing, nil
+	case "Draining":
+		return Hold_Draining, nil
+	case "Migrating":
+		return Hold_Migrating, nil
 	}
 	return Hold(0), fmt.Errorf("not a valid Hold string")
 }
@@ -886,7 +898,7 @@ var fieldIDToName_SyncGroupRequest = map[int16]string{
 // What a member needs to allocate a topic's queues on one broker group.
 type TopicView struct {
 	TopicID int64 `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
-	// In order.
+	// Those that take writes, in order, less the ones that wait for the group to drain older ones.
 	Queues []int32 `thrift:"queues,2" frugal:"2,default,list<i32>" json:"queues"`
 	// Which member, modulo their number, gets the first queue.
 	Stagger int64 `thrift:"stagger,3" frugal:"3,default,i64" json:"stagger"`
@@ -895,6 +907,11 @@ type TopicView struct {
 	// This member's index in `members`; negative if the group has moved on to another filter.
 	Me      int32 `thrift:"me,5" frugal:"5,default,i32" json:"me"`
 	Deleted bool  `thrift:"deleted,6" frugal:"6,default,bool" json:"deleted"`
+	// Retired queues are allocated apart, so that the open ones are shared evenly.
+	Retired        []int32 `thrift:"retired,7" frugal:"7,default,list<i32>" json:"retired"`
+	RetiredStagger int64   `thrift:"retired_stagger,8" frugal:"8,default,i64" json:"retired_stagger"`
+	// The topic's, in this broker group's catalog.
+	Version int64 `thrift:"version,9" frugal:"9,default,i64" json:"version"`
 }
 
 func NewTopicView() *TopicView {
@@ -927,6 +944,18 @@ func (p *TopicView) GetMe() (v int32) {
 func (p *TopicView) GetDeleted() (v bool) {
 	return p.Deleted
 }
+
+func (p *TopicView) GetRetired() (v []int32) {
+	return p.Retired
+}
+
+func (p *TopicView) GetRetiredStagger() (v int64) {
+	return p.RetiredStagger
+}
+
+func (p *TopicView) GetVersion() (v int64) {
+	return p.Version
+}
 func (p *TopicView) SetTopicID(val int64) {
 	p.TopicID = val
 }
@@ -945,6 +974,15 @@ func (p *TopicView) SetMe(val int32) {
 func (p *TopicView) SetDeleted(val bool) {
 	p.Deleted = val
 }
+func (p *TopicView) SetRetired(val []int32) {
+	p.Retired = val
+}
+func (p *TopicView) SetRetiredStagger(val int64) {
+	p.RetiredStagger = val
+}
+func (p *TopicView) SetVersion(val int64) {
+	p.Version = val
+}
 
 func (p *TopicView) String() string {
 	if p == nil {
@@ -960,6 +998,9 @@ var fieldIDToName_TopicView = map[int16]string{
 	4: "members",
 	5: "me",
 	6: "deleted",
+	7: "retired",
+	8: "retired_stagger",
+	9: "version",
 }
 
 type Lease struct {
@@ -1567,6 +1608,9 @@ type GroupSubscription struct {
 	Filter        *Filter       `thrift:"filter,3" frugal:"3,default,Filter" json:"filter"`
 	FilterVersion int32         `thrift:"filter_version,4" frugal:"4,default,i32" json:"filter_version"`
 	Queues        []*GroupQueue `thrift:"queues,5" frugal:"5,default,list<GroupQueue>" json:"queues"`
+	// Of the last seek, as in its request.
+	SeekGeneration int64    `thrift:"seek_generation,6" frugal:"6,default,i64" json:"seek_generation"`
+	SeekHosts      []string `thrift:"seek_hosts,7" frugal:"7,default,list<string>" json:"seek_hosts"`
 }
 
 func NewGroupSubscription() *GroupSubscription {
@@ -1600,6 +1644,14 @@ func (p *GroupSubscription) GetFilterVersion() (v int32) {
 func (p *GroupSubscription) GetQueues() (v []*GroupQueue) {
 	return p.Queues
 }
+
+func (p *GroupSubscription) GetSeekGeneration() (v int64) {
+	return p.SeekGeneration
+}
+
+func (p *GroupSubscription) GetSeekHosts() (v []string) {
+	return p.SeekHosts
+}
 func (p *GroupSubscription) SetTopic(val string) {
 	p.Topic = val
 }
@@ -1614,6 +1666,12 @@ func (p *GroupSubscription) SetFilterVersion(val int32) {
 }
 func (p *GroupSubscription) SetQueues(val []*GroupQueue) {
 	p.Queues = val
+}
+func (p *GroupSubscription) SetSeekGeneration(val int64) {
+	p.SeekGeneration = val
+}
+func (p *GroupSubscription) SetSeekHosts(val []string) {
+	p.SeekHosts = val
 }
 
 func (p *GroupSubscription) IsSetFilter() bool {
@@ -1633,6 +1691,8 @@ var fieldIDToName_GroupSubscription = map[int16]string{
 	3: "filter",
 	4: "filter_version",
 	5: "queues",
+	6: "seek_generation",
+	7: "seek_hosts",
 }
 
 type GroupDescription struct {
@@ -1645,6 +1705,8 @@ type GroupDescription struct {
 	Generation    int64                `thrift:"generation,6" frugal:"6,default,i64" json:"generation"`
 	Members       []*GroupMember       `thrift:"members,7" frugal:"7,default,list<GroupMember>" json:"members"`
 	Subscriptions []*GroupSubscription `thrift:"subscriptions,8" frugal:"8,default,list<GroupSubscription>" json:"subscriptions"`
+	// The broker group that answers.
+	Host string `thrift:"host,9" frugal:"9,default,string" json:"host"`
 }
 
 func NewGroupDescription() *GroupDescription {
@@ -1685,6 +1747,10 @@ func (p *GroupDescription) GetMembers() (v []*GroupMember) {
 func (p *GroupDescription) GetSubscriptions() (v []*GroupSubscription) {
 	return p.Subscriptions
 }
+
+func (p *GroupDescription) GetHost() (v string) {
+	return p.Host
+}
 func (p *GroupDescription) SetName(val string) {
 	p.Name = val
 }
@@ -1709,6 +1775,9 @@ func (p *GroupDescription) SetMembers(val []*GroupMember) {
 func (p *GroupDescription) SetSubscriptions(val []*GroupSubscription) {
 	p.Subscriptions = val
 }
+func (p *GroupDescription) SetHost(val string) {
+	p.Host = val
+}
 
 func (p *GroupDescription) String() string {
 	if p == nil {
@@ -1726,6 +1795,7 @@ var fieldIDToName_GroupDescription = map[int16]string{
 	6: "generation",
 	7: "members",
 	8: "subscriptions",
+	9: "host",
 }
 
 type ListGroupsRequest struct {
@@ -1876,6 +1946,10 @@ type SeekGroupRequest struct {
 	// In a broadcast group, the one member to move. Empty: all.
 	Reader string `thrift:"reader,4" frugal:"4,default,string" json:"reader"`
 	DryRun bool   `thrift:"dry_run,5" frugal:"5,default,bool" json:"dry_run"`
+	// For a topic with fences: a generation above any that a dry run returned, and the broker groups that
+	// all get this request. Their progress opens no queue here until they have it too.
+	Generation int64    `thrift:"generation,6" frugal:"6,default,i64" json:"generation"`
+	Hosts      []string `thrift:"hosts,7" frugal:"7,default,list<string>" json:"hosts"`
 }
 
 func NewSeekGroupRequest() *SeekGroupRequest {
@@ -1914,6 +1988,14 @@ func (p *SeekGroupRequest) GetReader() (v string) {
 func (p *SeekGroupRequest) GetDryRun() (v bool) {
 	return p.DryRun
 }
+
+func (p *SeekGroupRequest) GetGeneration() (v int64) {
+	return p.Generation
+}
+
+func (p *SeekGroupRequest) GetHosts() (v []string) {
+	return p.Hosts
+}
 func (p *SeekGroupRequest) SetGroup(val *GroupRef) {
 	p.Group = val
 }
@@ -1928,6 +2010,12 @@ func (p *SeekGroupRequest) SetReader(val string) {
 }
 func (p *SeekGroupRequest) SetDryRun(val bool) {
 	p.DryRun = val
+}
+func (p *SeekGroupRequest) SetGeneration(val int64) {
+	p.Generation = val
+}
+func (p *SeekGroupRequest) SetHosts(val []string) {
+	p.Hosts = val
 }
 
 func (p *SeekGroupRequest) IsSetGroup() bool {
@@ -1951,6 +2039,8 @@ var fieldIDToName_SeekGroupRequest = map[int16]string{
 	3: "to",
 	4: "reader",
 	5: "dry_run",
+	6: "generation",
+	7: "hosts",
 }
 
 type OffsetMove struct {
@@ -2011,6 +2101,8 @@ var fieldIDToName_OffsetMove = map[int16]string{
 
 type SeekGroupResponse struct {
 	Moves []*OffsetMove `thrift:"moves,1" frugal:"1,default,list<OffsetMove>" json:"moves"`
+	// The group's, before the seek.
+	Generation int64 `thrift:"generation,2" frugal:"2,default,i64" json:"generation"`
 }
 
 func NewSeekGroupResponse() *SeekGroupResponse {
@@ -2023,8 +2115,15 @@ func (p *SeekGroupResponse) InitDefault() {
 func (p *SeekGroupResponse) GetMoves() (v []*OffsetMove) {
 	return p.Moves
 }
+
+func (p *SeekGroupResponse) GetGeneration() (v int64) {
+	return p.Generation
+}
 func (p *SeekGroupResponse) SetMoves(val []*OffsetMove) {
 	p.Moves = val
+}
+func (p *SeekGroupResponse) SetGeneration(val int64) {
+	p.Generation = val
 }
 
 func (p *SeekGroupResponse) String() string {
@@ -2036,6 +2135,247 @@ func (p *SeekGroupResponse) String() string {
 
 var fieldIDToName_SeekGroupResponse = map[int16]string{
 	1: "moves",
+	2: "generation",
+}
+
+type DescribeDrainRequest struct {
+	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+	TopicID   int64 `thrift:"topic_id,2" frugal:"2,default,i64" json:"topic_id"`
+	// TopicNotReady unless the broker group has this layout or a later one.
+	Epoch int32 `thrift:"epoch,3" frugal:"3,default,i32" json:"epoch"`
+}
+
+func NewDescribeDrainRequest() *DescribeDrainRequest {
+	return &DescribeDrainRequest{}
+}
+
+func (p *DescribeDrainRequest) InitDefault() {
+}
+
+func (p *DescribeDrainRequest) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+
+func (p *DescribeDrainRequest) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *DescribeDrainRequest) GetEpoch() (v int32) {
+	return p.Epoch
+}
+func (p *DescribeDrainRequest) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+func (p *DescribeDrainRequest) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *DescribeDrainRequest) SetEpoch(val int32) {
+	p.Epoch = val
+}
+
+func (p *DescribeDrainRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("DescribeDrainRequest(%+v)", *p)
+}
+
+var fieldIDToName_DescribeDrainRequest = map[int16]string{
+	1: "cluster_id",
+	2: "topic_id",
+	3: "epoch",
+}
+
+// What a consumer group, or one member of a broadcast group, has left before a broker group's fences.
+type Drain struct {
+	Group   string `thrift:"group,1" frugal:"1,default,string" json:"group"`
+	Reader  string `thrift:"reader,2" frugal:"2,default,string" json:"reader"`
+	Ordered bool   `thrift:"ordered,3" frugal:"3,default,bool" json:"ordered"`
+	Members int32  `thrift:"members,4" frugal:"4,default,i32" json:"members"`
+	// Retained messages that are not finished.
+	Remaining int64 `thrift:"remaining,5" frugal:"5,default,i64" json:"remaining"`
+	// It has committed up to every fence. Retention can leave nothing remaining without that.
+	Drained bool `thrift:"drained,6" frugal:"6,default,bool" json:"drained"`
+	// An operator has opened every queue to it.
+	Forced bool `thrift:"forced,7" frugal:"7,default,bool" json:"forced"`
+}
+
+func NewDrain() *Drain {
+	return &Drain{}
+}
+
+func (p *Drain) InitDefault() {
+}
+
+func (p *Drain) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *Drain) GetReader() (v string) {
+	return p.Reader
+}
+
+func (p *Drain) GetOrdered() (v bool) {
+	return p.Ordered
+}
+
+func (p *Drain) GetMembers() (v int32) {
+	return p.Members
+}
+
+func (p *Drain) GetRemaining() (v int64) {
+	return p.Remaining
+}
+
+func (p *Drain) GetDrained() (v bool) {
+	return p.Drained
+}
+
+func (p *Drain) GetForced() (v bool) {
+	return p.Forced
+}
+func (p *Drain) SetGroup(val string) {
+	p.Group = val
+}
+func (p *Drain) SetReader(val string) {
+	p.Reader = val
+}
+func (p *Drain) SetOrdered(val bool) {
+	p.Ordered = val
+}
+func (p *Drain) SetMembers(val int32) {
+	p.Members = val
+}
+func (p *Drain) SetRemaining(val int64) {
+	p.Remaining = val
+}
+func (p *Drain) SetDrained(val bool) {
+	p.Drained = val
+}
+func (p *Drain) SetForced(val bool) {
+	p.Forced = val
+}
+
+func (p *Drain) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Drain(%+v)", *p)
+}
+
+var fieldIDToName_Drain = map[int16]string{
+	1: "group",
+	2: "reader",
+	3: "ordered",
+	4: "members",
+	5: "remaining",
+	6: "drained",
+	7: "forced",
+}
+
+type DescribeDrainResponse struct {
+	Readers []*Drain `thrift:"readers,1" frugal:"1,default,list<Drain>" json:"readers"`
+	// What holds for a reader that is not listed, having never come here.
+	Absent *Drain `thrift:"absent,2" frugal:"2,default,Drain" json:"absent"`
+}
+
+func NewDescribeDrainResponse() *DescribeDrainResponse {
+	return &DescribeDrainResponse{}
+}
+
+func (p *DescribeDrainResponse) InitDefault() {
+}
+
+func (p *DescribeDrainResponse) GetReaders() (v []*Drain) {
+	return p.Readers
+}
+
+var DescribeDrainResponse_Absent_DEFAULT *Drain
+
+func (p *DescribeDrainResponse) GetAbsent() (v *Drain) {
+	if !p.IsSetAbsent() {
+		return DescribeDrainResponse_Absent_DEFAULT
+	}
+	return p.Absent
+}
+func (p *DescribeDrainResponse) SetReaders(val []*Drain) {
+	p.Readers = val
+}
+func (p *DescribeDrainResponse) SetAbsent(val *Drain) {
+	p.Absent = val
+}
+
+func (p *DescribeDrainResponse) IsSetAbsent() bool {
+	return p.Absent != nil
+}
+
+func (p *DescribeDrainResponse) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("DescribeDrainResponse(%+v)", *p)
+}
+
+var fieldIDToName_DescribeDrainResponse = map[int16]string{
+	1: "readers",
+	2: "absent",
+}
+
+type ReleaseGroupRequest struct {
+	Group   *GroupRef `thrift:"group,1" frugal:"1,default,GroupRef" json:"group"`
+	TopicID int64     `thrift:"topic_id,2" frugal:"2,default,i64" json:"topic_id"`
+	// Opens the queues of this layout and of earlier ones.
+	Epoch int32 `thrift:"epoch,3" frugal:"3,default,i32" json:"epoch"`
+}
+
+func NewReleaseGroupRequest() *ReleaseGroupRequest {
+	return &ReleaseGroupRequest{}
+}
+
+func (p *ReleaseGroupRequest) InitDefault() {
+}
+
+var ReleaseGroupRequest_Group_DEFAULT *GroupRef
+
+func (p *ReleaseGroupRequest) GetGroup() (v *GroupRef) {
+	if !p.IsSetGroup() {
+		return ReleaseGroupRequest_Group_DEFAULT
+	}
+	return p.Group
+}
+
+func (p *ReleaseGroupRequest) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *ReleaseGroupRequest) GetEpoch() (v int32) {
+	return p.Epoch
+}
+func (p *ReleaseGroupRequest) SetGroup(val *GroupRef) {
+	p.Group = val
+}
+func (p *ReleaseGroupRequest) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *ReleaseGroupRequest) SetEpoch(val int32) {
+	p.Epoch = val
+}
+
+func (p *ReleaseGroupRequest) IsSetGroup() bool {
+	return p.Group != nil
+}
+
+func (p *ReleaseGroupRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ReleaseGroupRequest(%+v)", *p)
+}
+
+var fieldIDToName_ReleaseGroupRequest = map[int16]string{
+	1: "group",
+	2: "topic_id",
+	3: "epoch",
 }
 
 type PauseGroupRequest struct {
@@ -2242,6 +2582,10 @@ type Groups interface {
 	PauseGroup(ctx context.Context, req *PauseGroupRequest) (r *Empty, err error)
 
 	SkipMessage(ctx context.Context, req *SkipMessageRequest) (r *SkipMessageResponse, err error)
+
+	DescribeDrain(ctx context.Context, req *DescribeDrainRequest) (r *DescribeDrainResponse, err error)
+	// Writes the group's done flags whatever it has drained, which breaks the order of its keys.
+	ReleaseGroup(ctx context.Context, req *ReleaseGroupRequest) (r *Empty, err error)
 	// Refused while the group has members.
 	DeleteGroup(ctx context.Context, req *GroupRef) (r *Empty, err error)
 }
@@ -3182,6 +3526,194 @@ func (p *GroupsSkipMessageResult) String() string {
 }
 
 var fieldIDToName_GroupsSkipMessageResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type GroupsDescribeDrainArgs struct {
+	Req *DescribeDrainRequest `thrift:"req,1" frugal:"1,default,DescribeDrainRequest" json:"req"`
+}
+
+func NewGroupsDescribeDrainArgs() *GroupsDescribeDrainArgs {
+	return &GroupsDescribeDrainArgs{}
+}
+
+func (p *GroupsDescribeDrainArgs) InitDefault() {
+}
+
+var GroupsDescribeDrainArgs_Req_DEFAULT *DescribeDrainRequest
+
+func (p *GroupsDescribeDrainArgs) GetReq() (v *DescribeDrainRequest) {
+	if !p.IsSetReq() {
+		return GroupsDescribeDrainArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *GroupsDescribeDrainArgs) SetReq(val *DescribeDrainRequest) {
+	p.Req = val
+}
+
+func (p *GroupsDescribeDrainArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *GroupsDescribeDrainArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("GroupsDescribeDrainArgs(%+v)", *p)
+}
+
+var fieldIDToName_GroupsDescribeDrainArgs = map[int16]string{
+	1: "req",
+}
+
+type GroupsDescribeDrainResult struct {
+	Success *DescribeDrainResponse `thrift:"success,0,optional" frugal:"0,optional,DescribeDrainResponse" json:"success,omitempty"`
+	Failure *Failure               `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewGroupsDescribeDrainResult() *GroupsDescribeDrainResult {
+	return &GroupsDescribeDrainResult{}
+}
+
+func (p *GroupsDescribeDrainResult) InitDefault() {
+}
+
+var GroupsDescribeDrainResult_Success_DEFAULT *DescribeDrainResponse
+
+func (p *GroupsDescribeDrainResult) GetSuccess() (v *DescribeDrainResponse) {
+	if !p.IsSetSuccess() {
+		return GroupsDescribeDrainResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var GroupsDescribeDrainResult_Failure_DEFAULT *Failure
+
+func (p *GroupsDescribeDrainResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return GroupsDescribeDrainResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *GroupsDescribeDrainResult) SetSuccess(x interface{}) {
+	p.Success = x.(*DescribeDrainResponse)
+}
+func (p *GroupsDescribeDrainResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *GroupsDescribeDrainResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *GroupsDescribeDrainResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *GroupsDescribeDrainResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("GroupsDescribeDrainResult(%+v)", *p)
+}
+
+var fieldIDToName_GroupsDescribeDrainResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type GroupsReleaseGroupArgs struct {
+	Req *ReleaseGroupRequest `thrift:"req,1" frugal:"1,default,ReleaseGroupRequest" json:"req"`
+}
+
+func NewGroupsReleaseGroupArgs() *GroupsReleaseGroupArgs {
+	return &GroupsReleaseGroupArgs{}
+}
+
+func (p *GroupsReleaseGroupArgs) InitDefault() {
+}
+
+var GroupsReleaseGroupArgs_Req_DEFAULT *ReleaseGroupRequest
+
+func (p *GroupsReleaseGroupArgs) GetReq() (v *ReleaseGroupRequest) {
+	if !p.IsSetReq() {
+		return GroupsReleaseGroupArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *GroupsReleaseGroupArgs) SetReq(val *ReleaseGroupRequest) {
+	p.Req = val
+}
+
+func (p *GroupsReleaseGroupArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *GroupsReleaseGroupArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("GroupsReleaseGroupArgs(%+v)", *p)
+}
+
+var fieldIDToName_GroupsReleaseGroupArgs = map[int16]string{
+	1: "req",
+}
+
+type GroupsReleaseGroupResult struct {
+	Success *Empty   `thrift:"success,0,optional" frugal:"0,optional,Empty" json:"success,omitempty"`
+	Failure *Failure `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewGroupsReleaseGroupResult() *GroupsReleaseGroupResult {
+	return &GroupsReleaseGroupResult{}
+}
+
+func (p *GroupsReleaseGroupResult) InitDefault() {
+}
+
+var GroupsReleaseGroupResult_Success_DEFAULT *Empty
+
+func (p *GroupsReleaseGroupResult) GetSuccess() (v *Empty) {
+	if !p.IsSetSuccess() {
+		return GroupsReleaseGroupResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var GroupsReleaseGroupResult_Failure_DEFAULT *Failure
+
+func (p *GroupsReleaseGroupResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return GroupsReleaseGroupResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *GroupsReleaseGroupResult) SetSuccess(x interface{}) {
+	p.Success = x.(*Empty)
+}
+func (p *GroupsReleaseGroupResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *GroupsReleaseGroupResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *GroupsReleaseGroupResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *GroupsReleaseGroupResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("GroupsReleaseGroupResult(%+v)", *p)
+}
+
+var fieldIDToName_GroupsReleaseGroupResult = map[int16]string{
 	0: "success",
 	1: "failure",
 }

@@ -72,7 +72,7 @@ func (c *Client) Find(ctx context.Context, query Query) (Matches, error) {
 		return Matches{}, err
 	}
 	request.ClusterID, request.TopicID = route.ClusterID, route.Topic.ID
-	parts, errs := inParallel(route.Groups, func(g *cluster.Group) (Matches, error) {
+	parts, errs := inParallel(route.Hosts(), func(g *cluster.Group) (Matches, error) {
 		reply, err := cluster.CallWith(ctx, g, findPolicy, c.cluster.Broker.Find, request)
 		if err != nil {
 			return Matches{}, err
@@ -111,11 +111,12 @@ func (c *Client) FindByID(ctx context.Context, topic string, id perigee.MessageI
 	if err != nil {
 		return Matches{}, err
 	}
-	i := slices.IndexFunc(route.Groups, func(g *cluster.Group) bool { return g.Hash == id.Group })
+	hosts := route.Hosts()
+	i := slices.IndexFunc(hosts, func(g *cluster.Group) bool { return g.Hash == id.Group })
 	if i < 0 || id.Cluster != uint32(route.ClusterID) || int64(id.Ordinal) < 0 {
 		return Matches{}, nil
 	}
-	reply, err := cluster.CallWith(ctx, route.Groups[i], findPolicy, c.cluster.Broker.FindByID,
+	reply, err := cluster.CallWith(ctx, hosts[i], findPolicy, c.cluster.Broker.FindByID,
 		&wire.FindByIDRequest{ClusterID: route.ClusterID, TopicID: route.Topic.ID, Epoch: int64(id.Epoch), Ordinal: int64(id.Ordinal)})
 	if errors.Is(err, errcode.MessageNotFound) {
 		return Matches{}, nil
@@ -123,7 +124,7 @@ func (c *Client) FindByID(ctx context.Context, topic string, id perigee.MessageI
 	if err != nil {
 		return Matches{}, err
 	}
-	return decodeFound(route, route.Groups[i], reply)
+	return decodeFound(route, hosts[i], reply)
 }
 
 func decodeFound(route *cluster.Route, g *cluster.Group, reply *wire.FindResponse) (matches Matches, err error) {

@@ -102,10 +102,19 @@ const (
 	HoldMoving Hold = "moving"
 	// HoldFailing means that a message is being retried in place. Other keys may still flow.
 	HoldFailing Hold = "failing"
+	// HoldDraining means that the group is ordered, and has yet to finish what older queues held when this
+	// one was added. Drains says how much that is.
+	HoldDraining Hold = "draining"
+	// HoldSeeking is HoldDraining after a seek that has not reached every broker group. If it lasts, repeat
+	// the seek.
+	HoldSeeking Hold = "seeking"
+	// HoldMigrating means that the group is ordered, and has yet to drain the cluster that the topic comes from.
+	HoldMigrating Hold = "migrating"
 )
 
 var holds = map[wire.Hold]Hold{
 	wire.Hold_Paused: HoldPaused, wire.Hold_NoMember: HoldNoMember, wire.Hold_Moving: HoldMoving, wire.Hold_Failing: HoldFailing,
+	wire.Hold_Draining: HoldDraining, wire.Hold_Migrating: HoldMigrating,
 }
 
 // FailingMessage is the first message of a queue that its owner is retrying in place.
@@ -138,8 +147,8 @@ func (c *Client) groupService(ctx context.Context) (*groupService, error) {
 		hosts[g.Name] = true
 	}
 	for _, t := range survey.Topics {
-		for _, q := range topicFrom(t).Queues {
-			hosts[q.Group] = true
+		for _, name := range topicFrom(t).Hosts() {
+			hosts[name] = true
 		}
 	}
 	s := &groupService{clusterID: survey.Cluster.ID}
@@ -224,6 +233,15 @@ func (c *Client) DescribeGroup(ctx context.Context, name string) (GroupDescripti
 	return d, nil
 }
 
+// halfSought reports whether the last seek of sub has yet to reach one of the broker groups that it went to.
+func halfSought(sub *wire.GroupSubscription, shares []*wire.GroupDescription) bool {
+	return slices.ContainsFunc(shares, func(share *wire.GroupDescription) bool {
+		return slices.Contains(sub.SeekHosts, share.Host) && slices.ContainsFunc(share.Subscriptions, func(s *wire.GroupSubscription) bool {
+			return s.Topic == sub.Topic && s.Reader == sub.Reader && s.SeekGeneration < sub.SeekGeneration
+		})
+	})
+}
+
 func mergeDescriptions(shares []*wire.GroupDescription) GroupDescription {
 	first := shares[0]
 	d := GroupDescription{Name: first.Name, Ordered: first.Ordered, Broadcast: first.Broadcast, Allocation: perigee.Allocation(first.Allocation)}
@@ -243,6 +261,9 @@ func mergeDescriptions(shares []*wire.GroupDescription) GroupDescription {
 				queue := GroupQueue{
 					Topic: sub.Topic, Queue: int(q.Queue), Reader: sub.Reader,
 					Offset: q.Offset, Start: q.Start, End: q.End, Lag: q.Lag, RetryLag: q.RetryLag, Hold: holds[q.Hold],
+				}
+				if queue.Hold == HoldDraining && halfSought(sub, shares) {
+					queue.Hold = HoldSeeking
 				}
 				if i, owned := members[q.Owner]; owned {
 					queue.Owner = d.Members[i].Name

@@ -38,7 +38,8 @@ type OffsetMove struct {
 // they have begun, and go on from the new offsets. Retries that are under way still arrive.
 //
 // Nothing moves unless every broker group concerned answers. If one fails after that, the error says so,
-// and the seek is to be repeated.
+// and the seek is to be repeated. An ordered group reads in order from the new offsets, across every
+// expansion and move.
 func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, error) {
 	route, ref, err := c.groupTopic(ctx, spec.Group, spec.Topic)
 	if err != nil {
@@ -52,23 +53,36 @@ func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, er
 	if err != nil {
 		return nil, err
 	}
-	hosts := route.Groups
-	if place.One != nil {
-		hosts = []*cluster.Group{route.GroupOf(place.One.Queue)}
-	}
-	seek := func(dryRun bool) ([]*wire.SeekGroupResponse, error) {
-		request := &wire.SeekGroupRequest{Group: ref, TopicID: route.Topic.ID, To: place, Reader: spec.Reader, DryRun: dryRun}
+	request := &wire.SeekGroupRequest{Group: ref, TopicID: route.Topic.ID, To: place, Reader: spec.Reader, DryRun: true}
+	hosts := position.Address(route, request)
+	seek := func() ([]*wire.SeekGroupResponse, error) {
 		replies, errs := inParallel(hosts, func(g *cluster.Group) (*wire.SeekGroupResponse, error) {
-			return cluster.Call(ctx, g, stub.SeekGroup, request)
+			reply, err := cluster.Call(ctx, g, stub.SeekGroup, request)
+			if errors.Is(err, errcode.GroupNotFound) && spec.DryRun && route.Topic.Layout.Epoch > 1 {
+				return nil, nil
+			}
+			return reply, err
 		})
+		if replies = slices.DeleteFunc(replies, func(r *wire.SeekGroupResponse) bool { return r == nil }); len(replies) == 0 {
+			errs = append(errs, errcode.New(errcode.GroupNotFound, "group %s has not read topic %s; start a consumer of it first", spec.Group, spec.Topic))
+		}
 		return replies, cmp.Or(errs...)
 	}
-	replies, err := seek(true)
+	replies, err := seek()
+	if errors.Is(err, errcode.GroupNotFound) && !spec.DryRun && route.Topic.Layout.Epoch > 1 {
+		if err = c.SpreadGroup(ctx, spec.Group, spec.Topic); err == nil {
+			replies, err = seek()
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
 	if !spec.DryRun {
-		if replies, err = seek(false); err != nil {
+		request.DryRun = false
+		if err := position.Number(ctx, stub, hosts, request); err != nil {
+			return nil, err
+		}
+		if replies, err = seek(); err != nil {
 			return nil, fmt.Errorf("some queues may have moved, so repeat the seek: %w", err)
 		}
 	}
@@ -147,7 +161,7 @@ func (c *Client) Skip(ctx context.Context, spec SkipSpec) (Skipped, error) {
 	if err != nil {
 		return Skipped{}, err
 	}
-	if spec.Queue < 0 || spec.Queue > math.MaxInt32 || route.GroupOf(int32(spec.Queue)) == nil {
+	if spec.Queue < 0 || spec.Queue > math.MaxInt32 || route.HostOf(int32(spec.Queue)) == nil {
 		return Skipped{}, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %[1]s`", spec.Topic, spec.Queue)
 	}
 	stub, err := c.groups()
@@ -155,7 +169,7 @@ func (c *Client) Skip(ctx context.Context, spec SkipSpec) (Skipped, error) {
 		return Skipped{}, err
 	}
 	// Without an offset, a repeat could take the next message that fails.
-	reply, err := cluster.CallWith(ctx, route.GroupOf(int32(spec.Queue)), cluster.Policy{Once: spec.Offset == nil}, stub.SkipMessage, &wire.SkipMessageRequest{
+	reply, err := cluster.CallWith(ctx, route.HostOf(int32(spec.Queue)), cluster.Policy{Once: spec.Offset == nil}, stub.SkipMessage, &wire.SkipMessageRequest{
 		Group: ref, Queue: &wire.QueueRef{TopicID: route.Topic.ID, Queue: int32(spec.Queue)}, Reader: spec.Reader, Offset: spec.Offset,
 	})
 	if err != nil {

@@ -106,7 +106,7 @@ func (c *Client) AdoptGroup(ctx context.Context, topic string, group GroupDescri
 	if err != nil {
 		return err
 	}
-	_, errs := inParallel(route.Groups, func(g *cluster.Group) (none struct{}, _ error) {
+	_, errs := inParallel(route.Hosts(), func(g *cluster.Group) (none struct{}, _ error) {
 		here, err := cluster.Call(ctx, g, stub.DescribeGroup, ref)
 		isNew := errors.Is(err, errcode.GroupNotFound)
 		if isNew {

@@ -13,6 +13,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/groupstate"
 	"github.com/perigeemq/perigee/broker/internal/topics"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -81,12 +82,21 @@ func (s *Service) SeekGroup(ctx context.Context, req *wire.SeekGroupRequest) (re
 	if req.To == nil {
 		return nil, errcode.New(errcode.InvalidArgument, "a seek needs a place")
 	}
-	seek := &groupstate.Seek{Group: req.Group.Group, TopicID: req.TopicID, Reader: req.Reader}
+	if req.Generation < 0 || req.Generation > 1<<62 || len(req.Hosts) > maxSeekHosts {
+		return nil, errcode.New(errcode.InvalidArgument, "a seek needs a generation from 0 to 2^62, and at most %d broker groups", maxSeekHosts)
+	}
+	for _, host := range req.Hosts {
+		if err := names.BrokerGroup.Check(host); err != nil {
+			return nil, err
+		}
+	}
+	seek := &groupstate.Seek{Group: req.Group.Group, TopicID: req.TopicID, Reader: req.Reader, Generation: req.Generation, Hosts: req.Hosts}
 	if seek.Queues, err = s.locate(seek.Group, req.TopicID, req.To); err != nil {
 		return nil, err
 	}
 	if one := req.To.One; one != nil {
-		if _, err := s.Reader.Topics.Queue(req.TopicID, one.Queue); err != nil {
+		// The other hosts of a topic with fences get the seek only to void their flags.
+		if _, err := s.Reader.Topics.Queue(req.TopicID, one.Queue); err != nil && len(req.Hosts) == 0 {
 			return nil, err
 		}
 		seek.Queues = slices.DeleteFunc(seek.Queues, func(at *groupstate.QueuePlace) bool { return at.Queue != one.Queue })
@@ -98,7 +108,9 @@ func (s *Service) SeekGroup(ctx context.Context, req *wire.SeekGroupRequest) (re
 	if err != nil || req.DryRun {
 		return response, err
 	}
-	if response, err = command.Propose[*wire.SeekGroupResponse](ctx, s.Log, command.New(seekGroup, seek)); err != nil {
+	proposal := command.New(seekGroup, seek)
+	proposal.Sync = len(seek.Hosts) > 0 // the others wait for this one to have it
+	if response, err = command.Propose[*wire.SeekGroupResponse](ctx, s.Log, proposal); err != nil {
 		return nil, err
 	}
 	s.Logger.Info("moved a consumer group's offsets", "consumer_group", seek.Group, "topic", s.Table.topicName(seek.TopicID), "queues", len(response.Moves))
@@ -127,8 +139,13 @@ func (s *Service) awaitLetGo(ctx context.Context, name string) {
 		var pending <-chan struct{}
 		_ = s.Table.inspect(name, func(g *group) error {
 			for _, sub := range g.Subscriptions {
+				topic, err := s.Table.catalog.Topic(sub.TopicID)
+				if err != nil {
+					continue
+				}
+				gate := g.gate(topic, sub)
 				for _, q := range sub.Queues {
-					if q.Overruled || q.Owner != 0 && g.withheld(sub, q) != wire.Hold_None {
+					if q.Owner != 0 && topic.Queue(q.Queue) != nil && (q.Overruled || gate.withheld(q.Queue) != wire.Hold_None) {
 						pending = g.changed
 					}
 				}

@@ -39,7 +39,7 @@ func (t *Table) subscriptions(g *group, topicID int64, reader string) ([]*groups
 // moves returns what a seek would change.
 func (t *Table) moves(g *group, seek *groupstate.Seek) (*wire.SeekGroupResponse, error) {
 	subscriptions, err := t.subscriptions(g, seek.TopicID, seek.Reader)
-	response := &wire.SeekGroupResponse{}
+	response := &wire.SeekGroupResponse{Generation: g.Generation}
 	for _, s := range subscriptions {
 		for _, at := range seek.Queues {
 			response.Moves = append(response.Moves, &wire.OffsetMove{
@@ -51,7 +51,7 @@ func (t *Table) moves(g *group, seek *groupstate.Seek) (*wire.SeekGroupResponse,
 }
 
 // seek moves offsets. An owner keeps its lease until it lets go, so that there are never two, but its
-// commits no longer count.
+// commits no longer count. The done flags are void, so that a replay is in order too.
 func (t *Table) seek(e replication.Entry, seek *groupstate.Seek) (frame.Struct, error) {
 	g, err := t.group(seek.Group)
 	if err != nil {
@@ -68,9 +68,12 @@ func (t *Table) seek(e replication.Entry, seek *groupstate.Seek) (frame.Struct, 
 			keepQueue(s, q)
 			q.Main, q.Overruled = newQueue(at).Main, q.Owner != 0
 		}
+		s.Placed, s.Opened, s.Forced = stampOf(e), 0, 0
+		s.Generation, s.SeekHosts = max(s.Generation, seek.Generation), seek.Hosts
 	}
-	g.Generation++
+	g.Generation = max(g.Generation+1, seek.Generation)
 	g.announce(stampOf(e))
+	t.regate()
 	return response, nil
 }
 

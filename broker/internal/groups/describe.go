@@ -77,22 +77,33 @@ func lag(q *topics.Queue, p *wire.Progress) int64 {
 	if q == nil {
 		return 0
 	}
-	offset := p.Offset
-	if survived, err := q.Survived(uint64(offset), uint64(p.Epoch)); err == nil {
-		offset = int64(survived)
-	}
-	start, end := q.Stored.Bounds()
-	offset = max(offset, int64(start))
-	lag := int64(end) - offset
+	_, end := q.Stored.Bounds()
+	return unfinishedBefore(int64(end), q, p)
+}
+
+// unfinishedBefore counts the retained messages before end that p does not cover.
+func unfinishedBefore(end int64, q *topics.Queue, p *wire.Progress) int64 {
+	start, _ := q.Stored.Bounds()
+	offset := max(committed(q, p), int64(start))
+	n := end - offset
 	for _, done := range p.Done {
-		lag -= max(min(done.End, int64(end))-max(done.First, offset), 0)
+		n -= max(min(done.End, end)-max(done.First, offset), 0)
 	}
-	return max(lag, 0)
+	return max(n, 0)
+}
+
+// committed is the offset of p, or where it will rewind to after a lost tail.
+func committed(q *topics.Queue, p *wire.Progress) int64 {
+	if survived, err := q.Survived(uint64(p.Offset), uint64(p.Epoch)); err == nil {
+		return int64(survived)
+	}
+	return p.Offset
 }
 
 func (t *Table) report(g *group) report {
 	r := report{GroupDescription: &wire.GroupDescription{
 		Name: g.Name, Ordered: g.Ordered, Broadcast: g.Broadcast, Paused: g.Paused, Allocation: g.Allocation, Generation: g.Generation,
+		Host: t.catalog.Group(),
 	}}
 	for _, m := range g.Members {
 		member := &wire.GroupMember{Name: m.Name, Instance: m.Instance, Joined: m.Joined}
@@ -110,13 +121,15 @@ func (t *Table) report(g *group) report {
 		if err != nil {
 			continue
 		}
-		sub := &wire.GroupSubscription{Topic: topic.Name, Reader: s.Reader, Filter: s.Filter, FilterVersion: s.FilterVersion}
-		read := len(g.readers(s)) > 0
+		sub := &wire.GroupSubscription{
+			Topic: topic.Name, Reader: s.Reader, Filter: s.Filter, FilterVersion: s.FilterVersion, SeekGeneration: s.Generation, SeekHosts: s.SeekHosts,
+		}
+		gate, read := g.gate(topic, s), len(g.readers(s)) > 0
 		for _, stored := range topic.Hosted {
 			q := queueOf(s, stored.ID)
 			queue := &wire.GroupQueue{
 				Queue: q.Queue, Owner: q.Owner, Offset: q.Main.Progress.Offset,
-				Hold: g.hold(s, q, read), Failing: cmp.Or(q.Main.Progress.Failing, q.Retries.Progress.Failing),
+				Hold: hold(gate, q, read), Failing: cmp.Or(q.Main.Progress.Failing, q.Retries.Progress.Failing),
 			}
 			sub.Queues = append(sub.Queues, queue)
 			r.queues = append(r.queues, reportedQueue{queue, stored, q.Main.Progress, q.Retries.Progress})
@@ -127,8 +140,8 @@ func (t *Table) report(g *group) report {
 }
 
 // hold says why a queue's messages are not flowing. read is whether any member may own it.
-func (g *group) hold(s *groupstate.Subscription, q *groupstate.Queue, read bool) wire.Hold {
-	switch withheld := g.withheld(s, q); {
+func hold(gate gate, q *groupstate.Queue, read bool) wire.Hold {
+	switch withheld := gate.withheld(q.Queue); {
 	case withheld != wire.Hold_None:
 		return withheld
 	case !read:

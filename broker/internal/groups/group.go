@@ -29,16 +29,6 @@ func (g *group) announce(at stamp) {
 	g.wake()
 }
 
-// withheld says why nobody may hold a queue now, if that is so. This is the one place that decides it: no
-// lease is granted on a withheld queue, and one that is held is recalled. Whatever changes the answer must
-// call announce.
-func (g *group) withheld(*groupstate.Subscription, *groupstate.Queue) wire.Hold {
-	if g.Paused {
-		return wire.Hold_Paused
-	}
-	return wire.Hold_None
-}
-
 func (g *group) member(instance int64) *groupstate.Member {
 	if i := slices.IndexFunc(g.Members, func(m *groupstate.Member) bool { return m.Instance == instance }); i >= 0 {
 		return g.Members[i]

@@ -16,10 +16,11 @@ func (t *Table) grantable(g *group, m *groupstate.Member, ref *wire.QueueRef) (*
 	if s == nil || !g.reads(m, s) {
 		return nil, nil
 	}
-	if topic, err := t.catalog.Topic(ref.TopicID); err != nil || topic.Queue(ref.Queue) == nil {
+	topic, err := t.catalog.Topic(ref.TopicID)
+	if err != nil || topic.Queue(ref.Queue) == nil {
 		return nil, nil
 	}
-	if q := queueOf(s, ref.Queue); q.Owner == 0 && g.withheld(s, q) == wire.Hold_None {
+	if q := queueOf(s, ref.Queue); q.Owner == 0 && g.gate(topic, s).withheld(q.Queue) == wire.Hold_None {
 		return s, q
 	}
 	return nil, nil

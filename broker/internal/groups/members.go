@@ -37,9 +37,10 @@ func (t *Table) join(e replication.Entry, join *groupstate.Join) (frame.Struct, 
 	for _, wanted := range req.Topics {
 		i, ok := g.findSubscription(wanted.TopicID, g.reader(req.Name))
 		if !ok {
-			g.Subscriptions = slices.Insert(g.Subscriptions, i, newSubscription(g, join, wanted))
+			g.Subscriptions = slices.Insert(g.Subscriptions, i, newSubscription(g, join, wanted, stampOf(e)))
 		}
 		s := g.Subscriptions[i]
+		t.dropForgotten(s)
 		if !sameFilter(s.Filter, wanted.Filter) && wanted.FilterVersion >= s.FilterVersion {
 			response.Changes = append(response.Changes, fmt.Sprintf("topic %s was read with %s and is from now on read with %s",
 				t.topicName(s.TopicID), filterText(s.Filter), filterText(wanted.Filter)))
@@ -59,6 +60,7 @@ func (t *Table) join(e replication.Entry, join *groupstate.Join) (frame.Struct, 
 	}
 	g.forgetAbandoned(e.Time)
 	g.announce(stampOf(e))
+	t.regate()
 	return response, nil
 }
 
@@ -69,11 +71,11 @@ func firstPlace(join *groupstate.Join, topicID int64) *groupstate.FirstPlace {
 	return nil
 }
 
-func newSubscription(g *group, join *groupstate.Join, wanted *wire.MemberTopic) *groupstate.Subscription {
+func newSubscription(g *group, join *groupstate.Join, wanted *wire.MemberTopic, at stamp) *groupstate.Subscription {
 	place := firstPlace(join, wanted.TopicID)
 	s := &groupstate.Subscription{
 		TopicID: wanted.TopicID, Reader: g.reader(join.Request.Name), Unnamed: g.Broadcast && join.Request.Unnamed,
-		Filter: wanted.Filter, Start: place.Start,
+		Filter: wanted.Filter, Start: place.Start, Placed: at, Generation: g.Generation,
 	}
 	for _, at := range place.Queues {
 		s.Queues = append(s.Queues, newQueue(at))
@@ -173,6 +175,7 @@ func (t *Table) leave(e replication.Entry, leave *groupstate.Leave) (frame.Struc
 	}
 	g.forgetAbandoned(e.Time)
 	g.announce(stampOf(e))
+	t.regate()
 	return nil, nil
 }
 

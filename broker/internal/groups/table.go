@@ -2,7 +2,10 @@
 //
 // Table is the part of the state machine. Joining, leaving, leasing and committing are its commands, so a
 // new leader knows every member and owner. Service serves proto/idl/groups.thrift. All that it keeps outside
-// the log is when each member was last heard (presence.go). docs/format/groups.md has the protocol.
+// the log is when each member was last heard (presence.go).
+//
+// An ordered group gets a topic's new queues only once it has drained the old ones. gate.go has that rule,
+// and keeper.go the leader's work of finding out when it is met. docs/format/groups.md has the protocol.
 //
 // Lock order: Table.mu, then those of package topics. presence.mu is taken alone.
 package groups
@@ -31,6 +34,8 @@ const (
 	pauseGroup
 	skipMessage
 	deleteGroup
+	openQueues
+	releaseGroup
 )
 
 // Limits, for one broker group. They are part of the state machine, so every replica must have the same.
@@ -45,6 +50,7 @@ const (
 	maxSpans      = 2048 // of one commit
 	maxSkipped    = 256  // of one queue, beyond its offset
 	maxErrorText  = 1 << 10
+	maxSeekHosts  = 1 << 12
 )
 
 // Catalog is what the table needs of a topics.Table.
@@ -63,10 +69,12 @@ type Table struct {
 
 	mu     sync.RWMutex
 	groups map[string]*group
+	// regated holds a token once a command may have changed who waits at a gate.
+	regated chan struct{}
 }
 
 func NewTable(catalog Catalog) *Table {
-	return &Table{catalog: catalog, groups: make(map[string]*group)}
+	return &Table{catalog: catalog, groups: make(map[string]*group), regated: make(chan struct{}, 1)}
 }
 
 // stamp names a command for good: an index is used again after a lost tail, but never in the same term.
@@ -95,6 +103,10 @@ func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
 		return run(e, t.skip)
 	case deleteGroup:
 		return run(e, t.delete)
+	case openQueues:
+		return run(e, t.open)
+	case releaseGroup:
+		return run(e, t.release)
 	}
 	return nil, command.Unknown(e)
 }

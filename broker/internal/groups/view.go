@@ -4,7 +4,6 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/groupstate"
-	"github.com/perigeemq/perigee/broker/internal/topics"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -73,21 +72,21 @@ func (t *Table) view(g *group, m *groupstate.Member) *wire.GroupView {
 		if tv.Deleted = err != nil || s == nil; tv.Deleted {
 			continue
 		}
-		tv.Stagger = stagger(topic, t.catalog.Group())
-		for _, q := range topic.Hosted {
-			tv.Queues = append(tv.Queues, q.ID)
-		}
+		gate := g.gate(topic, s)
+		tv.Version = topic.Version
+		tv.Queues, tv.Stagger = gate.share(topic.Layout.Slots, t.catalog.Group())
+		tv.Retired, tv.RetiredStagger = gate.share(topic.Layout.Retired, t.catalog.Group())
 		for i, reader := range g.readers(s) {
 			if tv.Members = append(tv.Members, reader.Name); reader == m {
 				tv.Me = int32(i)
 			}
 		}
 		for _, q := range s.Queues {
-			if q.Owner == m.Instance {
+			if q.Owner == m.Instance && topic.Queue(q.Queue) != nil {
 				view.Leases = append(view.Leases, &wire.Lease{
 					Queue: &wire.QueueRef{TopicID: s.TopicID, Queue: q.Queue}, Token: q.Token,
 					Progress: fit(q.Main.Progress), Retries: fit(q.Retries.Progress), Skipped: q.Main.Skipped, SkippedRetries: q.Retries.Skipped,
-					Recalled: q.Overruled || tv.Me < 0 || g.withheld(s, q) != wire.Hold_None, Overruled: q.Overruled,
+					Recalled: q.Overruled || tv.Me < 0 || gate.withheld(q.Queue) != wire.Hold_None, Overruled: q.Overruled,
 				})
 			}
 		}
@@ -95,14 +94,21 @@ func (t *Table) view(g *group, m *groupstate.Member) *wire.GroupView {
 	return view
 }
 
-// stagger makes a broker group's allocation go on where those before it stopped, which keeps the whole even.
-// Starting from the id spreads topics with few queues over all the members.
-func stagger(topic *topics.Topic, brokerGroup string) int64 {
-	first := topic.ID
-	for _, slot := range topic.Layout.Slots {
-		if slot.Group < brokerGroup {
-			first++
+// share returns those of slots that the members allocate on a broker group. Queues that wait for a drain are
+// left out, so that every member works on the drain.
+//
+// The stagger makes a broker group's allocation go on where those before it stopped, which keeps the whole
+// even. Starting from the id spreads topics with few queues over all the members.
+func (g gate) share(slots []*wire.Slot, brokerGroup string) (queues []int32, stagger int64) {
+	stagger = g.topic.ID
+	for _, slot := range slots {
+		switch {
+		case g.draining(slot):
+		case slot.Group == brokerGroup:
+			queues = append(queues, slot.Queue)
+		case slot.Group < brokerGroup:
+			stagger++
 		}
 	}
-	return first
+	return queues, stagger
 }

@@ -283,10 +283,12 @@ var fieldIDToName_Grant = map[int16]string{
 }
 
 type Seek struct {
-	Group   string        `thrift:"group,1" frugal:"1,default,string" json:"group"`
-	TopicID int64         `thrift:"topic_id,2" frugal:"2,default,i64" json:"topic_id"`
-	Reader  string        `thrift:"reader,3" frugal:"3,default,string" json:"reader"`
-	Queues  []*QueuePlace `thrift:"queues,4" frugal:"4,default,list<QueuePlace>" json:"queues"`
+	Group      string        `thrift:"group,1" frugal:"1,default,string" json:"group"`
+	TopicID    int64         `thrift:"topic_id,2" frugal:"2,default,i64" json:"topic_id"`
+	Reader     string        `thrift:"reader,3" frugal:"3,default,string" json:"reader"`
+	Queues     []*QueuePlace `thrift:"queues,4" frugal:"4,default,list<QueuePlace>" json:"queues"`
+	Generation int64         `thrift:"generation,5" frugal:"5,default,i64" json:"generation"`
+	Hosts      []string      `thrift:"hosts,6" frugal:"6,default,list<string>" json:"hosts"`
 }
 
 func NewSeek() *Seek {
@@ -311,6 +313,14 @@ func (p *Seek) GetReader() (v string) {
 func (p *Seek) GetQueues() (v []*QueuePlace) {
 	return p.Queues
 }
+
+func (p *Seek) GetGeneration() (v int64) {
+	return p.Generation
+}
+
+func (p *Seek) GetHosts() (v []string) {
+	return p.Hosts
+}
 func (p *Seek) SetGroup(val string) {
 	p.Group = val
 }
@@ -322,6 +332,12 @@ func (p *Seek) SetReader(val string) {
 }
 func (p *Seek) SetQueues(val []*QueuePlace) {
 	p.Queues = val
+}
+func (p *Seek) SetGeneration(val int64) {
+	p.Generation = val
+}
+func (p *Seek) SetHosts(val []string) {
+	p.Hosts = val
 }
 
 func (p *Seek) String() string {
@@ -336,6 +352,103 @@ var fieldIDToName_Seek = map[int16]string{
 	2: "topic_id",
 	3: "reader",
 	4: "queues",
+	5: "generation",
+	6: "hosts",
+}
+
+type DoneFlag struct {
+	Group   string `thrift:"group,1" frugal:"1,default,string" json:"group"`
+	TopicID int64  `thrift:"topic_id,2" frugal:"2,default,i64" json:"topic_id"`
+	Reader  string `thrift:"reader,3" frugal:"3,default,string" json:"reader"`
+	// The flag is void unless this is still the subscription's.
+	Placed int64 `thrift:"placed,4" frugal:"4,default,i64" json:"placed"`
+	Epoch  int32 `thrift:"epoch,5" frugal:"5,default,i32" json:"epoch"`
+}
+
+func NewDoneFlag() *DoneFlag {
+	return &DoneFlag{}
+}
+
+func (p *DoneFlag) InitDefault() {
+}
+
+func (p *DoneFlag) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *DoneFlag) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *DoneFlag) GetReader() (v string) {
+	return p.Reader
+}
+
+func (p *DoneFlag) GetPlaced() (v int64) {
+	return p.Placed
+}
+
+func (p *DoneFlag) GetEpoch() (v int32) {
+	return p.Epoch
+}
+func (p *DoneFlag) SetGroup(val string) {
+	p.Group = val
+}
+func (p *DoneFlag) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *DoneFlag) SetReader(val string) {
+	p.Reader = val
+}
+func (p *DoneFlag) SetPlaced(val int64) {
+	p.Placed = val
+}
+func (p *DoneFlag) SetEpoch(val int32) {
+	p.Epoch = val
+}
+
+func (p *DoneFlag) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("DoneFlag(%+v)", *p)
+}
+
+var fieldIDToName_DoneFlag = map[int16]string{
+	1: "group",
+	2: "topic_id",
+	3: "reader",
+	4: "placed",
+	5: "epoch",
+}
+
+type Open struct {
+	Flags []*DoneFlag `thrift:"flags,1" frugal:"1,default,list<DoneFlag>" json:"flags"`
+}
+
+func NewOpen() *Open {
+	return &Open{}
+}
+
+func (p *Open) InitDefault() {
+}
+
+func (p *Open) GetFlags() (v []*DoneFlag) {
+	return p.Flags
+}
+func (p *Open) SetFlags(val []*DoneFlag) {
+	p.Flags = val
+}
+
+func (p *Open) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Open(%+v)", *p)
+}
+
+var fieldIDToName_Open = map[int16]string{
+	1: "flags",
 }
 
 type Skip struct {
@@ -705,6 +818,15 @@ type Subscription struct {
 	// Set if the reader's name was made up. `abandoned` is when it fell silent.
 	Unnamed   bool  `thrift:"unnamed,7" frugal:"7,default,bool" json:"unnamed"`
 	Abandoned int64 `thrift:"abandoned,8" frugal:"8,default,i64" json:"abandoned"`
+	// The stamp of the command that made the subscription, or of its last seek.
+	Placed int64 `thrift:"placed,9" frugal:"9,default,i64" json:"placed"`
+	// The done flag: queues whose first epoch is at most `opened` are not withheld. `forced` is how much of
+	// that an operator decreed. A seek resets both.
+	Opened int32 `thrift:"opened,10" frugal:"10,default,i32" json:"opened"`
+	Forced int32 `thrift:"forced,11" frugal:"11,default,i32" json:"forced"`
+	// The highest generation of a seek, and the broker groups that the last one went to.
+	Generation int64    `thrift:"generation,12" frugal:"12,default,i64" json:"generation"`
+	SeekHosts  []string `thrift:"seek_hosts,13" frugal:"13,default,list<string>" json:"seek_hosts"`
 }
 
 func NewSubscription() *Subscription {
@@ -755,6 +877,26 @@ func (p *Subscription) GetUnnamed() (v bool) {
 func (p *Subscription) GetAbandoned() (v int64) {
 	return p.Abandoned
 }
+
+func (p *Subscription) GetPlaced() (v int64) {
+	return p.Placed
+}
+
+func (p *Subscription) GetOpened() (v int32) {
+	return p.Opened
+}
+
+func (p *Subscription) GetForced() (v int32) {
+	return p.Forced
+}
+
+func (p *Subscription) GetGeneration() (v int64) {
+	return p.Generation
+}
+
+func (p *Subscription) GetSeekHosts() (v []string) {
+	return p.SeekHosts
+}
 func (p *Subscription) SetTopicID(val int64) {
 	p.TopicID = val
 }
@@ -779,6 +921,21 @@ func (p *Subscription) SetUnnamed(val bool) {
 func (p *Subscription) SetAbandoned(val int64) {
 	p.Abandoned = val
 }
+func (p *Subscription) SetPlaced(val int64) {
+	p.Placed = val
+}
+func (p *Subscription) SetOpened(val int32) {
+	p.Opened = val
+}
+func (p *Subscription) SetForced(val int32) {
+	p.Forced = val
+}
+func (p *Subscription) SetGeneration(val int64) {
+	p.Generation = val
+}
+func (p *Subscription) SetSeekHosts(val []string) {
+	p.SeekHosts = val
+}
 
 func (p *Subscription) IsSetFilter() bool {
 	return p.Filter != nil
@@ -796,14 +953,19 @@ func (p *Subscription) String() string {
 }
 
 var fieldIDToName_Subscription = map[int16]string{
-	1: "topic_id",
-	2: "reader",
-	3: "filter",
-	4: "filter_version",
-	5: "start",
-	6: "queues",
-	7: "unnamed",
-	8: "abandoned",
+	1:  "topic_id",
+	2:  "reader",
+	3:  "filter",
+	4:  "filter_version",
+	5:  "start",
+	6:  "queues",
+	7:  "unnamed",
+	8:  "abandoned",
+	9:  "placed",
+	10: "opened",
+	11: "forced",
+	12: "generation",
+	13: "seek_hosts",
 }
 
 type Group struct {

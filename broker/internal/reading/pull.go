@@ -48,9 +48,9 @@ type pull struct {
 
 // Pull implements the RPC. It returns as soon as any cursor has news, or when the wait is over.
 func (r *Reader) Pull(ctx context.Context, req *wire.PullRequest) (*wire.PullResponse, error) {
-	if len(req.Cursors) > maxCursors || len(req.Filters) > maxFilters {
-		return nil, errcode.New(errcode.LimitReached, "a pull names %d queues and %d filters; the limits are %d and %d",
-			len(req.Cursors), len(req.Filters), maxCursors, maxFilters)
+	if topics := max(len(req.Filters), len(req.Watched)); len(req.Cursors) > maxCursors || topics > maxFilters {
+		return nil, errcode.New(errcode.LimitReached, "a pull names %d queues, and filters or watches %d topics; the limits are %d and %d",
+			len(req.Cursors), topics, maxCursors, maxFilters)
 	}
 	p := &pull{Reader: r, req: req}
 	for _, f := range req.Filters {
@@ -72,7 +72,17 @@ func (r *Reader) Pull(ctx context.Context, req *wire.PullRequest) (*wire.PullRes
 	if err != nil {
 		return nil, err
 	}
-	return &wire.PullResponse{Queues: p.news}, nil
+	return &wire.PullResponse{Queues: p.news, Changed: p.changedTopics()}, nil
+}
+
+// changedTopics returns the watched topics that have a later version than the reader knows.
+func (p *pull) changedTopics() (changed []*wire.TopicVersion) {
+	for _, known := range p.req.Watched {
+		if topic, err := p.Topics.Topic(known.TopicID); err == nil && topic.Version > known.Version {
+			changed = append(changed, &wire.TopicVersion{TopicID: topic.ID, Version: topic.Version})
+		}
+	}
+	return changed
 }
 
 func (p *pull) wait(ctx context.Context, wait time.Duration) error {
@@ -93,10 +103,15 @@ func (p *pull) wait(ctx context.Context, wait time.Duration) error {
 	defer timer.Stop()
 	for {
 		changed := p.Log.Changed()
-		if err := p.gather(ctx); err != nil || len(p.news) > 0 {
+		var catalogChanged <-chan struct{}
+		if len(p.req.Watched) > 0 {
+			_, catalogChanged = p.Topics.Head()
+		}
+		if err := p.gather(ctx); err != nil || len(p.news) > 0 || len(p.changedTopics()) > 0 {
 			return err
 		}
 		select {
+		case <-catalogChanged:
 		case <-grown:
 		case <-changed:
 		case <-timer.C:

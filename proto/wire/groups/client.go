@@ -21,6 +21,8 @@ type Client interface {
 	SeekGroup(ctx context.Context, req *wire.SeekGroupRequest, callOptions ...callopt.Option) (r *wire.SeekGroupResponse, err error)
 	PauseGroup(ctx context.Context, req *wire.PauseGroupRequest, callOptions ...callopt.Option) (r *wire.Empty, err error)
 	SkipMessage(ctx context.Context, req *wire.SkipMessageRequest, callOptions ...callopt.Option) (r *wire.SkipMessageResponse, err error)
+	DescribeDrain(ctx context.Context, req *wire.DescribeDrainRequest, callOptions ...callopt.Option) (r *wire.DescribeDrainResponse, err error)
+	ReleaseGroup(ctx context.Context, req *wire.ReleaseGroupRequest, callOptions ...callopt.Option) (r *wire.Empty, err error)
 	DeleteGroup(ctx context.Context, req *wire.GroupRef, callOptions ...callopt.Option) (r *wire.Empty, err error)
 }
 
@@ -101,6 +103,16 @@ func (p *kGroupsClient) PauseGroup(ctx context.Context, req *wire.PauseGroupRequ
 func (p *kGroupsClient) SkipMessage(ctx context.Context, req *wire.SkipMessageRequest, callOptions ...callopt.Option) (r *wire.SkipMessageResponse, err error) {
 	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
 	return p.kClient.SkipMessage(ctx, req)
+}
+
+func (p *kGroupsClient) DescribeDrain(ctx context.Context, req *wire.DescribeDrainRequest, callOptions ...callopt.Option) (r *wire.DescribeDrainResponse, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.DescribeDrain(ctx, req)
+}
+
+func (p *kGroupsClient) ReleaseGroup(ctx context.Context, req *wire.ReleaseGroupRequest, callOptions ...callopt.Option) (r *wire.Empty, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.ReleaseGroup(ctx, req)
 }
 
 func (p *kGroupsClient) DeleteGroup(ctx context.Context, req *wire.GroupRef, callOptions ...callopt.Option) (r *wire.Empty, err error) {

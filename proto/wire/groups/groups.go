@@ -83,6 +83,20 @@ var serviceMethods = map[string]kitex.MethodInfo{
 		false,
 		kitex.WithStreamingMode(kitex.StreamingNone),
 	),
+	"DescribeDrain": kitex.NewMethodInfo(
+		describeDrainHandler,
+		newGroupsDescribeDrainArgs,
+		newGroupsDescribeDrainResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
+	"ReleaseGroup": kitex.NewMethodInfo(
+		releaseGroupHandler,
+		newGroupsReleaseGroupArgs,
+		newGroupsReleaseGroupResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
 	"DeleteGroup": kitex.NewMethodInfo(
 		deleteGroupHandler,
 		newGroupsDeleteGroupArgs,
@@ -396,6 +410,54 @@ func newGroupsSkipMessageResult() interface{} {
 	return wire.NewGroupsSkipMessageResult()
 }
 
+func describeDrainHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.GroupsDescribeDrainArgs)
+	realResult := result.(*wire.GroupsDescribeDrainResult)
+	success, err := handler.(wire.Groups).DescribeDrain(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newGroupsDescribeDrainArgs() interface{} {
+	return wire.NewGroupsDescribeDrainArgs()
+}
+
+func newGroupsDescribeDrainResult() interface{} {
+	return wire.NewGroupsDescribeDrainResult()
+}
+
+func releaseGroupHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.GroupsReleaseGroupArgs)
+	realResult := result.(*wire.GroupsReleaseGroupResult)
+	success, err := handler.(wire.Groups).ReleaseGroup(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newGroupsReleaseGroupArgs() interface{} {
+	return wire.NewGroupsReleaseGroupArgs()
+}
+
+func newGroupsReleaseGroupResult() interface{} {
+	return wire.NewGroupsReleaseGroupResult()
+}
+
 func deleteGroupHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
 	realArg := arg.(*wire.GroupsDeleteGroupArgs)
 	realResult := result.(*wire.GroupsDeleteGroupResult)
@@ -561,6 +623,34 @@ func (p *kClient) SkipMessage(ctx context.Context, req *wire.SkipMessageRequest)
 	_args.Req = req
 	var _result wire.GroupsSkipMessageResult
 	if err = p.c.Call(ctx, "SkipMessage", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) DescribeDrain(ctx context.Context, req *wire.DescribeDrainRequest) (r *wire.DescribeDrainResponse, err error) {
+	var _args wire.GroupsDescribeDrainArgs
+	_args.Req = req
+	var _result wire.GroupsDescribeDrainResult
+	if err = p.c.Call(ctx, "DescribeDrain", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) ReleaseGroup(ctx context.Context, req *wire.ReleaseGroupRequest) (r *wire.Empty, err error) {
+	var _args wire.GroupsReleaseGroupArgs
+	_args.Req = req
+	var _result wire.GroupsReleaseGroupResult
+	if err = p.c.Call(ctx, "ReleaseGroup", &_args, &_result); err != nil {
 		return
 	}
 	switch {

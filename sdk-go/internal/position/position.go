@@ -97,7 +97,7 @@ func (p Position) String() string {
 func Resolve(ctx context.Context, c *cluster.Cluster, route *cluster.Route, p Position) (*wire.Place, error) {
 	switch p.kind {
 	case atOffset:
-		if p.queue < 0 || p.queue > math.MaxInt32 || route.GroupOf(int32(p.queue)) == nil {
+		if p.queue < 0 || p.queue > math.MaxInt32 || route.HostOf(int32(p.queue)) == nil {
 			return nil, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %[1]s`", route.Topic.Name, p.queue)
 		}
 		if p.offset < 0 {
@@ -121,7 +121,7 @@ func Resolve(ctx context.Context, c *cluster.Cluster, route *cluster.Route, p Po
 // find returns the oldest message that has the id or the key of p.
 func find(ctx context.Context, c *cluster.Cluster, route *cluster.Route, p Position) (*wire.Found, error) {
 	var oldest *wire.Found
-	for _, g := range route.Groups {
+	for _, g := range route.Hosts() {
 		var reply *wire.FindResponse
 		var err error
 		switch {

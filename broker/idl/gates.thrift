@@ -1,0 +1,35 @@
+// What the leaders of broker groups ask each other, on their peer listeners, before they open a new queue to
+// an ordered consumer group. docs/format/groups.md has the protocol.
+namespace go gatewire
+
+include "common.thrift"
+
+struct Reader {
+    1: string group
+    2: i64 topic_id
+    // In a broadcast group, the member's name.
+    3: string name
+}
+
+struct DrainedRequest {
+    1: i32 cluster_id
+    // The broker group that the caller means to ask.
+    2: string host
+    3: list<Reader> readers
+}
+
+struct Drained {
+    // The reader has committed up to each of this broker group's fences of the epochs before this one.
+    1: i32 before_epoch
+    // That of the reader's last seek here.
+    2: i64 generation
+}
+
+struct DrainedResponse {
+    // One for each reader of the request.
+    1: list<Drained> readers
+}
+
+service Gates {
+    DrainedResponse GetDrained(1: DrainedRequest req) throws (1: common.Failure failure)
+}
