@@ -72,14 +72,8 @@ func (e *Engine) recover() error {
 	if err := e.makeDirs(); err != nil {
 		return err
 	}
-	lost, err := e.openLog(was.has(flagFailed))
-	if err != nil {
+	if err := e.openLog(was.has(flagFailed)); err != nil {
 		return err
-	}
-	if lost {
-		if err := e.MarkSuspect(); err != nil {
-			return err
-		}
 	}
 	c, err := e.restore(was.has(flagRebuild))
 	if err != nil {
@@ -108,7 +102,7 @@ func (e *Engine) create() (status, error) {
 	if err := e.makeDirs(); err != nil {
 		return status{}, err
 	}
-	log, _, err := commitlog.Open(e.path(logName), commitlog.Origin{}, e.logOptions(false))
+	log, err := commitlog.Open(e.path(logName), commitlog.Origin{}, e.logOptions())
 	if err != nil {
 		return status{}, err
 	}
@@ -158,30 +152,32 @@ func (e *Engine) openSmallFiles(was status) error {
 	return err
 }
 
-func (e *Engine) logOptions(rewriteTail bool) commitlog.Options {
+func (e *Engine) logOptions() commitlog.Options {
 	return commitlog.Options{
 		FS: e.fs, Failure: e.failure, SegmentSize: e.o.SegmentSize, SyncFlush: e.o.SyncFlush,
-		FlushInterval: e.o.FlushInterval, MaxUnflushed: e.o.MaxUnflushed, RewriteTail: rewriteTail,
+		FlushInterval: e.o.FlushInterval, MaxUnflushed: e.o.MaxUnflushed,
 	}
 }
 
 // openLog opens the log, or finishes an interrupted Install.
-func (e *Engine) openLog(rewriteTail bool) (lost bool, err error) {
+func (e *Engine) openLog(rewriteTail bool) error {
 	base, err := e.checkpoints.Installing()
 	if err != nil {
-		return false, err
+		return err
 	}
+	o := e.logOptions()
 	if base == nil {
-		e.log, lost, err = commitlog.Open(e.path(logName), commitlog.Origin{}, e.logOptions(rewriteTail))
-		return lost, err
+		o.RewriteTail, o.OnLoss = rewriteTail, e.MarkSuspect
+		e.log, err = commitlog.Open(e.path(logName), commitlog.Origin{}, o)
+		return err
 	}
 	if _, err := vfs.Sweep(e.fs, e.path(logName), func(string) bool { return false }); err != nil {
-		return false, err
+		return err
 	}
-	if e.log, _, err = commitlog.Open(e.path(logName), originAfter(base), e.logOptions(false)); err != nil {
-		return false, err
+	if e.log, err = commitlog.Open(e.path(logName), originAfter(base), o); err != nil {
+		return err
 	}
-	return false, e.checkpoints.FinishInstall(base.Index)
+	return e.checkpoints.FinishInstall(base.Index)
 }
 
 // restore sets the derived state to the newest checkpoint that both the log and the derived files

@@ -30,7 +30,7 @@ const (
 	maxIdleFiles  = 64        // flushed segments kept open with no reader
 )
 
-// Options configure Open. All are required.
+// Options configure Open. All but OnLoss are required.
 type Options struct {
 	FS            vfs.FS
 	Failure       *storeerr.Latch
@@ -41,6 +41,9 @@ type Options struct {
 	// RewriteTail makes Open write again what lies beyond the flushed mark. After a failed sync the
 	// kernel may hold such pages as clean although the disk never got them.
 	RewriteTail bool
+	// OnLoss is called by Open if more than an unfinished append may be gone: there is a hole, no mark
+	// or no log at all. It comes before Open erases the signs of that, and its error fails Open.
+	OnLoss func() error
 }
 
 // Log is an open commit log.

@@ -186,15 +186,14 @@ func (s *segment) followTail(f vfs.File, fn func(view, stored, []byte) error) (h
 }
 
 // Open opens the log in dir, or makes one that begins at origin. It cuts a torn tail, and checks
-// nothing before the flushed mark. lost reports that more than an unfinished append may be gone:
-// there was a hole, no mark or no log at all.
-func Open(dir string, origin Origin, o Options) (_ *Log, lost bool, err error) {
+// nothing before the flushed mark.
+func Open(dir string, origin Origin, o Options) (_ *Log, err error) {
 	if err := o.FS.Mkdir(dir); err != nil {
-		return nil, false, err
+		return nil, err
 	}
 	sv, err := surveyDir(o.FS, dir)
 	if err != nil {
-		return nil, false, err
+		return nil, err
 	}
 	l := &Log{dir: dir, o: o, wake: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan struct{})}
 	l.changed.L = &l.mu
@@ -204,36 +203,55 @@ func Open(dir string, origin Origin, o Options) (_ *Log, lost bool, err error) {
 		}
 	}()
 	if len(sv.segments) == 0 {
-		l.segments, lost = []*segment{l.newSegment(origin.point())}, true
-		if err = l.remove(sv.stale); err == nil {
-			err = l.createDurably(l.active())
-		}
+		err = l.begin(sv, origin)
 	} else {
-		lost, err = l.recover(sv)
+		err = l.recover(sv)
 	}
 	if err != nil {
-		return nil, false, err
+		return nil, err
 	}
 	l.open = []*segment{l.active()}
 	l.flushed, l.written = l.active().end, l.active().end.cursor
 	if err := l.openMark(sv.markErr != nil); err != nil {
-		return nil, false, err
+		return nil, err
 	}
 	go l.runFlusher()
-	return l, lost, nil
+	return l, nil
+}
+
+func (l *Log) reportLoss() error {
+	if l.o.OnLoss == nil {
+		return nil
+	}
+	return l.o.OnLoss()
+}
+
+// begin makes the first segment of a log that has none.
+func (l *Log) begin(sv *survey, origin Origin) error {
+	if err := l.reportLoss(); err != nil {
+		return err
+	}
+	if err := l.remove(sv.stale); err != nil {
+		return err
+	}
+	l.segments = []*segment{l.newSegment(origin.point())}
+	return l.createDurably(l.active())
 }
 
 // recover makes what survived durable and erases the rest.
-func (l *Log) recover(sv *survey) (lost bool, err error) {
+func (l *Log) recover(sv *survey) error {
 	firstUnsynced := len(sv.segments) - 1
-	lost, err = sv.followTail(l.o.FS, vfs.ReadWrite, func(v view, h stored, data []byte) error {
+	hole, err := sv.followTail(l.o.FS, vfs.ReadWrite, func(v view, h stored, data []byte) error {
 		if l.o.RewriteTail {
 			return l.writer.write(v.layout, v.file, []stored{h}, []Record{{Data: data}})
 		}
 		return v.file.Write(tableOffset+v.slotsBefore(h.position)*slotSize, v.appendSlots(nil, h))
 	})
+	if err == nil && (hole || sv.markErr != nil) {
+		err = l.reportLoss()
+	}
 	if err != nil {
-		return false, err
+		return err
 	}
 	l.segments = sv.segments
 	for i, s := range l.segments {
@@ -248,18 +266,18 @@ func (l *Log) recover(sv *survey) (lost bool, err error) {
 			return cutFile(s, f)
 		})
 		if err != nil {
-			return false, err
+			return err
 		}
 	}
 	if err := errors.Join(l.remove(sv.stale), l.o.FS.SyncDir(l.dir)); err != nil {
-		return false, err
+		return err
 	}
 	s := l.active()
 	if s.file, err = l.o.FS.Open(s.path, vfs.ReadWrite); err != nil {
-		return false, err
+		return err
 	}
 	vfs.Prefetch(s.file, s.offset(max(s.start.position, s.end.position-warmBytes)), warmBytes)
-	return lost || sv.markErr != nil, nil
+	return nil
 }
 
 func (l *Log) openMark(create bool) (err error) {

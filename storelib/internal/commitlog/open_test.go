@@ -20,11 +20,10 @@ func FuzzSegment(f *testing.F) {
 	f.Fuzz(func(t *testing.T, offset uint16, junk []byte) {
 		dir := t.TempDir()
 		open := func() (*Log, error) {
-			l, _, err := Open(dir, Origin{}, Options{
+			return Open(dir, Origin{}, Options{
 				FS: vfs.OS{}, Failure: storeerr.NewLatch(func(error) {}),
 				SegmentSize: 4096, FlushInterval: time.Hour, MaxUnflushed: 1 << 20,
 			})
-			return l, err
 		}
 		check := func(err error) {
 			t.Helper()
