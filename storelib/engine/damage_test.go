@@ -147,6 +147,32 @@ func TestDamageThatOpenSurvives(t *testing.T) {
 	}
 }
 
+func TestLossIsRememberedIfOpenIsKilled(t *testing.T) {
+	for name, damage := range map[string]func(crashed){
+		"hole":    func(c crashed) { c.zeroFrom(775, 60, 100) },
+		"no mark": func(c crashed) { c.removeAll("commitlog/flushed") },
+		"no log":  func(c crashed) { c.removeAll(logName); c.removeAll(checkpointName) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := newCrashed(t)
+			damage(c)
+			// Each process gets one operation further than the last.
+			for n := int64(0); ; n++ {
+				c.boot(t).left.Store(n)
+				if r, err := openReplica(c.fs, c.dir, damageOptions); err == nil {
+					defer c.kill(r)
+					if !r.Recovered().Suspect {
+						t.Fatal("the store is not suspect")
+					}
+					return
+				} else if !errors.Is(err, errInjected) {
+					t.Fatal(err)
+				}
+			}
+		})
+	}
+}
+
 // flushedDamage are ways to damage the records from an index on.
 var flushedDamage = map[string]func(c crashed, index uint64){
 	"data bit":     func(c crashed, index uint64) { c.flipRecord(index, 100) },
@@ -240,17 +266,19 @@ func TestFlushedDamageIsNeverServedAndCanBeRepaired(t *testing.T) {
 	}
 }
 
-func TestRepairRefusesACopyFromALaterTerm(t *testing.T) {
+func TestRepairRefusesACopyFromAnotherTerm(t *testing.T) {
 	c := newCrashed(t)
 	c.flipRecord(400, 4)
 	r := startOn(t, c.boot(t), c.dir, damageOptions)
-	err := r.Repair(&DamageError{Index: 400}, func(index uint64) (Record, error) {
-		other := numbered(index)
-		other.Term++
-		return other, nil
-	})
-	if !errors.Is(err, ErrInvalid) {
-		t.Fatalf("Repair: %v", err)
+	for _, term := range []uint64{numbered(399).Term - 1, numbered(401).Term + 1} {
+		err := r.Repair(&DamageError{Index: 400}, func(index uint64) (Record, error) {
+			other := numbered(index)
+			other.Term = term
+			return other, nil
+		})
+		if !errors.Is(err, ErrInvalid) {
+			t.Fatalf("Repair from term %d: %v", term, err)
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package replication
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -126,9 +127,13 @@ func (r *replica) openStore() (err error) {
 	if r.gate, err = openGate(r.store); err != nil {
 		return err
 	}
+	// The last is judged first, because a copy that is given up must not vouch for the one before it.
+	slices.SortFunc(mended, func(a, b peerCopy) int { return cmp.Compare(b.Index, a.Index) })
 	for _, c := range mended {
 		if c.Index > r.store.Recovered().Index && !r.fitsBetween(c) {
-			return r.cut(c.Index)
+			if err := r.cut(c.Index); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

@@ -3,6 +3,7 @@ package replication
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
@@ -117,6 +118,29 @@ func TestDamageIsMendedAtStart(t *testing.T) {
 		c.converge()
 		c.wantRetained(m, 1)
 	})
+}
+
+func TestCopiesFromAnotherHistoryDoNotVouchForEachOther(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, m, other := c.roles()
+	s := leader.Status()
+	c.stop(c.members...)
+	extend := func(m *member, laterBy ...uint64) {
+		c.withStore(m, func(store *engine.Engine) {
+			for i, later := range laterBy {
+				h := engine.Header{Index: s.LastIndex + 1 + uint64(i), Term: s.Term + later, Command: commandAdd}
+				must(t, store.Append([]engine.Record{{Header: h, Data: fmt.Appendf(nil, "tail-%d of %s", i, m.id)}}))
+			}
+		})
+	}
+	extend(m, 0, 0, 0, 2)
+	extend(other, 1, 1, 1)
+	c.flip(m, "tail-1", inHeader)
+	c.flip(m, "tail-2", inHeader)
+	c.start(other, m)
+	if got := m.store.LastIndex(); got != s.LastIndex+1 {
+		t.Fatalf("its log ends at %d, and its own entries at %d", got, s.LastIndex+1)
+	}
 }
 
 func TestDamageThatTheApplierMeetsIsRepaired(t *testing.T) {

@@ -74,6 +74,7 @@ func (l *Log) pinCursor(at cursor, cuts uint64) (pin, error) {
 // Copies of the wrong size never do, so they cannot overwrite good records.
 func (l *Log) gather(at cursor, cuts uint64, fetch func(uint64) (Record, error)) (patch, error) {
 	var p patch
+	before, _, _ := l.Header(at.index - 1) // if it cannot be read, its term of 0 rules nothing out
 	for {
 		pinned, err := l.pinCursor(at, cuts)
 		if err != nil {
@@ -94,10 +95,11 @@ func (l *Log) gather(at cursor, cuts uint64, fetch func(uint64) (Record, error))
 		next, end := h.end(), pinned.end
 		fits := next.index < end.index && next.position < end.position || next.cursor == end.cursor && next.term == end.term
 		differs := old.Index == at.index && (old.Term != h.Term || old.size != h.size || old.crc != h.crc)
-		if r.Index != at.index || !fits || differs {
+		if r.Index != at.index || !fits || differs || h.Term < before.Term {
 			return patch{}, wrongCopy(at.index)
 		}
 		p.headers, p.records = append(p.headers, h), append(p.records, r)
+		before = h.Header
 		if at = next.cursor; at == end.cursor {
 			return p, nil
 		}
