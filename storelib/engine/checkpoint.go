@@ -73,7 +73,7 @@ func (e *Engine) Base() (index, term uint64, portable []byte, err error) {
 	}
 }
 
-// BaseState returns the caller's state in a base. It aliases portable.
+// BaseState returns the caller's state in a base. It aliases portable, and is nil for an empty base.
 func BaseState(portable []byte) ([]byte, error) {
 	c, err := decodeBase(portable)
 	if err != nil {
@@ -103,6 +103,9 @@ func originAfter(base *checkpoint.Checkpoint) commitlog.Origin {
 // Install throws away the log and everything derived from it, and continues after a base from
 // another replica: the next record is the one after the base. A crash leaves the old store or the new.
 // Queue handles become stale, and pending checkpoints may fail with ErrStaleQueue.
+//
+// An empty base stands for that of a whole log, so Install(nil) empties the store and the next record
+// is record 1. The meta values and the suspect mark are kept in either case.
 func (e *Engine) Install(portable []byte) (Recovery, error) {
 	base, err := decodeBase(bytes.Clone(portable))
 	if err != nil {

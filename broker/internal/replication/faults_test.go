@@ -75,6 +75,19 @@ func TestFullLeaderHandsOverOnceAndCatchesUp(t *testing.T) {
 	}
 }
 
+func TestFullFollowerMakesRoomForABase(t *testing.T) {
+	c := startFaultyCluster(t, "abc")
+	leader, full, _ := c.roles()
+	c.writeSized(20, testSegment/4)
+	c.converge()
+	must(t, full.store.Settle())
+	setFree(t, 0, full)
+	c.writeSized(3, 2*testSegment)
+	through := leader.store.LastIndex() - 1
+	c.eventually("a trimmed log", func() bool { leader.store.Trim(through); return leader.store.FirstIndex() > through })
+	c.converge()
+}
+
 func TestFullFollowersFailProposalsEarly(t *testing.T) {
 	c := startFaultyCluster(t, "abc")
 	leader, first, second := c.roles()

@@ -191,7 +191,7 @@ func (in *instance) receiveBase(request *raftwire.BaseRequest) (*raftwire.BaseRe
 	}
 	in.end(&restart{
 		reason:  fmt.Sprintf("installing the base at entry %d from %s", index, request.Envelope.Sender),
-		prepare: func() error { return in.install(base, present) },
+		prepare: func() error { return in.install(index, base, present) },
 	})
 	return response, nil
 }
@@ -213,16 +213,22 @@ func (in *instance) reaches(index, term uint64) (bool, error) {
 	return agrees, err
 }
 
-// install replaces the log and the state with a base. No instance may be running.
-func (r *replica) install(base []byte, present members) error {
+// install replaces the log and the state with the base at index. No instance may be running.
+func (r *replica) install(index uint64, base []byte, present members) error {
 	if r.diverged.Load() {
 		if err := r.gate.shut(present); err != nil {
 			return err
 		}
 	}
 	recovery, err := r.store.Install(base)
+	if errors.Is(err, engine.ErrNoSpace) && !r.diverged.Load() {
+		// The group has trimmed through the base, by entries for which this replica had no room.
+		r.store.Trim(index)
+		_ = r.store.Settle() // Install meets the same error, if it lasts
+		recovery, err = r.store.Install(base)
+	}
 	if errors.Is(err, engine.ErrNoSpace) || errors.Is(err, engine.ErrInvalid) {
-		// Nothing has changed, and the leader will send it again.
+		// The log is still usable, and the leader will send it again.
 		r.log.Error("cannot install a base", "error", err)
 		sleep(r.ctx, r.timing.election)
 		return nil
