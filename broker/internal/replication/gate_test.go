@@ -152,6 +152,23 @@ func TestTwoWipedReplicasWaitForTheThird(t *testing.T) {
 	c.converge()
 }
 
+func TestTermsThatTheSurvivorMissedAreNotUsedAgain(t *testing.T) {
+	c := startCluster(t, "abc")
+	first, second, survivor := c.roles()
+	c.stop(survivor)
+	must(t, first.TransferLeadership(t.Context(), second.id))
+	c.write(1)
+	lostTerm := second.Status().Term
+	c.wipe(first)
+	c.wipe(second)
+	c.accepted = c.accepted[:3]
+	c.start(c.members...)
+	c.converge()
+	if term := c.leader().Status().Term; term <= lostTerm {
+		t.Fatalf("it goes on in term %d after losing entries of term %d", term, lostTerm)
+	}
+}
+
 func TestForcedFoundingWithoutEveryPeer(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, "abc")

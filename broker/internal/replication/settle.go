@@ -194,7 +194,6 @@ func learnTerm(own report, others []report, forced bool) (v vote, m members, wai
 	if v.lineage == 0 {
 		v.lineage = newLineage(m)
 	}
-	v.votedIn = v.term // for nobody, since it may already have voted
 
 	voters := m.voters()
 	silent, witnesses := len(voters), 0
@@ -210,10 +209,13 @@ func learnTerm(own report, others []report, forced bool) (v vote, m members, wai
 		}
 	}
 	switch majority := majorityOf(len(voters)); {
-	case silent == 0, witnesses > len(voters)-majority:
-	case forced && len(voters)-silent >= majority:
+	case witnesses > len(voters)-majority:
+	case silent == 0, forced && len(voters)-silent >= majority:
+		// Those who have forgotten, or are away, may have used terms that no witness saw.
+		v.term += forcedTermGap
 	default:
 		return v, m, fmt.Sprintf("more of the voters %v to be up", voters)
 	}
+	v.votedIn = v.term // for nobody, since it may already have voted
 	return v, m, ""
 }
