@@ -13,8 +13,8 @@ import (
 const (
 	margin     = 20
 	panelWidth = 430
-	nameWidth  = 76
-	barWidth   = 250
+	nameWidth  = 96
+	barWidth   = 220
 	barStep    = 20
 	titleStep  = 24
 )
@@ -46,7 +46,10 @@ func (r Results) Chart() string {
 			y += height
 		}
 	}
-	notes := []string{"Bars are medians, and lines the range. Each panel has its own scale. * stopped at the time cap."}
+	notes := []string{"Bars are medians, and lines the range. Each panel has its own scale. For times, shorter is better. * stopped at the time cap."}
+	if len(r.Invocations) > 1 {
+		notes = append(notes, "Merged from several invocations: bars side by side may not have been measured together.")
+	}
 	for _, in := range r.Invocations {
 		if note := fmt.Sprintf("Bursts of %s on %s.", units.Size(in.Volume), in.Machine); !slices.Contains(notes, note) {
 			notes = append(notes, note)

@@ -38,14 +38,18 @@ const (
 
 // The systems that targets name.
 const (
-	perigee   = "perigee"
-	nats      = "nats"
-	natsSplit = "nats-split"
-	kafka     = "kafka"
-	rocketMQ  = "rocketmq"
+	perigee      = "perigee"
+	nats         = "nats"
+	natsSplit    = "nats-split"
+	kafka        = "kafka"
+	rocketMQ     = "rocketmq"
+	rocketMQSolo = "rocketmq-solo"
 )
 
-var systemOrder = []string{perigee, kafka, rocketMQ, nats, natsSplit, "nats-async"}
+// otherWay names a second way to run a peer. Where both ran, the better counts.
+var otherWay = map[string]string{nats: natsSplit, rocketMQ: rocketMQSolo}
+
+var systemOrder = []string{perigee, kafka, rocketMQ, rocketMQSolo, nats, natsSplit, "nats-async"}
 
 type rowInfo struct {
 	row     Row

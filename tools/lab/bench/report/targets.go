@@ -116,10 +116,8 @@ func (t target) judge(in *Invocation, replicas int) (v Verdict, ok bool) {
 			return t.metric.over(in.find(Key{cmp.Or(key.Row, t.row), replicas, system})).median
 		}
 		other := median(cmp.Or(key.System, perigee))
-		if key.System == nats { // the better of its two layouts counts
-			if split := median(natsSplit); split > 0 && (other == 0 || (split < other) == (t.most > 0)) {
-				other, key.System = split, natsSplit
-			}
+		if second := median(otherWay[key.System]); second > 0 && (other == 0 || (second < other) == (t.most > 0)) {
+			other, key.System = second, otherWay[key.System]
 		}
 		if other == 0 {
 			return v, false

@@ -47,11 +47,16 @@ var rocketSettings = []string{
 	"cleanResourceInterval=500", "deleteWhen=0;1;2;3;4;5;6;7;8;9;10;11;12;13;14;15;16;17;18;19;20;21;22;23",
 }
 
-// RocketMQ is Apache RocketMQ, driven by its Java client in a process of its own.
-func RocketMQ() System {
+// RocketMQ is Apache RocketMQ, driven by its Java client in a process of its own. With gather, the client
+// holds single messages for a millisecond to batch them, which only some machines repay.
+func RocketMQ(gather bool) System {
+	name, singles := "rocketmq", "gathered for 1 ms"
+	if !gather {
+		name, singles = "rocketmq-solo", "sent at once"
+	}
 	return System{
-		Name: "rocketmq", Version: rocketmq.Version, JIT: true,
-		Notes: "Java client; BatchCQ topics; explicit batches, or automatic ones of 1 ms; pull consumer; key index off; a master and slaves, acknowledged by a majority",
+		Name: name, Version: rocketmq.Version, JIT: true,
+		Notes: "Java client; BatchCQ topics; explicit batches; single messages " + singles + "; pull consumer; key index off; a master and slaves, acknowledged by a majority",
 		Install: func(ctx context.Context, cache string) (Start, error) {
 			in, err := rocketmq.Install(ctx, cache)
 			if err != nil {
@@ -62,7 +67,7 @@ func RocketMQ() System {
 				return nil, err
 			}
 			in.ClassPath, err = jvm.Compile(ctx, cache, in.ClassPath, sources)
-			return func(ctx context.Context, setup Setup) (Cluster, error) { return startRocketMQ(ctx, in, setup) }, err
+			return func(ctx context.Context, setup Setup) (Cluster, error) { return startRocketMQ(ctx, in, setup, gather) }, err
 		},
 	}
 }
@@ -74,7 +79,7 @@ type rocketCluster struct {
 	address string // the driver's
 }
 
-func startRocketMQ(ctx context.Context, in rocketmq.Installation, setup Setup) (Cluster, error) {
+func startRocketMQ(ctx context.Context, in rocketmq.Installation, setup Setup, gather bool) (Cluster, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	config := rocketmq.Config{Dir: setup.Dir, Replicas: setup.Replicas, Settings: rocketSettings, JVM: rocketJVM}
@@ -91,21 +96,22 @@ func startRocketMQ(ctx context.Context, in rocketmq.Installation, setup Setup) (
 		return nil, err
 	}
 	c := &rocketCluster{servers: servers, started: time.Now(), driver: driver}
-	if err := c.startDriver(ctx, in, setup.Dir); err != nil {
+	if err := c.startDriver(ctx, in, setup.Dir, gather); err != nil {
 		c.Close()
 		return nil, err
 	}
 	return c, nil
 }
 
-func (c *rocketCluster) startDriver(ctx context.Context, in rocketmq.Installation, dir string) error {
+func (c *rocketCluster) startDriver(ctx context.Context, in rocketmq.Installation, dir string, gather bool) error {
 	noise := filepath.Join(dir, "noise")
 	if err := errors.Join(os.WriteFile(noise, traffic.Noise(), 0o644), c.driver.Assign(&c.address)); err != nil {
 		return err
 	}
 	_, port, _ := strings.Cut(c.address, ":")
 	spec, err := in.Spec(filepath.Join(dir, "driver"), append([]string{
-		"-Xms2g", "-Xmx2g", "-XX:+UseParallelGC", rocketBinary, "Driver", port, c.servers.NameServer, rocketmq.BrokerName, noise,
+		"-Xms2g", "-Xmx2g", "-XX:+UseParallelGC", rocketBinary, fmt.Sprint("-Dbench.gather=", gather),
+		"Driver", port, c.servers.NameServer, rocketmq.BrokerName, noise,
 	}, c.servers.Brokers...)...)
 	if err != nil {
 		return err

@@ -52,7 +52,7 @@ type Cluster interface {
 
 // Peers returns the systems other than Perigee.
 func Peers() []System {
-	return []System{NATS(OneStream), NATS(SplitStreams), NATS(AsyncPersist), Kafka(), RocketMQ()}
+	return []System{NATS(OneStream), NATS(SplitStreams), NATS(AsyncPersist), Kafka(), RocketMQ(true), RocketMQ(false)}
 }
 
 // patience bounds a start, or a change to a topic.

@@ -34,7 +34,7 @@ type options struct {
 func main() {
 	var o options
 	pflag.CommandLine.SortFlags = false
-	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "nats", "kafka", "rocketmq"}, "systems to measure; there are also nats-split and nats-async")
+	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "nats", "kafka", "rocketmq"}, "systems to measure; there are also nats-split, nats-async and rocketmq-solo")
 	pflag.StringSliceVar(&o.workloads, "workloads", []string{"short"}, "names from above, or their starts (burst is both sizes), or short, long or all")
 	pflag.IntSliceVar(&o.config.Replicas, "replicas", []int{1, 3}, "sizes of cluster: 1, 3 or 5")
 	pflag.IntVar(&o.config.Runs, "runs", 3, "recorded runs of each workload, from 1 to 100")

@@ -65,7 +65,7 @@ final class Loops {
         producer.setRetryTimesWhenSendFailed(0);
         producer.setRetryTimesWhenSendAsyncFailed(0);
         // This gathers single messages, for the shortest time that it can. It leaves explicit batches alone.
-        producer.setAutoBatch(true);
+        producer.setAutoBatch(Boolean.getBoolean("bench.gather"));
         producer.batchMaxDelayMs(1);
         producer.start();
         consumer.setNamesrvAddr(nameServer);
