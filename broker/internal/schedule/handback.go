@@ -67,6 +67,12 @@ func (s *Service) HandBack(ctx context.Context, req *wire.HandBackRequest) (*wir
 			head.Tokens, records, size = nil, nil, 0
 		}
 	}
+	// The member now counts these as finished, and its next commit passes them. If the whole group lost
+	// power and only the hand-back with it, they would be skipped. One flushed copy prevents that, and
+	// flushing here, rather than in the append, holds up no send.
+	if err := s.Topics.Store().Sync(); err != nil {
+		return nil, errcode.Wrap(errcode.OutcomeUnknown, err)
+	}
 	return &wire.HandBackResponse{Failures: failed}, nil
 }
 
