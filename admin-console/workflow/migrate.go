@@ -75,7 +75,7 @@ func (r *Runner) examine(ctx context.Context, request Request) (topic admin.Topi
 		return topic, to, nil
 	case begun != nil:
 		return topic, to, refuse(perigee.ErrChangeConflict, "topic %s is already migrating, or has migrated, to the cluster at %s", topic.Name, strings.Join(begun.NameServers, ","))
-	case topic.Origin != nil && !topic.Origin.Finished:
+	case arriving(topic):
 		return topic, to, refuse(perigee.ErrChangeConflict, "topic %s is still migrating into this cluster; finish that first", topic.Name)
 	}
 	existing, err := target.Topic(ctx, topic.Name)
@@ -339,6 +339,20 @@ func (r *Runner) releaseMigrating(ctx context.Context, topic admin.Topic, group 
 	}
 	if err == nil {
 		_, err = r.mark(ctx, topic, []string{group}, false)
+	}
+	return err
+}
+
+// arriving reports whether a topic is the new end of a migration that has not finished.
+func arriving(topic admin.Topic) bool { return topic.Origin != nil && !topic.Origin.Finished }
+
+// releaseArriving writes the done flag on the new cluster. A group that has it can only be waiting for a change here.
+func (r *Runner) releaseArriving(ctx context.Context, topic admin.Topic, group string) error {
+	_, err := r.client.DescribeGroup(ctx, group)
+	if err == nil && slices.Contains(topic.Origin.Released, group) {
+		return r.releaseWithin(ctx, topic, group)
+	} else if err == nil {
+		_, err = r.client.MarkMigration(ctx, topic, admin.Link{ClusterID: topic.Origin.ClusterID, Released: []string{group}})
 	}
 	return err
 }

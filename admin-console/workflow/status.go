@@ -149,6 +149,8 @@ func waiting(groups []GroupStatus) (names []string) {
 
 func (s *Status) next() string {
 	switch left := waiting(s.Groups); {
+	case s.Phase == PhaseNone && arriving(s.Topic):
+		return fmt.Sprintf("The topic is migrating in. The cluster at %s has the status.", strings.Join(s.Topic.Origin.NameServers, ","))
 	case s.Phase == PhaseNone:
 		return "The topic has the queues that it was created with."
 	case s.Phase == PhaseProposed:

@@ -130,15 +130,19 @@ func (r *Runner) Abort(ctx context.Context, name string) (Status, error) {
 }
 
 // Release lets a consumer group go on to the new queues although it has not drained the old ones. That
-// breaks the order of its keys. In a migration, what it has left on the old cluster is lost to it.
+// breaks the order of its keys. In a migration, what it has left on the old cluster is lost to it. It also
+// works on the new cluster alone, for when the old one is gone for good.
 func (r *Runner) Release(ctx context.Context, name, group string) (Status, error) {
 	topic, err := r.client.Topic(ctx, name)
 	if err != nil {
 		return Status{}, err
 	}
-	if topic.Successor != nil {
+	switch {
+	case topic.Successor != nil:
 		err = r.releaseMigrating(ctx, topic, group)
-	} else {
+	case arriving(topic):
+		err = r.releaseArriving(ctx, topic, group)
+	default:
 		err = r.releaseWithin(ctx, topic, group)
 	}
 	if err != nil {
