@@ -13,9 +13,9 @@ import (
 )
 
 func (a *app) clusterCommand() *cobra.Command {
-	return noun("cluster", "Show the broker groups, and change their replicas",
+	return noun("cluster", "Show the broker groups, change their replicas, and retire them",
 		a.clusterStatusCommand(), a.addReplicaCommand(), a.removeReplicaCommand(), a.replaceReplicaCommand(),
-		a.transferCommand(), a.forceRecoverCommand())
+		a.transferCommand(), a.forceRecoverCommand(), a.retireCommand(), a.moveHomeCommand())
 }
 
 type clusterJSON struct {

@@ -91,6 +91,7 @@ func (a *app) root() *cobra.Command {
 		a.groupCommand(),
 		a.dlqCommand(),
 		a.clusterCommand(),
+		a.migrateCommand(),
 		a.storeCommand(),
 		a.benchCommand(),
 	)

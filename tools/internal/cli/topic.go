@@ -14,8 +14,10 @@ import (
 )
 
 func (a *app) topicCommand() *cobra.Command {
-	return noun("topic", "Create, list, describe and delete topics",
-		a.topicCreateCommand(), a.topicListCommand(), a.topicDescribeCommand(), a.topicDeleteCommand())
+	return noun("topic", "Create, inspect, expand, move and delete topics",
+		a.topicCreateCommand(), a.topicListCommand(), a.topicDescribeCommand(), a.topicDeleteCommand(),
+		a.topicExpandCommand(), a.topicMoveCommand(), a.topicStatusCommand(), a.topicAbortCommand(), a.topicReleaseCommand(),
+		a.topicPauseCommand(), a.topicResumeCommand())
 }
 
 type topicJSON struct {
@@ -25,6 +27,10 @@ type topicJSON struct {
 	Generation int64    `json:"generation"`
 	Epoch      int      `json:"layout_epoch"`
 	Created    string   `json:"created"`
+	Paused     bool     `json:"paused"`
+	// MigratedTo and MigratedFrom are the other cluster's NameServers.
+	MigratedTo   []string `json:"migrated_to,omitempty"`
+	MigratedFrom []string `json:"migrated_from,omitempty"`
 }
 
 func topicToJSON(t admin.Topic) topicJSON {
@@ -33,7 +39,17 @@ func topicToJSON(t admin.Topic) topicJSON {
 		groups = append(groups, q.Group)
 	}
 	slices.Sort(groups)
-	return topicJSON{t.Name, len(t.Queues), slices.Compact(groups), t.Generation, t.LayoutEpoch, formatTime(t.Created)}
+	out := topicJSON{
+		Name: t.Name, Queues: len(t.Queues), Groups: slices.Compact(groups), Generation: t.Generation, Epoch: t.LayoutEpoch,
+		Created: formatTime(t.Created), Paused: t.Paused,
+	}
+	if t.Successor != nil {
+		out.MigratedTo = t.Successor.NameServers
+	}
+	if t.Origin != nil {
+		out.MigratedFrom = t.Origin.NameServers
+	}
+	return out
 }
 
 // shellWord quotes a valid name for a command that the user may copy.
@@ -112,12 +128,21 @@ type queueJSON struct {
 	End      *int64 `json:"end"`
 	Messages *int64 `json:"messages"`
 	Error    string `json:"error,omitempty"`
+	Retired  bool   `json:"retired,omitempty"`
+}
+
+type fenceJSON struct {
+	Epoch  int   `json:"layout_epoch"`
+	Queue  int   `json:"queue"`
+	Offset int64 `json:"offset"`
 }
 
 type descriptionJSON struct {
 	topicJSON
-	Messages int64       `json:"messages"`
-	Ranges   []queueJSON `json:"ranges"`
+	Messages int64        `json:"messages"`
+	Ranges   []queueJSON  `json:"ranges"`
+	Fences   []fenceJSON  `json:"fences,omitempty"`
+	History  []changeJSON `json:"history,omitempty"`
 }
 
 func (a *app) topicDescribeCommand() *cobra.Command {
@@ -132,8 +157,17 @@ func (a *app) topicDescribeCommand() *cobra.Command {
 				return err
 			}
 			d := descriptionJSON{topicJSON: topicToJSON(topic.Topic)}
-			for _, r := range topic.Ranges {
-				q := queueJSON{Queue: r.ID, Group: r.Group}
+			for _, f := range topic.Fences {
+				d.Fences = append(d.Fences, fenceJSON{f.Epoch, f.Queue, f.Offset})
+			}
+			for _, change := range topic.History {
+				d.History = append(d.History, changeToJSON(change))
+			}
+			if topic.Change != nil {
+				d.History = append(d.History, changeToJSON(*topic.Change))
+			}
+			for i, r := range slices.Concat(topic.Ranges, topic.RetiredRanges) {
+				q := queueJSON{Queue: r.ID, Group: r.Group, Retired: i >= len(topic.Ranges)}
 				if r.Err != nil {
 					q.Error = r.Err.Error()
 				} else {
@@ -160,30 +194,55 @@ func (a *app) printDescription(d descriptionJSON) error {
 	t.row("Created:", d.Created)
 	t.row("Queues:", d.Queues)
 	t.row("Messages:", d.Messages)
+	t.row("Layout epoch:", d.Epoch)
+	if d.Paused {
+		t.row("Writes:", "paused")
+	}
+	if d.MigratedFrom != nil {
+		t.row("Migrated from:", strings.Join(d.MigratedFrom, ","))
+	}
+	if d.MigratedTo != nil {
+		t.row("Migrated to:", strings.Join(d.MigratedTo, ","))
+	}
+	for _, change := range d.History {
+		t.row("Change:", change)
+	}
 	if err := t.end(); err != nil {
 		return err
 	}
 	fmt.Fprintln(a.out)
-	t = a.table("QUEUE", "BROKER-GROUP", "START", "END", "MESSAGES")
+	headings := []string{"QUEUE", "BROKER-GROUP", "START", "END", "MESSAGES", "STATE", "FENCES"}
+	if len(d.History) == 0 {
+		headings = headings[:5]
+	}
+	fences := make(map[int][]string)
+	for _, f := range d.Fences {
+		fences[f.Queue] = append(fences[f.Queue], fmt.Sprintf("%d (epoch %d)", f.Offset, f.Epoch))
+	}
+	t = a.table(headings...)
 	for _, q := range d.Ranges {
-		if q.Error != "" {
-			t.row(q.Queue, q.Group, "?", "?", "?")
-		} else {
-			t.row(q.Queue, q.Group, *q.Start, *q.End, *q.Messages)
+		cells := []any{q.Queue, q.Group, "?", "?", "?", "open", strings.Join(fences[q.Queue], ", ")}
+		if q.Error == "" {
+			cells[2], cells[3], cells[4] = *q.Start, *q.End, *q.Messages
 		}
+		if q.Retired || d.MigratedTo != nil {
+			cells[5] = "retired"
+		}
+		t.row(cells[:len(headings)]...)
 	}
 	return t.end()
 }
 
 // unreadableQueues counts the queues whose broker group did not answer, and says why if there are any.
 func unreadableQueues(topic admin.TopicDescription) (n int, err error) {
-	for _, r := range topic.Ranges {
+	ranges := slices.Concat(topic.Ranges, topic.RetiredRanges)
+	for _, r := range ranges {
 		if r.Err != nil {
 			n, err = n+1, r.Err
 		}
 	}
 	if err != nil {
-		err = fmt.Errorf("cannot read %d of the %s of %s: %w", n, count(len(topic.Ranges), "queue"), topic.Name, err)
+		err = fmt.Errorf("cannot read %d of the %s of %s: %w", n, count(len(ranges), "queue"), topic.Name, err)
 	}
 	return n, err
 }

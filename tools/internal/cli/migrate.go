@@ -1,0 +1,323 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/perigeemq/perigee/admin-console/workflow"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+func (a *app) migrateCommand() *cobra.Command {
+	var topic string
+	release := a.releaseCommand(&topic)
+	release.Flags().StringVar(&topic, "topic", "", "the migrating topic")
+	_ = release.MarkFlagRequired("topic")
+	cmd := noun("migrate", "Move topics to another cluster, keeping each key in order",
+		a.migrateStartCommand(), a.migrateStatusCommand(), a.migrateResumeCommand(), a.migrateAbortCommand(), release)
+	cmd.Long = "Move topics to another cluster. For each of these commands, --nameserver is the old cluster."
+	return cmd
+}
+
+// patience says how long a command keeps a workflow going.
+type patience struct {
+	wait bool
+	idle time.Duration
+}
+
+func patienceFlags(cmd *cobra.Command) *patience {
+	p := new(patience)
+	cmd.Flags().BoolVar(&p.wait, "wait", false, "stay until it is done, however long nothing moves")
+	durationFlag(cmd.Flags(), &p.idle, "idle", 3*time.Second, "return when nothing has moved for this long")
+	cmd.MarkFlagsMutuallyExclusive("wait", "idle")
+	return p
+}
+
+// progress is where one step has left a workflow. Any change of it counts as a move.
+type progress struct {
+	done bool
+	left int64
+	next string
+}
+
+// drive repeats step until it is done, or patience ends. With --wait a failure is only noted.
+func (a *app) drive(ctx context.Context, p *patience, step func() (progress, error)) error {
+	var last progress
+	for moved := time.Now(); ; {
+		now, err := step()
+		if err != nil {
+			if !p.wait || ctx.Err() != nil || last == (progress{}) {
+				return err
+			}
+			now = progress{next: "Trying again: " + err.Error()}
+		}
+		if now != last {
+			moved = time.Now()
+		}
+		if now.done || !p.wait && time.Since(moved) >= p.idle {
+			return nil
+		}
+		if now.next != last.next {
+			a.note("%s", now.next)
+		}
+		last = now
+		if err := pause(ctx, 200*time.Millisecond); err != nil {
+			return err
+		}
+	}
+}
+
+func remaining(groups []workflow.GroupStatus) (n int64) {
+	for _, g := range groups {
+		if !g.Done {
+			n += g.Remaining
+		}
+	}
+	return n
+}
+
+// topicFlag adds --topic, and a PreRunE that checks it.
+func topicFlag(cmd *cobra.Command, help string) *string {
+	topic := cmd.Flags().String("topic", "", help)
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if err := names.Topic.Check(*topic); err != nil && cmd.Flags().Changed("topic") {
+			return usageError{err}
+		}
+		return nil
+	}
+	return topic
+}
+
+// chosen returns the topic named, or else all that are wanted.
+func (a *app) chosen(ctx context.Context, client *admin.Client, named string, wanted func(admin.Topic) bool) (list []string, err error) {
+	if named != "" {
+		return []string{named}, nil
+	}
+	ctx, cancel := a.bounded(ctx)
+	defer cancel()
+	topics, err := client.Topics(ctx)
+	for _, topic := range topics {
+		if wanted(topic) {
+			list = append(list, topic.Name)
+		}
+	}
+	return list, err
+}
+
+// each calls fn for every topic, with --timeout for each, and stops at the first failure.
+func each[Result any](ctx context.Context, a *app, topics []string, fn func(context.Context, string) (Result, error)) (all []Result, err error) {
+	for _, topic := range topics {
+		request, cancel := a.bounded(ctx)
+		result, err := fn(request, topic)
+		cancel()
+		if err != nil && len(topics) > 1 {
+			err = fmt.Errorf("topic %s: %w", topic, err)
+		}
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, result)
+	}
+	return all, nil
+}
+
+func (a *app) migrateStartCommand() *cobra.Command {
+	request := workflow.Request{Kind: admin.ChangeMigrate}
+	var dryRun, all bool
+	cmd := &cobra.Command{
+		Use:     "start",
+		Short:   "Create topics on another cluster, and switch their clients to it",
+		Example: "  perigee migrate start --all --to-nameserver new.example:7870 --wait",
+		Args:    arguments(),
+	}
+	topic, p := topicFlag(cmd, "the topic to migrate"), patienceFlags(cmd)
+	cmd.Flags().BoolVar(&all, "all", false, "migrate every topic")
+	cmd.Flags().StringSliceVar(&request.NameServers, "to-nameserver", nil, "the new cluster's NameServers as the applications reach them, as `HOST:PORT[,...]`")
+	cmd.Flags().IntVar(&request.Queues, "queues", 0, "number of queues on the new cluster (default: as many as now)")
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "print the plan, and change nothing")
+	cmd.MarkFlagsOneRequired("topic", "all")
+	cmd.MarkFlagsMutuallyExclusive("topic", "all")
+	_ = cmd.MarkFlagRequired("to-nameserver")
+	checkTopic := cmd.PreRunE
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+		for _, address := range request.NameServers {
+			if _, _, err := net.SplitHostPort(address); err != nil {
+				return usagef("--to-nameserver has %.80q, which is not HOST:PORT", address)
+			}
+		}
+		if len(request.NameServers) == 0 || !all && !cmd.Flags().Changed("topic") {
+			return usagef("give --to-nameserver an address, and either --topic or --all")
+		}
+		return errors.Join(checkTopic(cmd, args), checkQueues(cmd, request.Queues))
+	}
+	cmd.RunE = a.withRunner(func(ctx context.Context, client *admin.Client, runner *workflow.Runner, _ []string) error {
+		topics, err := a.chosen(ctx, client, *topic, func(t admin.Topic) bool { return t.Successor == nil || !t.Successor.Finished })
+		if err != nil {
+			return err
+		}
+		// Every topic is planned before any is touched.
+		plans, err := each(ctx, a, topics, func(ctx context.Context, name string) (workflow.Plan, error) {
+			request.Topic = name
+			return runner.Plan(ctx, request)
+		})
+		if err != nil {
+			return err
+		}
+		if dryRun {
+			return a.printPlans(plans)
+		}
+		if _, err := each(ctx, a, topics, func(ctx context.Context, name string) (workflow.Status, error) {
+			request.Topic = name
+			return runner.Start(ctx, request)
+		}); err != nil {
+			return err
+		}
+		return a.driveMigrations(ctx, runner, topics, p)
+	})
+	return cmd
+}
+
+func (a *app) printPlans(plans []workflow.Plan) error {
+	list := []planJSON{}
+	for _, plan := range plans {
+		if list = append(list, planToJSON(plan)); !a.json {
+			if err := a.printPlan(plan); err != nil {
+				return err
+			}
+		}
+	}
+	if a.json {
+		return a.printJSON(list)
+	}
+	return nil
+}
+
+func (a *app) driveMigrations(ctx context.Context, runner *workflow.Runner, topics []string, p *patience) error {
+	open := slices.Clone(topics)
+	err := a.drive(ctx, p, func() (now progress, _ error) {
+		all, err := each(ctx, a, open, runner.Resume)
+		if err != nil {
+			return now, err
+		}
+		open = open[:0]
+		for _, s := range all {
+			if workflow.Migrating(s.Topic) {
+				if open, now.left = append(open, s.Topic.Name), now.left+1+remaining(s.Groups)+s.Parked; now.next == "" {
+					now.next = s.Topic.Name + ": " + s.Next
+				}
+			}
+		}
+		now.done = len(open) == 0
+		return now, nil
+	})
+	if err != nil {
+		return err
+	}
+	all, err := each(ctx, a, topics, runner.Status)
+	if err == nil {
+		err = a.printMigrations(ctx, runner, all)
+	}
+	if len(open) > 0 {
+		a.note("Not finished. Unless a console runs, no ordered group is let on to the new cluster meanwhile. Next: perigee migrate resume --wait")
+	}
+	return err
+}
+
+type migrationsJSON struct {
+	Topics    []workflowJSON `json:"topics"`
+	SwitchOff switchOffJSON  `json:"switch_off"`
+}
+
+type switchOffJSON struct {
+	Ready       bool       `json:"ready"`
+	NotBefore   string     `json:"not_before,omitempty"`
+	Staying     []string   `json:"not_migrated,omitempty"`
+	Migrating   []string   `json:"migrating,omitempty"`
+	NameServers [][]string `json:"new_nameservers,omitempty"`
+	Next        string     `json:"next"`
+}
+
+// printMigrations also fails if some status is incomplete.
+func (a *app) printMigrations(ctx context.Context, runner *workflow.Runner, all []workflow.Status) (incomplete error) {
+	ctx, cancel := a.bounded(ctx)
+	defer cancel()
+	h, err := runner.Handover(ctx)
+	if err != nil {
+		return err
+	}
+	out := migrationsJSON{[]workflowJSON{}, switchOffJSON{h.Ready, formatTime(h.NotBefore), h.Staying, h.Migrating, h.Clusters, h.Next}}
+	for _, s := range all {
+		if s.Incomplete != nil {
+			incomplete = s.Incomplete
+		}
+		if out.Topics = append(out.Topics, statusToJSON(s)); !a.json {
+			if err := a.printStatus(s); err != nil {
+				return err
+			}
+			fmt.Fprintln(a.out)
+		}
+	}
+	if a.json {
+		return errors.Join(a.printJSON(out), incomplete)
+	}
+	fmt.Fprintln(a.out, escape(h.Next))
+	return incomplete
+}
+
+// migrationsCommand makes a command for one topic, or by default all that are wanted.
+func (a *app) migrationsCommand(verb, summary string, wanted func(admin.Topic) bool, run func(context.Context, *workflow.Runner, []string) error) *cobra.Command {
+	cmd := &cobra.Command{Use: verb, Short: summary, Args: arguments()}
+	topic := topicFlag(cmd, "only this topic")
+	cmd.RunE = a.withRunner(func(ctx context.Context, client *admin.Client, runner *workflow.Runner, _ []string) error {
+		topics, err := a.chosen(ctx, client, *topic, wanted)
+		if err != nil {
+			return err
+		}
+		return run(ctx, runner, topics)
+	})
+	return cmd
+}
+
+func (a *app) migrateStatusCommand() *cobra.Command {
+	begun := func(t admin.Topic) bool { return workflow.Migrating(t) || t.Successor != nil }
+	return a.migrationsCommand("status", "Show what is left, and whether the old cluster can be switched off", begun,
+		func(ctx context.Context, runner *workflow.Runner, topics []string) error {
+			all, err := a.measured(ctx, runner, topics)
+			if err != nil {
+				return err
+			}
+			return a.printMigrations(ctx, runner, all)
+		})
+}
+
+func (a *app) migrateResumeCommand() *cobra.Command {
+	var p *patience
+	cmd := a.migrationsCommand("resume", "Go on with the migrations under way", workflow.Migrating,
+		func(ctx context.Context, runner *workflow.Runner, topics []string) error {
+			return a.driveMigrations(ctx, runner, topics, p)
+		})
+	p = patienceFlags(cmd)
+	return cmd
+}
+
+func (a *app) migrateAbortCommand() *cobra.Command {
+	abortable := func(t admin.Topic) bool { return workflow.Migrating(t) && t.Successor == nil }
+	return a.migrationsCommand("abort", "Take back the migrations that have not yet closed their old queues", abortable,
+		func(ctx context.Context, runner *workflow.Runner, topics []string) error {
+			if len(topics) == 0 {
+				return errors.New("no migration can be aborted; one that has closed its old queues can only be finished. See `perigee migrate status`")
+			}
+			all, err := each(ctx, a, topics, runner.Abort)
+			if err != nil {
+				return err
+			}
+			return a.printMigrations(ctx, runner, all)
+		})
+}
