@@ -70,7 +70,77 @@ struct Carry {
     3: list<i64> ids
 }
 
+// A topic on a broker group of any cluster.
+struct Target {
+    1: i32 cluster_id
+    2: string group
+    3: i64 topic_id
+    // Empty for the sender's own cluster.
+    4: list<string> name_servers
+}
+
+// Claims pending ids for another broker group. As a command it has no term and index: it gets its entry's.
+struct Shipment {
+    1: i64 sender
+    2: i64 term
+    3: i64 index
+    4: Target to
+    5: SetName set
+    6: list<i64> ids
+    // They stay parked there. Otherwise they enter their queues.
+    7: bool carry
+}
+
+struct Conclude {
+    // The shipment's.
+    1: i64 index
+    2: bool accepted
+}
+
+// What came of a sender's last shipment.
+struct Receipt {
+    1: i64 sender
+    2: i64 term
+    3: i64 index
+    // A common.Code, or zero if it was taken.
+    4: i32 refusal
+}
+
+struct Delivery {
+    1: i32 queue
+    2: i32 size
+}
+
 // Below, a binary field is a 64-bit Roaring bitmap of ids in its portable form.
+
+// The timers that were carried here with the ids from `first` on had these numbers where they were first parked.
+struct Alias {
+    1: i32 cluster_id
+    2: i32 group
+    3: i64 epoch
+    // In Accept, an index into its records.
+    4: i64 first
+    5: i64 time
+    6: binary numbers
+}
+
+// Followed by the batches of its deliveries, or if it has none by records. Its reply is a Receipt.
+struct Accept {
+    1: Receipt receipt
+    // Absent if the receipt has a refusal.
+    2: optional SetName set
+    3: i32 layout_epoch
+    4: list<Delivery> deliveries
+    5: list<Alias> aliases
+}
+
+struct Forwarding {
+    // The timers that were carried away.
+    1: binary departed
+    2: i64 last_departure
+    3: list<Alias> aliases
+    4: i64 pruned
+}
 
 struct Set {
     1: SetName name
@@ -113,4 +183,9 @@ struct Checkpoint {
     6: list<i64> tokens
     7: Decisions earlier
     8: Decisions latest
+    9: i64 sender
+    10: list<Shipment> shipments
+    // Least recent first.
+    11: list<Receipt> receipts
+    12: optional Forwarding forwarding
 }

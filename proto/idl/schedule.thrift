@@ -263,4 +263,6 @@ service Schedule {
     SettleDeadLettersResponse SettleDeadLetters(1: SettleDeadLettersRequest req) throws (1: common.Failure failure)
 
     CountParkedResponse CountParked(1: CountParkedRequest req) throws (1: common.Failure failure)
+    // For brokers. A failure of the call decides nothing, and the sender asks again.
+    AcceptShipmentResponse AcceptShipment(1: AcceptShipmentRequest req) throws (1: common.Failure failure)
 }

@@ -1576,6 +1576,8 @@ type Schedule interface {
 	SettleDeadLetters(ctx context.Context, req *SettleDeadLettersRequest) (r *SettleDeadLettersResponse, err error)
 
 	CountParked(ctx context.Context, req *CountParkedRequest) (r *CountParkedResponse, err error)
+	// For brokers. A failure of the call decides nothing, and the sender asks again.
+	AcceptShipment(ctx context.Context, req *AcceptShipmentRequest) (r *AcceptShipmentResponse, err error)
 }
 
 type ScheduleParkArgs struct {
@@ -2326,6 +2328,100 @@ func (p *ScheduleCountParkedResult) String() string {
 }
 
 var fieldIDToName_ScheduleCountParkedResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type ScheduleAcceptShipmentArgs struct {
+	Req *AcceptShipmentRequest `thrift:"req,1" frugal:"1,default,AcceptShipmentRequest" json:"req"`
+}
+
+func NewScheduleAcceptShipmentArgs() *ScheduleAcceptShipmentArgs {
+	return &ScheduleAcceptShipmentArgs{}
+}
+
+func (p *ScheduleAcceptShipmentArgs) InitDefault() {
+}
+
+var ScheduleAcceptShipmentArgs_Req_DEFAULT *AcceptShipmentRequest
+
+func (p *ScheduleAcceptShipmentArgs) GetReq() (v *AcceptShipmentRequest) {
+	if !p.IsSetReq() {
+		return ScheduleAcceptShipmentArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *ScheduleAcceptShipmentArgs) SetReq(val *AcceptShipmentRequest) {
+	p.Req = val
+}
+
+func (p *ScheduleAcceptShipmentArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *ScheduleAcceptShipmentArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ScheduleAcceptShipmentArgs(%+v)", *p)
+}
+
+var fieldIDToName_ScheduleAcceptShipmentArgs = map[int16]string{
+	1: "req",
+}
+
+type ScheduleAcceptShipmentResult struct {
+	Success *AcceptShipmentResponse `thrift:"success,0,optional" frugal:"0,optional,AcceptShipmentResponse" json:"success,omitempty"`
+	Failure *Failure                `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewScheduleAcceptShipmentResult() *ScheduleAcceptShipmentResult {
+	return &ScheduleAcceptShipmentResult{}
+}
+
+func (p *ScheduleAcceptShipmentResult) InitDefault() {
+}
+
+var ScheduleAcceptShipmentResult_Success_DEFAULT *AcceptShipmentResponse
+
+func (p *ScheduleAcceptShipmentResult) GetSuccess() (v *AcceptShipmentResponse) {
+	if !p.IsSetSuccess() {
+		return ScheduleAcceptShipmentResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var ScheduleAcceptShipmentResult_Failure_DEFAULT *Failure
+
+func (p *ScheduleAcceptShipmentResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return ScheduleAcceptShipmentResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *ScheduleAcceptShipmentResult) SetSuccess(x interface{}) {
+	p.Success = x.(*AcceptShipmentResponse)
+}
+func (p *ScheduleAcceptShipmentResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *ScheduleAcceptShipmentResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *ScheduleAcceptShipmentResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *ScheduleAcceptShipmentResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ScheduleAcceptShipmentResult(%+v)", *p)
+}
+
+var fieldIDToName_ScheduleAcceptShipmentResult = map[int16]string{
 	0: "success",
 	1: "failure",
 }

@@ -2,16 +2,30 @@ package schedule
 
 import (
 	"context"
+	"errors"
 	"slices"
+	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
+// decideWait bounds how long a call waits for a layout or another broker group. The caller then asks again.
+const decideWait = 2 * time.Second
+
 // CancelTimer implements the RPC.
 func (s *Service) CancelTimer(ctx context.Context, req *wire.CancelTimerRequest) (*wire.Empty, error) {
-	fate, err := s.decideOne(ctx, req.ClusterID, req.ID, parked.Withdraw, parked.Timer)
+	id := req.ID
+	if req.Issuer != nil && id != nil {
+		if _, err := s.Reader.Leading(req.ClusterID); err != nil {
+			return nil, err
+		}
+		if id = s.Store.Adopted(parked.Origin{Issuer: *req.Issuer, ID: *id}); id == nil {
+			return nil, s.errNoTimer()
+		}
+	}
+	fate, err := s.decideOne(ctx, req.ClusterID, id, parked.Withdraw, parked.Timer)
 	switch {
 	case err != nil:
 		return nil, err
@@ -20,7 +34,11 @@ func (s *Service) CancelTimer(ctx context.Context, req *wire.CancelTimerRequest)
 	case fate == parked.Gone:
 		return nil, errcode.New(errcode.AlreadyDecided, "the timer has already fired (or was cancelled long ago, or its topic was deleted)")
 	}
-	return nil, errcode.New(errcode.MessageNotFound, "broker group %s has no such timer", s.Topics.Group())
+	return nil, s.errNoTimer()
+}
+
+func (s *Service) errNoTimer() error {
+	return errcode.New(errcode.MessageNotFound, "broker group %s has no such timer", s.Topics.Group())
 }
 
 // EndTransaction implements the RPC.
@@ -90,8 +108,9 @@ func (s *Service) decide(ctx context.Context, term uint64, ids []*wire.ParkedID,
 	for i := range outcomes {
 		outcomes[i].fate = parked.Pending
 	}
-	for {
-		p, planned := s.newPlan(), make(map[int64]bool)
+	for deadline := time.Now().Add(decideWait); ; {
+		p, planned, waits := s.newPlan(), make(map[int64]bool), false
+		concluded := s.Store.Concluded()
 		for i, id := range ids {
 			o := &outcomes[i]
 			if o.fate != parked.Pending || o.err != nil {
@@ -105,8 +124,17 @@ func (s *Service) decide(ctx context.Context, term uint64, ids []*wire.ParkedID,
 				o.fate = parked.Unknown
 				continue
 			}
+			if err == nil && action == parked.Deliver && r.Kind == parked.DeadLetter && s.CheckReader != nil {
+				err = s.CheckReader(r.Group, r.TopicID)
+			}
 			if err == nil {
 				err = p.add(action, uint64(id.Number), &r, 0)
+			}
+			if delay := s.delayed(term, uint64(id.Number), r.Set(), err); delay != nil {
+				if waits = true; time.Now().After(deadline) {
+					o.err = delay
+				}
+				continue
 			}
 			if err != nil && s.Store.IsPending(uint64(id.Number)) {
 				o.err = s.Reader.Explain(err)
@@ -117,10 +145,35 @@ func (s *Service) decide(ctx context.Context, term uint64, ids []*wire.ParkedID,
 			}
 		}
 		if len(planned) == 0 {
-			return outcomes, nil
+			if !waits {
+				return outcomes, nil
+			}
+			select {
+			case <-concluded:
+			case <-time.After(2 * layoutPause):
+			case <-ctx.Done():
+				return nil, errcode.Wrap(errcode.OutcomeUnknown, ctx.Err())
+			}
+			if _, err := s.Log.Leading(); err != nil {
+				return nil, errcode.Wrap(errcode.OutcomeUnknown, err)
+			}
 		}
 		if err := p.commit(ctx, term); err != nil {
 			return nil, err
 		}
 	}
+}
+
+// delayed returns nil unless a plan's error is one to wait out, and else what to tell a caller that can wait no
+// longer. A message that belongs elsewhere goes to the outbox.
+func (s *Service) delayed(term, id uint64, set parked.Set, err error) error {
+	away, leaves := errors.AsType[*elsewhere](err)
+	if d := s.dispatcher.Load(); leaves && d != nil && d.term == term {
+		d.offer(&away.to, job{set, decided}, id)
+	}
+	if _, waits := errors.AsType[*unroutable](err); waits || leaves || errors.Is(err, parked.ErrClaimed) {
+		// An offer outlives the call that made it.
+		return errcode.Wrap(errcode.OutcomeUnknown, err)
+	}
+	return nil
 }

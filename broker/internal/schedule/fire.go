@@ -2,7 +2,10 @@ package schedule
 
 import (
 	"context"
+	"errors"
 	"time"
+
+	"github.com/RoaringBitmap/roaring/v2/roaring64"
 
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 )
@@ -16,8 +19,38 @@ const (
 	longestSleep = time.Second
 )
 
+// held is the ids that are due and cannot be routed yet, by topic. They wait outside the timeline, so that
+// they cost other topics nothing.
+type held map[int64]*roaring64.Bitmap
+
+func (h held) add(topicID int64, id uint64) {
+	if h[topicID] == nil {
+		h[topicID] = roaring64.New()
+	}
+	h[topicID].Add(id)
+}
+
+// releaseHeld puts back the ids of the topics that can be routed again.
+func (s *Service) releaseHeld(h held, warn func(error)) {
+	for topicID, ids := range h {
+		_, err := s.locate(topicID)
+		if _, still := errors.AsType[*unroutable](err); !still {
+			s.putBack(ids)
+			delete(h, topicID)
+		} else if unlessPassing(err) != nil {
+			warn(err)
+		}
+	}
+}
+
 // fire acts on whatever comes due, until ctx ends.
-func (s *Service) fire(ctx context.Context, term uint64) {
+func (s *Service) fire(ctx context.Context, term uint64, d *dispatcher) {
+	waiting := make(held)
+	defer func() {
+		for _, ids := range waiting {
+			s.putBack(ids)
+		}
+	}()
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	var warnings throttle
@@ -27,12 +60,16 @@ func (s *Service) fire(ctx context.Context, term uint64) {
 		}
 	}
 	for ctx.Err() == nil {
+		s.releaseHeld(waiting, warn)
 		wait, sooner := longestSleep, s.Store.Sooner()
-		if err := s.fireDue(ctx, term, warn); err != nil {
+		if err := s.fireDue(ctx, term, d, waiting, warn); err != nil {
 			warn(err)
 			wait, sooner = faultPause, nil
 		} else if due, ok := s.Store.FirstDue(); ok {
 			wait = min(wait, time.Until(time.UnixMilli(max(due, 0))))
+		}
+		if len(waiting) > 0 && sooner != nil {
+			wait = min(wait, layoutPause)
 		}
 		timer.Reset(wait)
 		select {
@@ -43,8 +80,8 @@ func (s *Service) fire(ctx context.Context, term uint64) {
 	}
 }
 
-// fireDue commits one command. A message that cannot be read or routed goes to warn, and waits alone.
-func (s *Service) fireDue(ctx context.Context, term uint64, warn func(error)) error {
+// fireDue commits one command. A message that cannot be read goes to warn, and waits alone.
+func (s *Service) fireDue(ctx context.Context, term uint64, d *dispatcher, waiting held, warn func(error)) error {
 	now, p := time.Now().UnixMilli(), s.newPlan()
 	var taken []uint64
 	for visits := 0; visits < fireCount && !p.full(); visits++ {
@@ -52,8 +89,17 @@ func (s *Service) fireDue(ctx context.Context, term uint64, warn func(error)) er
 		if !ok {
 			break
 		}
-		switch due, err := s.planDue(p, id, now); {
+		set, due, err := s.planDue(p, id, now)
+		away, leaves := errors.AsType[*elsewhere](err)
+		_, waits := errors.AsType[*unroutable](err)
+		switch {
 		case isSettled(err):
+		case leaves:
+			d.offer(&away.to, job{set, fired}, id)
+		case waits:
+			waiting.add(set.TopicID, id)
+		case errors.Is(err, parked.ErrClaimed):
+			s.Store.PutBack(now+faultPause.Milliseconds(), id)
 		case err != nil:
 			warn(s.Reader.Explain(err))
 			s.Store.PutBack(now+faultPause.Milliseconds(), id)
@@ -73,10 +119,10 @@ func (s *Service) fireDue(ctx context.Context, term uint64, warn func(error)) er
 }
 
 // planDue adds to p what is to be done with id, unless the time that it returns is after now.
-func (s *Service) planDue(p *plan, id uint64, now int64) (due int64, err error) {
+func (s *Service) planDue(p *plan, id uint64, now int64) (set parked.Set, due int64, err error) {
 	r, err := s.Store.ReadIf(id, func(l *parked.Label) bool { return l.Kind == parked.Timer || l.Kind == parked.Retry })
 	if err != nil {
-		return 0, err
+		return set, 0, err
 	}
 	action, due := parked.Deliver, r.Due
 	switch r.Kind {
@@ -86,9 +132,9 @@ func (s *Service) planDue(p *plan, id uint64, now int64) (due int64, err error) 
 		action, due = parked.Expire, r.Expires
 	}
 	if due > now {
-		return due, nil
+		return r.Set(), due, nil
 	}
-	return due, p.add(action, id, &r, due)
+	return r.Set(), due, p.add(action, id, &r, due)
 }
 
 // logLosses tells the operator of the transactions and dead letters that p gave up.

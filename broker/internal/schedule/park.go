@@ -141,6 +141,5 @@ func (s *Service) recordOf(parcel *wire.Parcel, now time.Time) (parked.Record, e
 	if parcel.Queue < 0 && len(directory.Key) == 0 {
 		return r, errcode.New(errcode.InvalidArgument, "a parcel has neither a queue nor a key")
 	}
-	_, err = s.route(topic, parcel.Queue, string(directory.Key))
-	return r, err
+	return r, s.checkRouted(topic, parcel.Queue, string(directory.Key))
 }

@@ -4,22 +4,9 @@ import (
 	"context"
 
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
-	"github.com/perigeemq/perigee/broker/internal/topics"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
-	"github.com/perigeemq/perigee/proto/routing"
 )
-
-// route is the one place that picks the queue of a parked message, by the topic's present layout.
-func (s *Service) route(topic *topics.Topic, queue int32, key string) (int32, error) {
-	if slots := topic.Layout.Slots; queue < 0 {
-		queue = slots[routing.Slot(key, len(slots))].Queue
-	}
-	if topic.Queue(queue) == nil {
-		return 0, errcode.New(errcode.StaleLayout, "queue %d of topic %s is not on broker group %s", queue, topic.Name, s.Topics.Group())
-	}
-	return queue, nil
-}
 
 // plan gathers what is to become of parked messages into one command, with a batch for each queue.
 type plan struct {
@@ -57,34 +44,36 @@ func (p *plan) join(to destination, id uint64, notBefore int64) int {
 	return i
 }
 
-// add plans an action. Only a delivery needs the record's message.
+// add plans an action. Only a delivery needs the record's message, and it has the errors of route.
 func (p *plan) add(action parked.Action, id uint64, r *parked.Record, notBefore int64) error {
+	if p.service.Store.Claimed(id) {
+		return parked.ErrClaimed
+	}
 	if action != parked.Deliver {
 		p.join(destination{action: action, set: r.Set()}, id, notBefore)
 		return nil
-	}
-	topic, err := p.service.Topics.Topic(r.TopicID)
-	if err != nil {
-		return err
 	}
 	m, err := messageAt(r.Message, 0)
 	if err != nil {
 		return err
 	}
-	queue, err := p.service.route(topic, r.Queue, m.Key)
-	if err != nil {
-		return err
+	queue, layoutEpoch, err := p.service.route(&r.Label, m.Key)
+	if err == nil {
+		p.deliver(destination{action, r.Set(), queue, layoutEpoch}, id, &m, notBefore)
 	}
-	i := p.join(destination{action, r.Set(), queue, topic.Layout.Epoch}, id, notBefore)
+	return err
+}
+
+func (p *plan) deliver(to destination, id uint64, m *batch.Message, notBefore int64) {
+	i := p.join(to, id, notBefore)
 	if p.builders[i] == nil {
 		p.builders[i] = new(batch.Builder)
 		p.builders[i].Reset(nil, m.Time)
 	}
 	b := p.builders[i]
 	p.bytes -= b.Size()
-	b.Add(&m)
+	b.Add(m)
 	p.bytes += b.Size()
-	return nil
 }
 
 // commit proposes the plan. Success says nothing of any one message: another decision may have come first.

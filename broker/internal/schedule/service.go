@@ -4,7 +4,12 @@
 //	park.go         takes delayed and half messages
 //	handback.go     takes retries and dead letters
 //	fire.go         acts on whatever comes due
-//	plan.go         routes parked messages, and gathers them into one command
+//	route.go        finds a parked message's queue by the layout of the moment
+//	plan.go         gathers what enters queues here into one command
+//	dispatch.go     sends what belongs on another broker group
+//	accept.go       takes what another broker group sends
+//	vacate.go       carries away what is parked for a topic that has left
+//	count.go        says what is still here
 //	decide.go       cancels, commits and rolls back
 //	checks.go       asks producers about open transactions
 //	deadletters.go  lists, resends and drops
@@ -15,6 +20,7 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
@@ -59,8 +65,13 @@ type Service struct {
 	Reader *reading.Reader
 	Disk   *janitor.Disk
 	Logger *slog.Logger
+	// NameServers returns those of this cluster.
+	NameServers func() []string
+	// CheckReader, if set, refuses a consumer group that would not read its lanes of a topic.
+	CheckReader func(group string, topicID int64) error
 
-	checks checks
+	checks     checks
+	dispatcher atomic.Pointer[dispatcher] // nil unless the broker leads
 }
 
 var _ wire.Schedule = (*Service)(nil)
@@ -78,10 +89,15 @@ func Maintain(ctx context.Context, store *parked.Store, log *command.Log, logger
 	})
 }
 
-// Lead fires timers and ends check-backs until ctx ends. It is work for command.WhileLeading.
+// Lead fires timers, runs the outbox and ends check-backs until ctx ends. It is work for command.WhileLeading.
 func (s *Service) Lead(ctx context.Context, term uint64) {
+	d := s.startDispatcher(ctx, term)
+	defer d.close()
+	s.dispatcher.Store(d)
+	defer s.dispatcher.Store(nil)
 	var workers sync.WaitGroup
-	workers.Go(func() { s.fire(ctx, term) })
+	workers.Go(func() { s.fire(ctx, term, d) })
+	workers.Go(d.vacate)
 	workers.Go(func() { s.endChecks(ctx, term) })
 	workers.Wait()
 }

@@ -427,7 +427,521 @@ var fieldIDToName_Carry = map[int16]string{
 	3: "ids",
 }
 
+// A topic on a broker group of any cluster.
+type Target struct {
+	ClusterID int32  `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+	Group     string `thrift:"group,2" frugal:"2,default,string" json:"group"`
+	TopicID   int64  `thrift:"topic_id,3" frugal:"3,default,i64" json:"topic_id"`
+	// Empty for the sender's own cluster.
+	NameServers []string `thrift:"name_servers,4" frugal:"4,default,list<string>" json:"name_servers"`
+}
+
+func NewTarget() *Target {
+	return &Target{}
+}
+
+func (p *Target) InitDefault() {
+}
+
+func (p *Target) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+
+func (p *Target) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *Target) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *Target) GetNameServers() (v []string) {
+	return p.NameServers
+}
+func (p *Target) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+func (p *Target) SetGroup(val string) {
+	p.Group = val
+}
+func (p *Target) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *Target) SetNameServers(val []string) {
+	p.NameServers = val
+}
+
+func (p *Target) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Target(%+v)", *p)
+}
+
+var fieldIDToName_Target = map[int16]string{
+	1: "cluster_id",
+	2: "group",
+	3: "topic_id",
+	4: "name_servers",
+}
+
+// Claims pending ids for another broker group. As a command it has no term and index: it gets its entry's.
+type Shipment struct {
+	Sender int64    `thrift:"sender,1" frugal:"1,default,i64" json:"sender"`
+	Term   int64    `thrift:"term,2" frugal:"2,default,i64" json:"term"`
+	Index  int64    `thrift:"index,3" frugal:"3,default,i64" json:"index"`
+	To     *Target  `thrift:"to,4" frugal:"4,default,Target" json:"to"`
+	Set    *SetName `thrift:"set,5" frugal:"5,default,SetName" json:"set"`
+	Ids    []int64  `thrift:"ids,6" frugal:"6,default,list<i64>" json:"ids"`
+	// They stay parked there. Otherwise they enter their queues.
+	Carry bool `thrift:"carry,7" frugal:"7,default,bool" json:"carry"`
+}
+
+func NewShipment() *Shipment {
+	return &Shipment{}
+}
+
+func (p *Shipment) InitDefault() {
+}
+
+func (p *Shipment) GetSender() (v int64) {
+	return p.Sender
+}
+
+func (p *Shipment) GetTerm() (v int64) {
+	return p.Term
+}
+
+func (p *Shipment) GetIndex() (v int64) {
+	return p.Index
+}
+
+var Shipment_To_DEFAULT *Target
+
+func (p *Shipment) GetTo() (v *Target) {
+	if !p.IsSetTo() {
+		return Shipment_To_DEFAULT
+	}
+	return p.To
+}
+
+var Shipment_Set_DEFAULT *SetName
+
+func (p *Shipment) GetSet() (v *SetName) {
+	if !p.IsSetSet() {
+		return Shipment_Set_DEFAULT
+	}
+	return p.Set
+}
+
+func (p *Shipment) GetIds() (v []int64) {
+	return p.Ids
+}
+
+func (p *Shipment) GetCarry() (v bool) {
+	return p.Carry
+}
+func (p *Shipment) SetSender(val int64) {
+	p.Sender = val
+}
+func (p *Shipment) SetTerm(val int64) {
+	p.Term = val
+}
+func (p *Shipment) SetIndex(val int64) {
+	p.Index = val
+}
+func (p *Shipment) SetTo(val *Target) {
+	p.To = val
+}
+func (p *Shipment) SetSet(val *SetName) {
+	p.Set = val
+}
+func (p *Shipment) SetIds(val []int64) {
+	p.Ids = val
+}
+func (p *Shipment) SetCarry(val bool) {
+	p.Carry = val
+}
+
+func (p *Shipment) IsSetTo() bool {
+	return p.To != nil
+}
+
+func (p *Shipment) IsSetSet() bool {
+	return p.Set != nil
+}
+
+func (p *Shipment) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Shipment(%+v)", *p)
+}
+
+var fieldIDToName_Shipment = map[int16]string{
+	1: "sender",
+	2: "term",
+	3: "index",
+	4: "to",
+	5: "set",
+	6: "ids",
+	7: "carry",
+}
+
+type Conclude struct {
+	// The shipment's.
+	Index    int64 `thrift:"index,1" frugal:"1,default,i64" json:"index"`
+	Accepted bool  `thrift:"accepted,2" frugal:"2,default,bool" json:"accepted"`
+}
+
+func NewConclude() *Conclude {
+	return &Conclude{}
+}
+
+func (p *Conclude) InitDefault() {
+}
+
+func (p *Conclude) GetIndex() (v int64) {
+	return p.Index
+}
+
+func (p *Conclude) GetAccepted() (v bool) {
+	return p.Accepted
+}
+func (p *Conclude) SetIndex(val int64) {
+	p.Index = val
+}
+func (p *Conclude) SetAccepted(val bool) {
+	p.Accepted = val
+}
+
+func (p *Conclude) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Conclude(%+v)", *p)
+}
+
+var fieldIDToName_Conclude = map[int16]string{
+	1: "index",
+	2: "accepted",
+}
+
+// What came of a sender's last shipment.
+type Receipt struct {
+	Sender int64 `thrift:"sender,1" frugal:"1,default,i64" json:"sender"`
+	Term   int64 `thrift:"term,2" frugal:"2,default,i64" json:"term"`
+	Index  int64 `thrift:"index,3" frugal:"3,default,i64" json:"index"`
+	// A common.Code, or zero if it was taken.
+	Refusal int32 `thrift:"refusal,4" frugal:"4,default,i32" json:"refusal"`
+}
+
+func NewReceipt() *Receipt {
+	return &Receipt{}
+}
+
+func (p *Receipt) InitDefault() {
+}
+
+func (p *Receipt) GetSender() (v int64) {
+	return p.Sender
+}
+
+func (p *Receipt) GetTerm() (v int64) {
+	return p.Term
+}
+
+func (p *Receipt) GetIndex() (v int64) {
+	return p.Index
+}
+
+func (p *Receipt) GetRefusal() (v int32) {
+	return p.Refusal
+}
+func (p *Receipt) SetSender(val int64) {
+	p.Sender = val
+}
+func (p *Receipt) SetTerm(val int64) {
+	p.Term = val
+}
+func (p *Receipt) SetIndex(val int64) {
+	p.Index = val
+}
+func (p *Receipt) SetRefusal(val int32) {
+	p.Refusal = val
+}
+
+func (p *Receipt) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Receipt(%+v)", *p)
+}
+
+var fieldIDToName_Receipt = map[int16]string{
+	1: "sender",
+	2: "term",
+	3: "index",
+	4: "refusal",
+}
+
+type Delivery struct {
+	Queue int32 `thrift:"queue,1" frugal:"1,default,i32" json:"queue"`
+	Size  int32 `thrift:"size,2" frugal:"2,default,i32" json:"size"`
+}
+
+func NewDelivery() *Delivery {
+	return &Delivery{}
+}
+
+func (p *Delivery) InitDefault() {
+}
+
+func (p *Delivery) GetQueue() (v int32) {
+	return p.Queue
+}
+
+func (p *Delivery) GetSize() (v int32) {
+	return p.Size
+}
+func (p *Delivery) SetQueue(val int32) {
+	p.Queue = val
+}
+func (p *Delivery) SetSize(val int32) {
+	p.Size = val
+}
+
+func (p *Delivery) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Delivery(%+v)", *p)
+}
+
+var fieldIDToName_Delivery = map[int16]string{
+	1: "queue",
+	2: "size",
+}
+
 // Below, a binary field is a 64-bit Roaring bitmap of ids in its portable form.
+// The timers that were carried here with the ids from `first` on had these numbers where they were first parked.
+type Alias struct {
+	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+	Group     int32 `thrift:"group,2" frugal:"2,default,i32" json:"group"`
+	Epoch     int64 `thrift:"epoch,3" frugal:"3,default,i64" json:"epoch"`
+	// In Accept, an index into its records.
+	First   int64  `thrift:"first,4" frugal:"4,default,i64" json:"first"`
+	Time    int64  `thrift:"time,5" frugal:"5,default,i64" json:"time"`
+	Numbers []byte `thrift:"numbers,6" frugal:"6,default,binary" json:"numbers"`
+}
+
+func NewAlias() *Alias {
+	return &Alias{}
+}
+
+func (p *Alias) InitDefault() {
+}
+
+func (p *Alias) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+
+func (p *Alias) GetGroup() (v int32) {
+	return p.Group
+}
+
+func (p *Alias) GetEpoch() (v int64) {
+	return p.Epoch
+}
+
+func (p *Alias) GetFirst() (v int64) {
+	return p.First
+}
+
+func (p *Alias) GetTime() (v int64) {
+	return p.Time
+}
+
+func (p *Alias) GetNumbers() (v []byte) {
+	return p.Numbers
+}
+func (p *Alias) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+func (p *Alias) SetGroup(val int32) {
+	p.Group = val
+}
+func (p *Alias) SetEpoch(val int64) {
+	p.Epoch = val
+}
+func (p *Alias) SetFirst(val int64) {
+	p.First = val
+}
+func (p *Alias) SetTime(val int64) {
+	p.Time = val
+}
+func (p *Alias) SetNumbers(val []byte) {
+	p.Numbers = val
+}
+
+func (p *Alias) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Alias(%+v)", *p)
+}
+
+var fieldIDToName_Alias = map[int16]string{
+	1: "cluster_id",
+	2: "group",
+	3: "epoch",
+	4: "first",
+	5: "time",
+	6: "numbers",
+}
+
+// Followed by the batches of its deliveries, or if it has none by records. Its reply is a Receipt.
+type Accept struct {
+	Receipt *Receipt `thrift:"receipt,1" frugal:"1,default,Receipt" json:"receipt"`
+	// Absent if the receipt has a refusal.
+	Set         *SetName    `thrift:"set,2,optional" frugal:"2,optional,SetName" json:"set,omitempty"`
+	LayoutEpoch int32       `thrift:"layout_epoch,3" frugal:"3,default,i32" json:"layout_epoch"`
+	Deliveries  []*Delivery `thrift:"deliveries,4" frugal:"4,default,list<Delivery>" json:"deliveries"`
+	Aliases     []*Alias    `thrift:"aliases,5" frugal:"5,default,list<Alias>" json:"aliases"`
+}
+
+func NewAccept() *Accept {
+	return &Accept{}
+}
+
+func (p *Accept) InitDefault() {
+}
+
+var Accept_Receipt_DEFAULT *Receipt
+
+func (p *Accept) GetReceipt() (v *Receipt) {
+	if !p.IsSetReceipt() {
+		return Accept_Receipt_DEFAULT
+	}
+	return p.Receipt
+}
+
+var Accept_Set_DEFAULT *SetName
+
+func (p *Accept) GetSet() (v *SetName) {
+	if !p.IsSetSet() {
+		return Accept_Set_DEFAULT
+	}
+	return p.Set
+}
+
+func (p *Accept) GetLayoutEpoch() (v int32) {
+	return p.LayoutEpoch
+}
+
+func (p *Accept) GetDeliveries() (v []*Delivery) {
+	return p.Deliveries
+}
+
+func (p *Accept) GetAliases() (v []*Alias) {
+	return p.Aliases
+}
+func (p *Accept) SetReceipt(val *Receipt) {
+	p.Receipt = val
+}
+func (p *Accept) SetSet(val *SetName) {
+	p.Set = val
+}
+func (p *Accept) SetLayoutEpoch(val int32) {
+	p.LayoutEpoch = val
+}
+func (p *Accept) SetDeliveries(val []*Delivery) {
+	p.Deliveries = val
+}
+func (p *Accept) SetAliases(val []*Alias) {
+	p.Aliases = val
+}
+
+func (p *Accept) IsSetReceipt() bool {
+	return p.Receipt != nil
+}
+
+func (p *Accept) IsSetSet() bool {
+	return p.Set != nil
+}
+
+func (p *Accept) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Accept(%+v)", *p)
+}
+
+var fieldIDToName_Accept = map[int16]string{
+	1: "receipt",
+	2: "set",
+	3: "layout_epoch",
+	4: "deliveries",
+	5: "aliases",
+}
+
+type Forwarding struct {
+	// The timers that were carried away.
+	Departed      []byte   `thrift:"departed,1" frugal:"1,default,binary" json:"departed"`
+	LastDeparture int64    `thrift:"last_departure,2" frugal:"2,default,i64" json:"last_departure"`
+	Aliases       []*Alias `thrift:"aliases,3" frugal:"3,default,list<Alias>" json:"aliases"`
+	Pruned        int64    `thrift:"pruned,4" frugal:"4,default,i64" json:"pruned"`
+}
+
+func NewForwarding() *Forwarding {
+	return &Forwarding{}
+}
+
+func (p *Forwarding) InitDefault() {
+}
+
+func (p *Forwarding) GetDeparted() (v []byte) {
+	return p.Departed
+}
+
+func (p *Forwarding) GetLastDeparture() (v int64) {
+	return p.LastDeparture
+}
+
+func (p *Forwarding) GetAliases() (v []*Alias) {
+	return p.Aliases
+}
+
+func (p *Forwarding) GetPruned() (v int64) {
+	return p.Pruned
+}
+func (p *Forwarding) SetDeparted(val []byte) {
+	p.Departed = val
+}
+func (p *Forwarding) SetLastDeparture(val int64) {
+	p.LastDeparture = val
+}
+func (p *Forwarding) SetAliases(val []*Alias) {
+	p.Aliases = val
+}
+func (p *Forwarding) SetPruned(val int64) {
+	p.Pruned = val
+}
+
+func (p *Forwarding) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Forwarding(%+v)", *p)
+}
+
+var fieldIDToName_Forwarding = map[int16]string{
+	1: "departed",
+	2: "last_departure",
+	3: "aliases",
+	4: "pruned",
+}
+
 type Set struct {
 	Name *SetName `thrift:"name,1" frugal:"1,default,SetName" json:"name"`
 	Ids  []byte   `thrift:"ids,2" frugal:"2,default,binary" json:"ids"`
@@ -689,9 +1203,14 @@ type Checkpoint struct {
 	// Least recently used first.
 	Writers []*Writer `thrift:"writers,5" frugal:"5,default,list<Writer>" json:"writers"`
 	// Oldest first.
-	Tokens  []int64    `thrift:"tokens,6" frugal:"6,default,list<i64>" json:"tokens"`
-	Earlier *Decisions `thrift:"earlier,7" frugal:"7,default,Decisions" json:"earlier"`
-	Latest  *Decisions `thrift:"latest,8" frugal:"8,default,Decisions" json:"latest"`
+	Tokens    []int64     `thrift:"tokens,6" frugal:"6,default,list<i64>" json:"tokens"`
+	Earlier   *Decisions  `thrift:"earlier,7" frugal:"7,default,Decisions" json:"earlier"`
+	Latest    *Decisions  `thrift:"latest,8" frugal:"8,default,Decisions" json:"latest"`
+	Sender    int64       `thrift:"sender,9" frugal:"9,default,i64" json:"sender"`
+	Shipments []*Shipment `thrift:"shipments,10" frugal:"10,default,list<Shipment>" json:"shipments"`
+	// Least recent first.
+	Receipts   []*Receipt  `thrift:"receipts,11" frugal:"11,default,list<Receipt>" json:"receipts"`
+	Forwarding *Forwarding `thrift:"forwarding,12,optional" frugal:"12,optional,Forwarding" json:"forwarding,omitempty"`
 }
 
 func NewCheckpoint() *Checkpoint {
@@ -742,6 +1261,27 @@ func (p *Checkpoint) GetLatest() (v *Decisions) {
 	}
 	return p.Latest
 }
+
+func (p *Checkpoint) GetSender() (v int64) {
+	return p.Sender
+}
+
+func (p *Checkpoint) GetShipments() (v []*Shipment) {
+	return p.Shipments
+}
+
+func (p *Checkpoint) GetReceipts() (v []*Receipt) {
+	return p.Receipts
+}
+
+var Checkpoint_Forwarding_DEFAULT *Forwarding
+
+func (p *Checkpoint) GetForwarding() (v *Forwarding) {
+	if !p.IsSetForwarding() {
+		return Checkpoint_Forwarding_DEFAULT
+	}
+	return p.Forwarding
+}
 func (p *Checkpoint) SetFloor(val int64) {
 	p.Floor = val
 }
@@ -766,6 +1306,18 @@ func (p *Checkpoint) SetEarlier(val *Decisions) {
 func (p *Checkpoint) SetLatest(val *Decisions) {
 	p.Latest = val
 }
+func (p *Checkpoint) SetSender(val int64) {
+	p.Sender = val
+}
+func (p *Checkpoint) SetShipments(val []*Shipment) {
+	p.Shipments = val
+}
+func (p *Checkpoint) SetReceipts(val []*Receipt) {
+	p.Receipts = val
+}
+func (p *Checkpoint) SetForwarding(val *Forwarding) {
+	p.Forwarding = val
+}
 
 func (p *Checkpoint) IsSetEarlier() bool {
 	return p.Earlier != nil
@@ -773,6 +1325,10 @@ func (p *Checkpoint) IsSetEarlier() bool {
 
 func (p *Checkpoint) IsSetLatest() bool {
 	return p.Latest != nil
+}
+
+func (p *Checkpoint) IsSetForwarding() bool {
+	return p.Forwarding != nil
 }
 
 func (p *Checkpoint) String() string {
@@ -783,12 +1339,16 @@ func (p *Checkpoint) String() string {
 }
 
 var fieldIDToName_Checkpoint = map[int16]string{
-	1: "floor",
-	2: "sets",
-	3: "moves",
-	4: "epochs",
-	5: "writers",
-	6: "tokens",
-	7: "earlier",
-	8: "latest",
+	1:  "floor",
+	2:  "sets",
+	3:  "moves",
+	4:  "epochs",
+	5:  "writers",
+	6:  "tokens",
+	7:  "earlier",
+	8:  "latest",
+	9:  "sender",
+	10: "shipments",
+	11: "receipts",
+	12: "forwarding",
 }

@@ -19,6 +19,7 @@ type Client interface {
 	ListDeadLetters(ctx context.Context, req *wire.ListDeadLettersRequest, callOptions ...callopt.Option) (r *wire.ListDeadLettersResponse, err error)
 	SettleDeadLetters(ctx context.Context, req *wire.SettleDeadLettersRequest, callOptions ...callopt.Option) (r *wire.SettleDeadLettersResponse, err error)
 	CountParked(ctx context.Context, req *wire.CountParkedRequest, callOptions ...callopt.Option) (r *wire.CountParkedResponse, err error)
+	AcceptShipment(ctx context.Context, req *wire.AcceptShipmentRequest, callOptions ...callopt.Option) (r *wire.AcceptShipmentResponse, err error)
 }
 
 // NewClient creates a client for the service defined in IDL.
@@ -88,4 +89,9 @@ func (p *kScheduleClient) SettleDeadLetters(ctx context.Context, req *wire.Settl
 func (p *kScheduleClient) CountParked(ctx context.Context, req *wire.CountParkedRequest, callOptions ...callopt.Option) (r *wire.CountParkedResponse, err error) {
 	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
 	return p.kClient.CountParked(ctx, req)
+}
+
+func (p *kScheduleClient) AcceptShipment(ctx context.Context, req *wire.AcceptShipmentRequest, callOptions ...callopt.Option) (r *wire.AcceptShipmentResponse, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.AcceptShipment(ctx, req)
 }

@@ -69,6 +69,13 @@ var serviceMethods = map[string]kitex.MethodInfo{
 		false,
 		kitex.WithStreamingMode(kitex.StreamingNone),
 	),
+	"AcceptShipment": kitex.NewMethodInfo(
+		acceptShipmentHandler,
+		newScheduleAcceptShipmentArgs,
+		newScheduleAcceptShipmentResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
 }
 
 var (
@@ -327,6 +334,30 @@ func newScheduleCountParkedResult() interface{} {
 	return wire.NewScheduleCountParkedResult()
 }
 
+func acceptShipmentHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.ScheduleAcceptShipmentArgs)
+	realResult := result.(*wire.ScheduleAcceptShipmentResult)
+	success, err := handler.(wire.Schedule).AcceptShipment(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newScheduleAcceptShipmentArgs() interface{} {
+	return wire.NewScheduleAcceptShipmentArgs()
+}
+
+func newScheduleAcceptShipmentResult() interface{} {
+	return wire.NewScheduleAcceptShipmentResult()
+}
+
 type kClient struct {
 	c client.Client
 }
@@ -440,6 +471,20 @@ func (p *kClient) CountParked(ctx context.Context, req *wire.CountParkedRequest)
 	_args.Req = req
 	var _result wire.ScheduleCountParkedResult
 	if err = p.c.Call(ctx, "CountParked", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) AcceptShipment(ctx context.Context, req *wire.AcceptShipmentRequest) (r *wire.AcceptShipmentResponse, err error) {
+	var _args wire.ScheduleAcceptShipmentArgs
+	_args.Req = req
+	var _result wire.ScheduleAcceptShipmentResult
+	if err = p.c.Call(ctx, "AcceptShipment", &_args, &_result); err != nil {
 		return
 	}
 	switch {

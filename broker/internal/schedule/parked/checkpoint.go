@@ -47,6 +47,7 @@ func (s *Store) Snapshot() []byte {
 	c := schedulestate.Checkpoint{
 		Floor: int64(s.floor), Writers: s.writers.all(), Tokens: s.tokens.order,
 		Earlier: s.decisions.older.encode(), Latest: s.decisions.newer.encode(),
+		Sender: s.sender, Shipments: s.shipments, Receipts: s.receipts, Forwarding: s.forwarding.encode(),
 	}
 	for _, set := range s.sortedSets() {
 		c.Sets = append(c.Sets, &schedulestate.Set{Name: set.name(), Ids: encodeIDs(s.idsOf(set))})
@@ -108,5 +109,12 @@ func (s *state) decode(snapshot []byte) error {
 	for _, token := range c.Tokens {
 		s.tokens.add(token)
 	}
-	return errors.Join(s.decisions.older.decode(c.Earlier), s.decisions.newer.decode(c.Latest))
+	s.sender, s.receipts = c.Sender, c.Receipts
+	for _, shipment := range c.Shipments {
+		if !wellFormed(shipment) {
+			return errCheckpoint
+		}
+		s.claim(shipment)
+	}
+	return errors.Join(s.forwarding.decode(c.Forwarding), s.decisions.older.decode(c.Earlier), s.decisions.newer.decode(c.Latest))
 }

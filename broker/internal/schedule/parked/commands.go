@@ -20,6 +20,9 @@ const (
 	commandPark uint8 = 80 + iota
 	commandSettle
 	commandCarry
+	commandDispatch
+	commandConclude
+	commandAccept
 )
 
 var errCommand = errors.New("malformed command")
@@ -53,6 +56,7 @@ func splitCommand(data []byte, head frame.Struct) (tail []byte, err error) {
 func (s *Store) Apply(e replication.Entry) (reply frame.Struct, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.forwarding.prune(s.pending, e.Time)
 	switch e.Command {
 	case commandPark:
 		reply, err = s.park(e)
@@ -60,6 +64,12 @@ func (s *Store) Apply(e replication.Entry) (reply frame.Struct, err error) {
 		err = s.settle(e)
 	case commandCarry:
 		err = s.carry(e)
+	case commandDispatch:
+		err = s.dispatch(e)
+	case commandConclude:
+		err = s.conclude(e)
+	case commandAccept:
+		reply, err = s.accept(e)
 	default:
 		return nil, command.Unknown(e)
 	}
@@ -150,9 +160,9 @@ const (
 	Abandon  = schedulestate.Action_Abandon
 )
 
-// Settlement takes messages out of their set. It has no effect unless all of them are still in it, the
-// entry's time has reached NotBefore and, for a delivery, the layout is still the same. Fate tells the
-// proposer what came of it.
+// Settlement takes messages out of their set. It has no effect unless all of them are still in it and
+// unclaimed, the entry's time has reached NotBefore and, for a delivery, the layout is still the same and
+// not being fenced. Fate tells the proposer what came of it.
 type Settlement struct {
 	Action    Action
 	Set       Set
@@ -238,7 +248,7 @@ func (s *Store) settle(e replication.Entry) error {
 func (s *state) holdsEachOnce(set Set, ids []int64) bool {
 	slices.Sort(ids)
 	for i, id := range ids {
-		if !s.holds(set, uint64(id)) || i > 0 && ids[i-1] == id {
+		if !s.holds(set, uint64(id)) || s.claimed.Contains(uint64(id)) || i > 0 && ids[i-1] == id {
 			return false
 		}
 	}
@@ -250,17 +260,10 @@ func (s *Store) deliver(e replication.Entry, set Set, settlement *schedulestate.
 	if err != nil {
 		return false, fmt.Errorf("messages are pending for topic %d, which does not exist", set.TopicID)
 	}
-	q := topic.Queue(settlement.Queue)
-	if q == nil || topic.Layout.Epoch != settlement.LayoutEpoch {
+	if !admits(topic, settlement.Queue, settlement.LayoutEpoch) {
 		return false, nil
 	}
-	if set.Kind == Retry || set.Kind == DeadLetter {
-		if q, err = s.topics.OpenLane(q, set.Group); err != nil {
-			return false, err
-		}
-	}
-	_, err = s.topics.Append(q, e, batch)
-	return err == nil, err
+	return true, s.enter(e, set, topic.Queue(settlement.Queue), batch)
 }
 
 func (s *state) release(set Set, id uint64, action Action, now int64) {

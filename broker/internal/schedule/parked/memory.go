@@ -44,9 +44,7 @@ func (s *state) extendEpoch(e epoch) {
 	if old := len(s.epochs) - recentEpochs; old > 0 {
 		recent := s.epochs[old].first
 		s.epochs = slices.DeleteFunc(s.epochs, func(e epoch) bool {
-			it := s.pending.Iterator()
-			it.AdvanceIfNeeded(e.first)
-			return e.first < recent && (!it.HasNext() || it.Next() >= e.end)
+			return e.first < recent && !anyIn(s.pending, e.first, e.end)
 		})
 	}
 	s.epochs = append(s.epochs, e)

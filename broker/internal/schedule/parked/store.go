@@ -38,6 +38,8 @@ type Store struct {
 	chores chan struct{} // holds a token while Maintain has work
 
 	mu sync.Mutex
+	// concluded is closed and replaced when a shipment ends.
+	concluded chan struct{}
 	state
 }
 
@@ -54,9 +56,15 @@ type state struct {
 	writers   *writers
 	tokens    tokens
 	decisions decisions
+	// The outbox.
+	sender     int64
+	shipments  []*Shipment
+	receipts   []*Receipt // least recent first
+	forwarding forwarding
 
 	// Derived.
 	pending  *roaring64.Bitmap // all boxes together
+	claimed  *roaring64.Bitmap // all shipments together
 	counts   [Abandoned + 1]int64
 	sets     int
 	timeline timeline.Timeline
@@ -81,7 +89,7 @@ func (l *Label) Set() Set { return Set{l.Kind, l.Group, l.TopicID} }
 
 // New returns a store that drops the messages of each topic that table deletes.
 func New(table *topics.Table) *Store {
-	s := &Store{topics: table, sooner: make(chan struct{}, 1), chores: make(chan struct{}, 1), state: newState()}
+	s := &Store{topics: table, sooner: make(chan struct{}, 1), chores: make(chan struct{}, 1), concluded: make(chan struct{}), state: newState()}
 	table.OnDrop(s.dropTopic)
 	return s
 }
@@ -89,7 +97,7 @@ func New(table *topics.Table) *Store {
 func newState() state {
 	return state{
 		boxes: make(map[box]map[int64]*roaring64.Bitmap), writers: newWriters(), decisions: newDecisions(),
-		pending: roaring64.New(), unindexed: roaring64.New(),
+		pending: roaring64.New(), unindexed: roaring64.New(), claimed: roaring64.New(), forwarding: forwarding{departed: roaring64.New()},
 	}
 }
 
@@ -133,6 +141,7 @@ func (s *state) dropSet(set Set) {
 	if !ids.IsEmpty() {
 		s.counts[set.Kind] -= int64(ids.GetCardinality())
 		s.pending.AndNot(ids)
+		s.unclaim(func(sh *Shipment) bool { return *sh.Set == *set.name() })
 	}
 }
 
@@ -176,12 +185,24 @@ func (s *Store) DropRetries(group string) {
 	signal(s.chores)
 }
 
-func (s *state) sortedSets() (sets []Set) {
+// Sets returns the sets that are not empty, in no order.
+func (s *Store) Sets() []Set {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.allSets()
+}
+
+func (s *state) allSets() (sets []Set) {
 	for b, byTopic := range s.boxes {
 		for topicID := range maps.Keys(byTopic) {
 			sets = append(sets, Set{b.kind, b.group, topicID})
 		}
 	}
+	return sets
+}
+
+func (s *state) sortedSets() []Set {
+	sets := s.allSets()
 	slices.SortFunc(sets, func(a, b Set) int {
 		return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Group, b.Group), cmp.Compare(a.TopicID, b.TopicID))
 	})
@@ -245,7 +266,8 @@ func (s *Store) Page(set Set, first uint64, limit int) (page []uint64, total int
 type Fate int
 
 const (
-	// Unknown is for an id that was never given out, or was lost with the tail of the log.
+	// Unknown is for an id that was never given out, was lost with the tail of the log, or is of a timer that
+	// was carried to another broker group.
 	Unknown Fate = iota
 	Pending
 	// Delivered is remembered of transactions and dead letters, and Withdrawn of every kind.
@@ -261,7 +283,7 @@ func (s *Store) Fate(id *wire.ParkedID) Fate {
 	defer s.mu.Unlock()
 	number := uint64(id.Number)
 	switch term := s.termOf(number); {
-	case term == 0 || term != uint64(id.Epoch):
+	case term == 0, term != uint64(id.Epoch), s.forwarding.departed.Contains(number):
 		return Unknown
 	case s.pending.Contains(number):
 		return Pending
