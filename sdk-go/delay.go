@@ -69,7 +69,7 @@ func (p *Producer) SendBatchAt(ctx context.Context, messages []DelayedMessage) (
 
 // CancelTimer withdraws a delayed message. After nil it never enters its topic; ErrAlreadyDecided means that
 // it has. A repeat succeeds for as long as the broker remembers the cancellation: an hour, or a million
-// decisions if those come sooner.
+// decisions if those come sooner. The id stays good when the topic is moved or migrated.
 func (p *Producer) CancelTimer(ctx context.Context, id TimerID) error {
 	return p.parking.Cancel(ctx, id.ID)
 }

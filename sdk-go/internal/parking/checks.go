@@ -17,6 +17,8 @@ const (
 	checkWait    = 10 * time.Second
 	// checkPause is how often new broker groups are looked for, and a failed poll is tried again.
 	checkPause = time.Second
+	// exploreInterval is how often a migration is looked for that no send has come across.
+	exploreInterval = 5 * time.Second
 )
 
 // Check is a broker's question about an open transaction.
@@ -27,8 +29,8 @@ type Check struct {
 	Count   int
 }
 
-// ServeChecks polls every broker group for the checks of a producer group, until ctx ends or the cluster is
-// closed. It calls answer for each, several at once.
+// ServeChecks polls every broker group, at both ends of any migration, for the checks of a producer group,
+// until ctx ends or the cluster is closed. It calls answer for each, several at once.
 func (s *Sender) ServeChecks(ctx context.Context, producerGroup string, answer func(context.Context, Check)) {
 	var pollers sync.WaitGroup
 	defer pollers.Wait()
@@ -36,13 +38,24 @@ func (s *Sender) ServeChecks(ctx context.Context, producerGroup string, answer f
 	defer cancel()
 	ticker := time.NewTicker(checkPause)
 	defer ticker.Stop()
-	polled := make(map[string]bool)
+	polled := make(map[*cluster.Group]bool)
+	pollers.Go(func() {
+		for s.explore(ctx); cluster.Sleep(ctx, exploreInterval) == nil; {
+			s.explore(ctx)
+		}
+	})
 	for {
-		if info, err := s.cluster.Info(ctx); err == nil {
-			for _, g := range info.Groups {
-				if !polled[g.Name] {
-					polled[g.Name] = true
-					pollers.Go(func() { s.pollChecks(ctx, s.cluster.Group(g.Name), producerGroup, answer) })
+		for _, c := range s.cluster.Relatives() {
+			quick, cancel := context.WithTimeout(ctx, checkPause)
+			info, _ := c.Info(quick) // the next round tries again
+			cancel()
+			if info == nil {
+				continue
+			}
+			for _, registered := range info.Groups {
+				if g := c.Group(registered.Name); !polled[g] {
+					polled[g] = true
+					pollers.Go(func() { s.pollChecks(ctx, c, g, producerGroup, answer) })
 				}
 			}
 		}
@@ -56,9 +69,9 @@ func (s *Sender) ServeChecks(ctx context.Context, producerGroup string, answer f
 	}
 }
 
-func (s *Sender) pollChecks(ctx context.Context, g *cluster.Group, producerGroup string, answer func(context.Context, Check)) {
+func (s *Sender) pollChecks(ctx context.Context, c *cluster.Cluster, g *cluster.Group, producerGroup string, answer func(context.Context, Check)) {
 	for failing := false; ctx.Err() == nil; {
-		checks, err := s.nextChecks(ctx, g, producerGroup)
+		checks, err := s.nextChecks(ctx, c, g, producerGroup)
 		if err != nil && !failing && ctx.Err() == nil && !errors.Is(err, cluster.ErrClosed) {
 			s.cluster.Logger.Warn("cannot poll for transaction checks", "broker_group", g.Name, "error", err)
 		}
@@ -73,8 +86,8 @@ func (s *Sender) pollChecks(ctx context.Context, g *cluster.Group, producerGroup
 	}
 }
 
-func (s *Sender) nextChecks(ctx context.Context, g *cluster.Group, producerGroup string) (checks []Check, err error) {
-	info, err := s.cluster.Info(ctx)
+func (s *Sender) nextChecks(ctx context.Context, from *cluster.Cluster, g *cluster.Group, producerGroup string) (checks []Check, err error) {
+	info, err := from.Info(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
@@ -55,7 +56,9 @@ type Sender struct {
 	mu     sync.Mutex
 	closed bool
 	lines  map[lineKey]*line
-	turn   int // picks the slot of a message without a key
+	// explored is the catalog version at which each cluster was last searched for migrations.
+	explored map[*cluster.Cluster]int64
+	turn     int // picks the slot of a message without a key
 }
 
 // NewStub returns a stub that shares the connections of c.
@@ -70,7 +73,7 @@ func NewSender(c *cluster.Cluster, config producer.Config) (*Sender, error) {
 		return nil, err
 	}
 	config.DeliveryTimeout = min(config.DeliveryTimeout, longestRetry)
-	s := &Sender{cluster: c, config: config, stub: stub, lines: make(map[lineKey]*line), turn: rand.N(1 << 16)}
+	s := &Sender{cluster: c, config: config, stub: stub, lines: make(map[lineKey]*line), explored: make(map[*cluster.Cluster]int64), turn: rand.N(1 << 16)}
 	s.life, s.end = context.WithCancel(context.Background())
 	return s, nil
 }
@@ -107,10 +110,7 @@ func (s *Sender) Park(ctx context.Context, count int, item func(int) Item) []Res
 		}
 		s.send(ctx, window)
 		c.collect(window)
-		if again := c.repack(ctx, window); len(again) > 0 {
-			s.send(ctx, again)
-			c.collect(again)
-		}
+		c.reroute(ctx, window)
 	}
 	return c.results
 }
@@ -133,9 +133,13 @@ func (c *call) route(ctx context.Context, topic string, fresh bool) (*cluster.Ro
 	r, ok := c.routes[topic]
 	if !ok {
 		if fresh {
-			_, _ = c.sender.cluster.FreshTopic(ctx, topic) // only to update the cache
+			holder := c.sender.cluster
+			if known := holder.CachedDestination(topic); known != nil {
+				holder = known.Cluster
+			}
+			_, _ = holder.FreshTopic(ctx, topic) // only to update the cache
 		}
-		if r.route, r.err = c.sender.cluster.TopicForSend(ctx, topic); r.err != nil {
+		if r.route, r.err = c.sender.cluster.Destination(ctx, topic); r.err != nil {
 			r.err = notSent(r.err)
 		}
 		if c.routes == nil {
@@ -209,6 +213,20 @@ func (c *call) collect(parcels []*parcel) {
 	}
 }
 
+// reroute gives parcels a second try on another route, and more while the NameServers lag behind a change of layout.
+func (c *call) reroute(ctx context.Context, parcels []*parcel) {
+	var retry cluster.Retry
+	for giveUp := time.Now().Add(c.sender.config.DeliveryTimeout); ; {
+		parcels = c.repack(ctx, parcels)
+		c.sender.send(ctx, parcels)
+		c.collect(parcels)
+		parcels = slices.DeleteFunc(parcels, func(p *parcel) bool { return errcode.Of(p.result.Err) != errcode.StaleLayout })
+		if len(parcels) == 0 || time.Now().After(giveUp) || cluster.Sleep(ctx, retry.Failed(parcels[0].result.Err)) != nil {
+			return
+		}
+	}
+}
+
 // repack packs again those parcels that certainly were not stored, and may do better on another route.
 func (c *call) repack(ctx context.Context, parcels []*parcel) (again []*parcel) {
 	forgotten := false
@@ -267,15 +285,6 @@ func notSent(err error) error {
 	return err
 }
 
-// Cancel withdraws a delayed message.
-func (s *Sender) Cancel(ctx context.Context, id ID) error {
-	place, err := s.locate(ctx, id)
-	if err == nil {
-		_, err = cluster.CallWith(ctx, place.Group, s.policy(), s.stub.CancelTimer, &wire.CancelTimerRequest{ClusterID: place.ClusterID, ID: place.ID})
-	}
-	return err
-}
-
 // End commits a transaction, or rolls it back.
 func (s *Sender) End(ctx context.Context, id ID, commit bool) error {
 	place, err := s.locate(ctx, id)
@@ -284,20 +293,4 @@ func (s *Sender) End(ctx context.Context, id ID, commit bool) error {
 		_, err = cluster.CallWith(ctx, place.Group, s.policy(), s.stub.EndTransaction, request)
 	}
 	return err
-}
-
-func (s *Sender) locate(ctx context.Context, id ID) (Place, error) {
-	if s.life.Err() != nil {
-		return Place{}, cluster.ErrClosed
-	}
-	// A group that was sent to is known even while the NameServers do not list it, as during its restart.
-	s.mu.Lock()
-	for key := range s.lines {
-		if key.group.Hash == id.parts.Group && uint32(key.clusterID) == id.parts.Cluster {
-			s.mu.Unlock()
-			return id.in(key.group), nil
-		}
-	}
-	s.mu.Unlock()
-	return Locate(ctx, s.cluster, id)
 }
