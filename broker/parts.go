@@ -82,6 +82,7 @@ func (b *Broker) services(log *command.Log) (register func(server.Server) error,
 	core := &service.Service{Node: c.Node, MaxBody: c.MaxBody, Log: log, Topics: p.topics, Reader: reader, Home: p.home, Disk: disk}
 	scheduler := &schedule.Service{
 		Log: log, Topics: p.topics, Store: p.parked, Reader: reader, Disk: disk, Logger: c.Logger, NameServers: p.home.NameServers,
+		CheckReader: p.groups.CheckReader,
 		Settings: schedule.Settings{
 			MaxBody: c.MaxBody, MaxParked: c.MaxParked, DeadLetterRetention: c.DeadLetterRetention,
 			CheckAfter: c.TransactionCheckAfter, CheckInterval: c.TransactionCheckInterval, Checks: c.TransactionChecks,

@@ -85,6 +85,24 @@ func TestDeadLettersKeepTheirOriginAndReturnToTheirGroupOnly(t *testing.T) {
 	}
 }
 
+func TestDeadLettersOfADeletedGroupWaitForItsReturn(t *testing.T) {
+	b := newScheduleBench(t, perigeetest.Config{})
+	_, err := b.producer.Send(t.Context(), onTopicT("", "poison"))
+	b.must(err)
+	ids := []admin.DeadLetterID{b.killLetters(1)[0].ID}
+	b.must(b.admin.DeleteGroup(t.Context(), "billing"))
+	_, err = b.admin.ResendDeadLetters(t.Context(), billingBox, ids)
+	b.wantError(err, perigee.ErrGroupNotFound, "start a consumer")
+
+	// The new group reads the topic from its start, and gets the letter besides.
+	got := make(chan string, 2)
+	b.handle("billing", 2, func(m *perigee.Received) error { got <- string(m.Body); return nil })
+	_, err = b.admin.ResendDeadLetters(t.Context(), billingBox, ids)
+	b.must(err)
+	awaitScheduled(t, got)
+	awaitScheduled(t, got)
+}
+
 func TestDeadLettersExpire(t *testing.T) {
 	b := newScheduleBench(t, perigeetest.Config{Broker: func(c *broker.Config) { c.DeadLetterRetention = time.Millisecond }})
 	receipt, err := b.producer.Send(t.Context(), onTopicT("", "poison"))
