@@ -33,6 +33,7 @@ type Receipt = message.Receipt
 //	Message
 //	Receipt
 //	Attempt int // 1 at the first delivery; rises each time a consumer group retries the message
+//	HandedBack bool // a retry through the broker, or a resent dead letter; Offset is the first delivery's
 //
 // Its strings and body share memory with the messages that were fetched with it. Clone those that you keep
 // for long, or they keep the rest alive.

@@ -52,4 +52,7 @@ type Received struct {
 	Receipt
 	// Attempt is 1 at the first delivery, and rises each time a consumer group retries the message.
 	Attempt int
+	// HandedBack is set on a retry that came through the broker, and on a resent dead letter. Its Offset is
+	// that of the first delivery, and says nothing of how far its queue has been read.
+	HandedBack bool
 }

@@ -7,6 +7,8 @@ import (
 	"github.com/perigeemq/perigee/proto/msgid"
 )
 
+const originOffsetHeader = SystemPrefix + "origin_offset"
+
 // ReadOrigin takes in one system header of a retry or a dead letter. Together they make r the receipt of
 // the message's first delivery.
 func ReadOrigin(r *Receipt, name, value string) {
@@ -15,7 +17,7 @@ func ReadOrigin(r *Receipt, name, value string) {
 		if id, err := msgid.Parse(value); err == nil {
 			r.ID = id
 		}
-	case SystemPrefix + "origin_offset":
+	case originOffsetHeader:
 		if offset, err := strconv.ParseInt(value, 10, 64); err == nil {
 			r.Offset = offset
 		}

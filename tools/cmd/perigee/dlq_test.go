@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"strings"
 	"testing"
 	"time"
@@ -71,6 +72,36 @@ func TestDeadLetterCommands(t *testing.T) {
 	}
 	if got := c.run("", "consume", "orders", "--group", "billing", "--max", "2"); got != "one\nthree\n" {
 		t.Fatalf("the group then read %q", got)
+	}
+}
+
+func TestAPipeThatClosesAfterAResentLetterDoesNotRewindTheGroup(t *testing.T) {
+	t.Parallel()
+	cluster := perigeetest.Start(t, perigeetest.Config{})
+	cluster.CreateTopic(t, "orders", 1)
+	c := cli{t, cluster.NameServer()}
+	c.run("small\n"+strings.Repeat("x", 200<<10)+"\n", "send", "orders", "--key", "k")
+	handler, err := cluster.Connect(t).Handle(t.Context(), perigee.HandlerConfig{
+		ConsumerConfig: perigee.ConsumerConfig{Group: "billing", Subscriptions: []perigee.Subscription{{Topic: "orders", From: perigee.Earliest()}}},
+		MaxRetries:     perigee.NoRetries, Concurrency: 1,
+	}, func(context.Context, *perigee.Received) error { return errors.New("declined") })
+	must(t, err)
+	c.until(hasLines(2), "dlq", "export", "billing")
+	must(t, handler.Close(t.Context()))
+	c.run("", "dlq", "resend", "billing")
+
+	// The second letter is larger than the pipe, so only the first is printed whole.
+	r, w := pipe(t)
+	cmd := c.command("consume", "orders", "--group", "billing")
+	cmd.Stdout = w
+	p := start(t, cmd)
+	w.Close()
+	_, err = io.ReadFull(r, make([]byte, len("small\n")))
+	must(t, err)
+	r.Close()
+	p.wait().expect(t, 0)
+	if got := c.run("", "group", "describe", "billing", "--json"); !strings.Contains(got, `"offset":2`) {
+		t.Fatalf("the group had finished both messages, and is now %s", got)
 	}
 }
 

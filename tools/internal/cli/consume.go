@@ -211,10 +211,10 @@ func (p *printer) commit(ctx context.Context, messages []perigee.Received, print
 		return p.consumer.Commit(ctx)
 	}
 	// Commit would take the rest too, so each queue is moved past its last printed message instead. A retry
-	// has no offset in its queue, and comes again.
+	// or a resent dead letter has no offset in its queue, and comes again.
 	next := make(map[int]int64)
 	for _, m := range messages[:printed] {
-		if m.Attempt == 1 {
+		if !m.HandedBack {
 			next[m.Queue] = m.Offset + 1
 		}
 	}
