@@ -1,0 +1,57 @@
+package admin
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/wire"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+	"github.com/perigeemq/perigee/sdk-go/internal/parking"
+)
+
+// Redeliver delivers a stored message once more to one consumer group that reads its topic. It arrives as a
+// retry does: as attempt 2, outside its key's order, and whatever the group's filter says. A broadcast group
+// has no retries, and is refused with perigee.ErrGroupConflict.
+func (c *Client) Redeliver(ctx context.Context, group, topic string, id perigee.MessageID) error {
+	route, ref, err := c.groupTopic(ctx, group, topic)
+	if err != nil {
+		return err
+	}
+	found, err := c.FindByID(ctx, topic, id)
+	if err != nil {
+		return err
+	}
+	if len(found.Messages) == 0 || route.HostOf(int32(found.Messages[0].Queue)) == nil {
+		return errcode.New(errcode.MessageNotFound, "topic %q retains no message with the id %s", topic, id)
+	}
+	m := found.Messages[0]
+	host := route.HostOf(int32(m.Queue))
+	groups, err := c.groups()
+	if err != nil {
+		return err
+	}
+	d, err := cluster.Call(ctx, host, groups.DescribeGroup, ref)
+	switch {
+	case err != nil:
+		return err
+	case d.Broadcast:
+		return errcode.New(errcode.GroupConflict, "%s is a broadcast group, which takes no single message again; seek it instead", group)
+	case !slices.ContainsFunc(d.Subscriptions, func(s *wire.GroupSubscription) bool { return s.Topic == topic }):
+		return errcode.New(errcode.GroupNotFound, "group %s does not read topic %q", group, topic)
+	}
+	schedule, err := parking.NewStub(c.cluster)
+	if err != nil {
+		return err
+	}
+	reply, err := cluster.Call(ctx, host, schedule.HandBack, &wire.HandBackRequest{
+		ClusterID: route.ClusterID, Group: group, Token: rand.Int64() | 1,
+		Messages: []*wire.FailedMessage{{TopicID: route.Topic.ID, Queue: int32(m.Queue), Offset: m.Offset, Epoch: int64(id.Epoch)}},
+	})
+	if err == nil && len(reply.Failures) > 0 {
+		return errcode.From(reply.Failures[0].Failure)
+	}
+	return err
+}
