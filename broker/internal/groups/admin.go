@@ -214,25 +214,27 @@ func (s *Service) deadLetter(ctx context.Context, req *wire.SkipMessageRequest, 
 		Attempt: v.Attempts, Error: v.Error, Dead: true,
 	}
 	// The same skip, repeated after a failure between its steps, makes no second letter.
-	token := xxhash.Sum64String(fmt.Sprintln(req.Group.Group, req.Reader, v.generation, message.TopicID, message.Queue, v.lane, v.Offset, epoch))
+	token := xxhash.Sum64String(fmt.Sprintln(req.Group.Group, req.Reader, v.placed, message.TopicID, message.Queue, v.lane, v.Offset, epoch))
 	return s.DeadLetter(ctx, req.Group.Group, message, int64(token|1))
 }
 
 // victim is the message that a skip concerns.
 type victim struct {
 	wire.Failing
-	lane       string
-	generation int64
+	lane string
+	// placed parts this reading of the message from one after a seek, or by a later group of the same name.
+	placed int64
 	// reported is set if its owner says that it is failing, and skipped if it has been skipped before.
 	reported, skipped bool
 }
 
 func (t *Table) victim(g *group, req *wire.SkipMessageRequest) (victim, error) {
-	v := victim{generation: g.Generation}
+	var v victim
 	s, err := t.skippable(g, req.Queue.TopicID, req.Reader)
 	if err != nil {
 		return v, err
 	}
+	v.placed = s.Placed
 	q := queueOf(s, req.Queue.Queue)
 	track := q.Main
 	if req.Offset == nil && track.Progress.Failing == nil {

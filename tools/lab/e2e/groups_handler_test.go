@@ -85,6 +85,18 @@ func TestGroupSkipByOffsetWhileNoMemberRuns(t *testing.T) {
 	b.deadLetters(2)
 }
 
+func TestASuccessorGroupSkipsTheSameMessageIntoANewLetter(t *testing.T) {
+	b := newGroupBed(t, perigeetest.Config{}, 1)
+	b.send(0, 1)
+	for letters := range 2 {
+		b.check(b.consumer(perigee.ConsumerConfig{Group: "g"}).Close(b.ctx))
+		_, err := b.admin.Skip(b.ctx, admin.SkipSpec{Group: "g", Topic: "t", Offset: new(int64(0))})
+		b.check(err)
+		b.deadLetters(letters + 1)
+		b.check(b.admin.DeleteGroup(b.ctx, "g"))
+	}
+}
+
 func TestHandlerFailuresReturnAndEndAsDeadLetters(t *testing.T) {
 	b := newGroupBed(t, perigeetest.Config{}, 2)
 	sent := b.send(0, 20)
