@@ -149,10 +149,12 @@ func (q *Queue) laneNames() []string {
 func (q *Queue) Watch(news chan<- struct{}) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.waiters = append(q.waiters, news)
+	if !slices.Contains(q.waiters, news) {
+		q.waiters = append(q.waiters, news)
+	}
 }
 
-// Unwatch undoes one Watch.
+// Unwatch undoes Watch, however often that was called.
 func (q *Queue) Unwatch(news chan<- struct{}) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
