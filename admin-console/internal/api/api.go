@@ -1,0 +1,133 @@
+// Package api is what the console can do, as operations that know nothing of HTTP. Their inputs and results
+// are the JSON API's types, and the pages are drawn from the same results.
+//
+// A field of an input comes from the request's path, its query or its JSON body, as its tag says. A doc tag
+// goes into the OpenAPI document.
+package api
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/perigeemq/perigee/admin-console/internal/monitor"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+const (
+	defaultLimit = 50
+	maxLimit     = 500
+)
+
+// Service is safe for concurrent use.
+type Service struct {
+	monitor *monitor.Monitor
+}
+
+func New(m *monitor.Monitor) *Service { return &Service{monitor: m} }
+
+// Changed makes the lists show what an operation has just changed.
+func (s *Service) Changed() { s.monitor.Changed() }
+
+func (s *Service) admin(ctx context.Context) (*admin.Client, error) {
+	clients, err := s.monitor.Clients(ctx)
+	return clients.Admin, err
+}
+
+// do runs an operation that has no result.
+func (s *Service) do(ctx context.Context, operation func(*admin.Client) error) (None, error) {
+	client, err := s.admin(ctx)
+	if err != nil {
+		return None{}, err
+	}
+	return None{}, operation(client)
+}
+
+// None is the input or result of an operation that has none.
+type None struct{}
+
+// Listing selects a page of a list.
+type Listing struct {
+	Search string `query:"q" doc:"Part of a name, in any case."`
+	Sort   string `query:"sort" doc:"name (the default), or a numeric field of the items, largest first."`
+	Page   int    `query:"page" doc:"From 1."`
+	Limit  int    `query:"limit" doc:"Items on a page: 50 by default, 500 at most."`
+}
+
+// Paging says which part of a list a page is.
+type Paging struct {
+	Page  int `json:"page"`
+	Pages int `json:"pages"`
+	Total int `json:"total" doc:"Matching items on all pages."`
+}
+
+// orders are the numbers that a list can be sorted by.
+type orders[Item any] map[string]func(Item) float64
+
+// list filters, sorts and pages items, which are by name and which it may reorder.
+func list[Item any](items []Item, in Listing, name func(Item) string, by orders[Item]) ([]Item, Paging, error) {
+	limit, err := checkLimit(in.Limit)
+	if err != nil {
+		return nil, Paging{}, err
+	}
+	search := strings.ToLower(strings.TrimSpace(in.Search))
+	items = slices.DeleteFunc(items, func(item Item) bool { return !strings.Contains(strings.ToLower(name(item)), search) })
+	if number := by[in.Sort]; number != nil {
+		slices.SortStableFunc(items, func(a, b Item) int { return cmp.Compare(number(b), number(a)) })
+	} else if in.Sort != "" && in.Sort != "name" {
+		return nil, Paging{}, invalid("this list cannot be sorted by %.40q", in.Sort)
+	}
+	paging := Paging{Total: len(items), Pages: max((len(items)+limit-1)/limit, 1)}
+	paging.Page = min(max(in.Page, 1), paging.Pages)
+	first := (paging.Page - 1) * limit
+	return items[first:min(first+limit, len(items))], paging, nil
+}
+
+func checkLimit(limit int) (int, error) {
+	if limit < 0 || limit > maxLimit {
+		return 0, invalid("the limit is %d; it must be from 1 to %d", limit, maxLimit)
+	}
+	return cmp.Or(limit, defaultLimit), nil
+}
+
+// parseTime reads a time as a person types it. Empty text is the zero time.
+func parseTime(field, text string) (time.Time, error) {
+	if text = strings.TrimSpace(text); text == "" {
+		return time.Time{}, nil
+	}
+	if ago, err := time.ParseDuration(text); err == nil && ago >= 0 {
+		return time.Now().Add(-ago), nil
+	}
+	for _, layout := range []string{time.RFC3339, time.DateTime, "2006-01-02 15:04", time.DateOnly} {
+		if t, err := time.Parse(layout, text); err == nil {
+			return t, nil
+		}
+	}
+	return time.Time{}, invalid("%s is %.60q; give a time ago such as 15m, a UTC time such as 2030-01-31 14:00, or an RFC 3339 time", field, text)
+}
+
+func invalid(format string, args ...any) error {
+	return errcode.New(errcode.InvalidArgument, format, args...)
+}
+
+// textOf returns an error's text, which is empty for nil.
+func textOf(err error) string {
+	if err == nil {
+		return ""
+	}
+	return err.Error()
+}
+
+func convert[From, To any](from []From, one func(From) To) []To {
+	to := make([]To, len(from))
+	for i, item := range from {
+		to[i] = one(item)
+	}
+	return to
+}
+
+// listOf keeps a list that is empty from becoming null in JSON.
+func listOf[Item any](items []Item) []Item { return append([]Item{}, items...) }

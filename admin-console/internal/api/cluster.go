@@ -1,0 +1,138 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"github.com/perigeemq/perigee/admin-console/internal/monitor"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+type Overview struct {
+	Cluster      string    `json:"cluster"`
+	Time         time.Time `json:"time" doc:"When the cluster was asked."`
+	Problems     []Problem `json:"problems" doc:"The worst first, 50 at most."`
+	ProblemCount int       `json:"problem_count"`
+	Brokers      int       `json:"brokers"`
+	BrokersUp    int       `json:"brokers_up"`
+	Topics       int       `json:"topics"`
+	Groups       int       `json:"groups"`
+	Rate         float64   `json:"rate" doc:"Messages written per second."`
+	Lag          int64     `json:"lag"`
+	DeadLetters  int64     `json:"dead_letters"`
+}
+
+func (s *Service) Overview(ctx context.Context, _ None) (Overview, error) {
+	now, err := s.monitor.Snapshot(ctx)
+	if err != nil {
+		return Overview{}, err
+	}
+	problems := problemsOf(now)
+	out := Overview{
+		Cluster: now.Status.Name, Time: now.Time.UTC(), Problems: listOf(problems[:min(len(problems), defaultLimit)]), ProblemCount: len(problems),
+		Topics: len(now.Topics), Groups: len(now.Groups), Rate: now.Latest().Rate,
+	}
+	for _, g := range now.Status.Groups {
+		for _, r := range g.Replicas {
+			if out.Brokers++; r.Err == nil {
+				out.BrokersUp++
+			}
+		}
+	}
+	for _, g := range now.Groups {
+		out.Lag += g.Lag
+		out.DeadLetters += now.DeadLetters[g.Name]
+	}
+	return out, nil
+}
+
+type Brokers struct {
+	Cluster     string        `json:"cluster"`
+	NameServers []string      `json:"nameservers"`
+	Groups      []BrokerGroup `json:"groups" doc:"Those that take no writes first, then by name."`
+}
+
+type BrokerGroup struct {
+	Name     string    `json:"name"`
+	Home     bool      `json:"home" doc:"It decides changes to topics."`
+	Term     int64     `json:"term"`
+	Queues   int       `json:"queues"`
+	Refusal  string    `json:"refusal,omitempty" doc:"Why it takes no writes."`
+	Replicas []Replica `json:"replicas"`
+}
+
+type Replica struct {
+	Node      string `json:"node"`
+	Address   string `json:"address"`
+	Role      string `json:"role" doc:"leader, follower, candidate, recovering, joining or unreachable."`
+	Error     string `json:"error,omitempty" doc:"Why it is unreachable."`
+	Voter     bool   `json:"voter"`
+	Lag       int64  `json:"lag" doc:"Log entries behind the leader; negative if unknown."`
+	LogBytes  int64  `json:"log_bytes"`
+	DiskTotal int64  `json:"disk_total"`
+	DiskFree  int64  `json:"disk_free"`
+	HeapBytes int64  `json:"heap_bytes"`
+}
+
+func (r Replica) DiskUsed() int64 { return r.DiskTotal - r.DiskFree }
+func (r Replica) DiskLow() bool   { return r.DiskFree*100 < r.DiskTotal*lowDiskPercent }
+
+func replicaFrom(r admin.ReplicaStatus) Replica {
+	return Replica{
+		Node: r.Node, Address: r.Address, Role: r.Role, Error: textOf(r.Err), Voter: r.Voter, Lag: r.Lag,
+		LogBytes: r.LogBytes, DiskTotal: r.DiskTotal, DiskFree: r.DiskFree, HeapBytes: r.HeapBytes,
+	}
+}
+
+func (s *Service) Brokers(ctx context.Context, _ None) (Brokers, error) {
+	now, err := s.monitor.Snapshot(ctx)
+	if err != nil {
+		return Brokers{}, err
+	}
+	groups := convert(now.Status.Groups, func(g admin.BrokerGroupStatus) BrokerGroup {
+		return BrokerGroup{
+			Name: g.Name, Home: g.Name == now.Status.Home, Term: g.Term, Queues: g.Queues,
+			Refusal: textOf(g.Refusal), Replicas: convert(g.Replicas, replicaFrom),
+		}
+	})
+	slices.SortStableFunc(groups, func(a, b BrokerGroup) int { return cmp.Compare(min(len(b.Refusal), 1), min(len(a.Refusal), 1)) })
+	return Brokers{Cluster: now.Status.Name, NameServers: listOf(now.Status.NameServers), Groups: groups}, nil
+}
+
+type HistoryQuery struct {
+	Topic string `query:"topic" doc:"Give this topic's rate, not the cluster's."`
+	Group string `query:"group" doc:"Give this consumer group's lag, not that of all."`
+}
+
+type History struct {
+	Samples []Sample `json:"samples" doc:"The last 180 since this console started, oldest first."`
+}
+
+type Sample struct {
+	Time time.Time `json:"time"`
+	Rate float64   `json:"rate" doc:"Messages written per second since the sample before."`
+	Lag  int64     `json:"lag"`
+}
+
+func (s *Service) History(ctx context.Context, in HistoryQuery) (History, error) {
+	now, err := s.monitor.Snapshot(ctx)
+	if err != nil {
+		return History{}, err
+	}
+	var generation int64
+	if i := slices.IndexFunc(now.Topics, func(t admin.Topic) bool { return t.Name == in.Topic }); i >= 0 {
+		generation = now.Topics[i].Generation
+	}
+	return History{convert(now.History, func(p monitor.Point) Sample {
+		sample := Sample{Time: p.Time.UTC(), Rate: p.Rate, Lag: p.Lag}
+		if in.Topic != "" {
+			sample.Rate = p.Rates[generation]
+		}
+		if in.Group != "" {
+			sample.Lag = p.Lags[in.Group]
+		}
+		return sample
+	})}, nil
+}

@@ -1,0 +1,232 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+type GroupsQuery struct {
+	Listing
+	Topic string `query:"topic" doc:"Only the groups that read this topic."`
+}
+
+type Groups struct {
+	Groups []GroupSummary `json:"groups"`
+	Paging
+	Incomplete string `json:"incomplete,omitempty" doc:"Why some broker group's share is missing."`
+}
+
+type GroupSummary struct {
+	Name        string   `json:"name"`
+	State       string   `json:"state" doc:"active, idle, paused, no-member (with messages waiting), failing or behind."`
+	Ordered     bool     `json:"ordered"`
+	Broadcast   bool     `json:"broadcast"`
+	Members     int      `json:"members"`
+	Topics      []string `json:"topics"`
+	Lag         int64    `json:"lag" doc:"Over all of its topics."`
+	DeadLetters int64    `json:"dead_letters"`
+}
+
+func (s *Service) Groups(ctx context.Context, in GroupsQuery) (out Groups, err error) {
+	now, err := s.monitor.Snapshot(ctx)
+	if err != nil {
+		return out, err
+	}
+	all := []GroupSummary{}
+	for _, g := range now.Groups {
+		if in.Topic == "" || slices.Contains(g.Topics, in.Topic) {
+			all = append(all, GroupSummary{
+				Name: g.Name, State: groupState(now, g), Ordered: g.Ordered, Broadcast: g.Broadcast, Members: g.Members,
+				Topics: listOf(g.Topics), Lag: g.Lag, DeadLetters: now.DeadLetters[g.Name],
+			})
+		}
+	}
+	out.Incomplete = textOf(now.Incomplete)
+	out.Groups, out.Paging, err = list(all, in.Listing, func(g GroupSummary) string { return g.Name }, orders[GroupSummary]{
+		"members":      func(g GroupSummary) float64 { return float64(g.Members) },
+		"lag":          func(g GroupSummary) float64 { return float64(g.Lag) },
+		"dead_letters": func(g GroupSummary) float64 { return float64(g.DeadLetters) },
+	})
+	return out, err
+}
+
+type GroupRef struct {
+	Group string `path:"group" json:"-"`
+}
+
+type Group struct {
+	Name       string       `json:"name"`
+	Ordered    bool         `json:"ordered"`
+	Broadcast  bool         `json:"broadcast"`
+	Paused     bool         `json:"paused"`
+	Allocation string       `json:"allocation"`
+	Lag        int64        `json:"lag" doc:"Retries that are due included."`
+	Members    []Member     `json:"members"`
+	Filters    []Filter     `json:"filters"`
+	Queues     []GroupQueue `json:"queues" doc:"Those with a failing message first."`
+	Incomplete string       `json:"incomplete,omitempty" doc:"Why some broker group's queues are missing."`
+}
+
+type Member struct {
+	Name     string    `json:"name"`
+	Joined   time.Time `json:"joined"`
+	Topics   []string  `json:"topics"`
+	Outdated []string  `json:"outdated" doc:"Topics of which it gets no queue, because its filter is older than the group's."`
+	Queues   int       `json:"queues"`
+}
+
+type Filter struct {
+	Topic  string   `json:"topic"`
+	Reader string   `json:"reader,omitempty" doc:"The member concerned, in a broadcast group."`
+	Tags   []string `json:"tags"`
+	Where  string   `json:"where"`
+}
+
+type GroupQueue struct {
+	Topic    string   `json:"topic"`
+	Queue    int      `json:"queue"`
+	Reader   string   `json:"reader,omitempty" doc:"The member concerned, in a broadcast group."`
+	Owner    string   `json:"owner,omitempty" doc:"The member that it is assigned to."`
+	Offset   int64    `json:"offset" doc:"Everything before it is finished."`
+	Start    int64    `json:"start"`
+	End      int64    `json:"end"`
+	Lag      int64    `json:"lag"`
+	RetryLag int64    `json:"retry_lag"`
+	Hold     string   `json:"hold,omitempty" doc:"Why delivery is held: paused, no-member, moving, failing, draining, seeking or migrating."`
+	Failing  *Failing `json:"failing,omitempty"`
+}
+
+// Missed counts the messages that retention deleted before the group read them.
+func (q GroupQueue) Missed() int64 { return max(q.Start-q.Offset, 0) }
+
+type Failing struct {
+	Offset   int64  `json:"offset"`
+	Attempts int    `json:"attempts"`
+	Error    string `json:"error"`
+}
+
+// Topics returns those that the group reads, by name.
+func (g Group) Topics() []string {
+	return slices.Compact(convert(g.Filters, func(f Filter) string { return f.Topic }))
+}
+
+func (s *Service) Group(ctx context.Context, in GroupRef) (Group, error) {
+	client, err := s.admin(ctx)
+	if err != nil {
+		return Group{}, err
+	}
+	d, err := client.DescribeGroup(ctx, in.Group)
+	if err != nil {
+		return Group{}, err
+	}
+	out := Group{
+		Name: d.Name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Allocation: d.Allocation.String(), Incomplete: textOf(d.Incomplete),
+		Members: convert(d.Members, func(m admin.GroupMember) Member {
+			return Member{Name: m.Name, Joined: m.Joined.UTC(), Topics: listOf(m.Topics), Outdated: listOf(m.Outdated), Queues: m.Queues}
+		}),
+		Filters: convert(d.Filters, func(f admin.GroupFilter) Filter {
+			return Filter{Topic: f.Topic, Reader: f.Reader, Tags: listOf(f.Tags), Where: f.Where}
+		}),
+		Queues: convert(d.Queues, func(q admin.GroupQueue) GroupQueue {
+			return GroupQueue{
+				Topic: q.Topic, Queue: q.Queue, Reader: q.Reader, Owner: q.Owner, Offset: q.Offset, Start: q.Start, End: q.End,
+				Lag: q.Lag, RetryLag: q.RetryLag, Hold: string(q.Hold), Failing: (*Failing)(q.Failing),
+			}
+		}),
+	}
+	for _, q := range out.Queues {
+		out.Lag += q.Lag + q.RetryLag
+	}
+	rank := func(q GroupQueue) int {
+		if q.Failing != nil {
+			return 0
+		}
+		return 1
+	}
+	slices.SortStableFunc(out.Queues, func(a, b GroupQueue) int { return cmp.Compare(rank(a), rank(b)) })
+	return out, nil
+}
+
+func (s *Service) PauseGroup(ctx context.Context, in GroupRef) (None, error) {
+	return s.do(ctx, func(c *admin.Client) error { return c.PauseGroup(ctx, in.Group) })
+}
+
+func (s *Service) ResumeGroup(ctx context.Context, in GroupRef) (None, error) {
+	return s.do(ctx, func(c *admin.Client) error { return c.ResumeGroup(ctx, in.Group) })
+}
+
+func (s *Service) DeleteGroup(ctx context.Context, in GroupRef) (None, error) {
+	return s.do(ctx, func(c *admin.Client) error { return c.DeleteGroup(ctx, in.Group) })
+}
+
+// SeekRequest is the query of a preview, and the body of a seek.
+type SeekRequest struct {
+	GroupRef
+	Topic  string `query:"topic" json:"topic"`
+	To     string `query:"to" json:"to" doc:"earliest, latest, an RFC 3339 time, a time ago such as 15m, QUEUE:OFFSET, id:ID or key:KEY."`
+	Reader string `query:"reader" json:"reader,omitempty" doc:"The one member of a broadcast group to move."`
+}
+
+type Seek struct {
+	To       string       `json:"to" doc:"The position, with a time ago made exact: send this to get what a preview showed."`
+	Replayed int64        `json:"replayed" doc:"Messages that are delivered again."`
+	Skipped  int64        `json:"skipped" doc:"Messages that are never delivered."`
+	Moves    []OffsetMove `json:"moves"`
+}
+
+type OffsetMove struct {
+	Queue  int    `json:"queue"`
+	Reader string `json:"reader,omitempty"`
+	Before int64  `json:"before"`
+	After  int64  `json:"after"`
+}
+
+func (m OffsetMove) Replayed() int64 { return max(m.Before-m.After, 0) }
+func (m OffsetMove) Skipped() int64  { return max(m.After-m.Before, 0) }
+
+func (s *Service) PreviewSeek(ctx context.Context, in SeekRequest) (Seek, error) {
+	return s.seek(ctx, in, true)
+}
+
+func (s *Service) Seek(ctx context.Context, in SeekRequest) (Seek, error) {
+	return s.seek(ctx, in, false)
+}
+
+func (s *Service) seek(ctx context.Context, in SeekRequest, dryRun bool) (Seek, error) {
+	to, err := perigee.ParsePosition(strings.TrimSpace(in.To))
+	if err != nil {
+		return Seek{}, err
+	}
+	client, err := s.admin(ctx)
+	if err != nil {
+		return Seek{}, err
+	}
+	moves, err := client.SeekGroup(ctx, admin.SeekSpec{Group: in.Group, Topic: in.Topic, To: to, Reader: in.Reader, DryRun: dryRun})
+	out := Seek{To: to.String(), Moves: convert(moves, func(m admin.OffsetMove) OffsetMove { return OffsetMove(m) })}
+	for _, m := range out.Moves {
+		out.Replayed += m.Replayed()
+		out.Skipped += m.Skipped()
+	}
+	return out, err
+}
+
+type SkipRequest struct {
+	GroupRef
+	Topic  string `json:"topic"`
+	Queue  int    `json:"queue"`
+	Reader string `json:"reader,omitempty"`
+	Offset *int64 `json:"offset,omitempty" doc:"By default, that of the queue's failing message."`
+}
+
+func (s *Service) Skip(ctx context.Context, in SkipRequest) (None, error) {
+	return s.do(ctx, func(c *admin.Client) error {
+		_, err := c.Skip(ctx, admin.SkipSpec{Group: in.Group, Topic: in.Topic, Queue: in.Queue, Reader: in.Reader, Offset: in.Offset})
+		return err
+	})
+}

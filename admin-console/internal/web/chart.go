@@ -1,0 +1,69 @@
+package web
+
+import (
+	"fmt"
+	"math"
+	"strings"
+	"time"
+
+	"github.com/perigeemq/perigee/admin-console/internal/api"
+)
+
+// chart is a series, placed in a box of 100 by 100 that the page stretches.
+type chart struct {
+	Title, Unit string
+	// Now is the last value. Top and Middle label the grid, and From and To the ends.
+	Now, Top, Middle string
+	From, To         string
+	// Line is the points of a polyline. It is empty until there are two.
+	Line string
+	// Slices are what the pointer can rest on.
+	Slices []chartSlice
+}
+
+type chartSlice struct{ X, Width, Label string }
+
+func chartOf(history api.History, title, unit string, value func(api.Sample) float64) chart {
+	c, samples := chart{Title: title, Unit: unit}, history.Samples
+	if len(samples) < 2 {
+		return c
+	}
+	var highest float64
+	for _, s := range samples {
+		highest = max(highest, value(s))
+	}
+	first, last, top := samples[0], samples[len(samples)-1], roundUp(highest)
+	c.Now, c.Top, c.Middle = rate(value(last)), short(top), short(top/2)
+	c.From, c.To = first.Time.Format(time.TimeOnly), last.Time.Format(time.TimeOnly)+" UTC"
+	width := 100 / float64(len(samples)-1)
+	var line strings.Builder
+	for _, s := range samples {
+		x := 100 * float64(s.Time.Sub(first.Time)) / float64(max(last.Time.Sub(first.Time), 1))
+		fmt.Fprintf(&line, "%.2f,%.1f ", x, 100-100*value(s)/top)
+		c.Slices = append(c.Slices, chartSlice{
+			X: fmt.Sprintf("%.2f", x-width/2), Width: fmt.Sprintf("%.2f", width),
+			Label: fmt.Sprintf("%s %s at %s UTC", rate(value(s)), unit, s.Time.Format(time.TimeOnly)),
+		})
+	}
+	c.Line = line.String()
+	return c
+}
+
+// roundUp returns a round number above value, whose half is round too.
+func roundUp(value float64) float64 {
+	power := math.Pow(10, math.Floor(math.Log10(max(value, 1))))
+	for _, step := range []float64{2, 4, 6, 8} {
+		if step*power > value {
+			return step * power
+		}
+	}
+	return 10 * power
+}
+
+func short(value float64) string {
+	suffixes := []string{"", "k", "M", "G", "T"}
+	for value >= 1000 && len(suffixes) > 1 {
+		value, suffixes = value/1000, suffixes[1:]
+	}
+	return fmt.Sprintf("%g%s", value, suffixes[0])
+}

@@ -1,0 +1,64 @@
+package web
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+// Failure is an error as the API gives it.
+type Failure struct {
+	Status  int    `json:"-"`
+	Code    string `json:"code" doc:"Such as TopicNotFound, InvalidArgument or NoNameServer."`
+	Message string `json:"message"`
+}
+
+func (f *Failure) Error() string { return f.Message }
+
+func refuse(status int, code, format string, args ...any) *Failure {
+	return &Failure{Status: status, Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// statuses is searched in order, since an error can match several codes.
+var statuses = []struct {
+	status int
+	codes  []errcode.Code
+}{
+	{http.StatusServiceUnavailable, []errcode.Code{errcode.OutcomeUnknown}},
+	{http.StatusBadRequest, []errcode.Code{errcode.InvalidArgument, errcode.BadFilter, errcode.Unsupported}},
+	{http.StatusRequestEntityTooLarge, []errcode.Code{errcode.TooLarge}},
+	{http.StatusNotFound, []errcode.Code{errcode.TopicNotFound, errcode.GroupNotFound, errcode.MessageNotFound}},
+	{http.StatusConflict, []errcode.Code{
+		errcode.TopicExists, errcode.TopicPaused, errcode.GroupConflict, errcode.ChangeConflict, errcode.ChangeAborted,
+		errcode.AlreadyDecided, errcode.LimitReached,
+	}},
+}
+
+func failureOf(err error) *Failure {
+	if f, ok := errors.AsType[*Failure](err); ok {
+		return f
+	}
+	for _, s := range statuses {
+		for _, code := range s.codes {
+			if errors.Is(err, code) {
+				return refuse(s.status, code.Error(), "%v", err)
+			}
+		}
+	}
+	code := errcode.Of(err)
+	switch {
+	case code != errcode.Internal:
+		return refuse(http.StatusServiceUnavailable, code.Error(), "%v", err)
+	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, context.Canceled):
+		return refuse(http.StatusServiceUnavailable, "Timeout", "the cluster did not answer in time (%v)", err)
+	}
+	return refuse(http.StatusInternalServerError, code.Error(), "%v", err)
+}
+
+func writeJSONError(w http.ResponseWriter, err error) {
+	f := failureOf(err)
+	writeJSON(w, f.Status, f)
+}

@@ -1,0 +1,156 @@
+package web
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/perigeemq/perigee/admin-console/internal/api"
+)
+
+// pages gathers what a page needs from several operations. A view's Problem is an error that is shown beside
+// the form which caused it.
+type pages struct{ *api.Service }
+
+type overviewView struct {
+	api.Overview
+	History api.History
+	Busiest api.Topics
+	Behind  api.Groups
+}
+
+func (p pages) overview(ctx context.Context, in api.None) (v overviewView, err error) {
+	var errs [4]error
+	v.Overview, errs[0] = p.Overview(ctx, in)
+	v.History, errs[1] = p.History(ctx, api.HistoryQuery{})
+	v.Busiest, errs[2] = p.Topics(ctx, api.Listing{Sort: "rate", Limit: 5})
+	v.Behind, errs[3] = p.Groups(ctx, api.GroupsQuery{Listing: api.Listing{Sort: "lag", Limit: 5}})
+	return v, cmp.Or(errs[:]...)
+}
+
+type topicsView struct {
+	List    api.Topics
+	Brokers api.Brokers
+}
+
+func (p pages) topics(ctx context.Context, in api.Listing) (v topicsView, err error) {
+	if v.List, err = p.Topics(ctx, in); err == nil {
+		v.Brokers, err = p.Brokers(ctx, api.None{})
+	}
+	return v, err
+}
+
+type topicView struct {
+	api.Topic
+	History api.History
+	Readers api.Groups
+}
+
+func (p pages) topic(ctx context.Context, in api.TopicRef) (v topicView, err error) {
+	var errs [3]error
+	v.Topic, errs[0] = p.Topic(ctx, in)
+	v.History, errs[1] = p.History(ctx, api.HistoryQuery{Topic: in.Topic})
+	v.Readers, errs[2] = p.Groups(ctx, api.GroupsQuery{Topic: in.Topic, Listing: api.Listing{Sort: "lag"}})
+	return v, cmp.Or(errs[:]...)
+}
+
+type messagesInput struct {
+	api.MessagesQuery
+	Live bool `query:"live"`
+}
+
+type messagesView struct {
+	api.Messages
+	Problem string
+}
+
+func (p pages) messages(ctx context.Context, in messagesInput) (v messagesView, err error) {
+	v.Messages, err = p.Messages(ctx, in.MessagesQuery)
+	if err != nil && failureOf(err).Code == "InvalidArgument" {
+		return messagesView{Problem: err.Error()}, nil
+	}
+	return v, err
+}
+
+type scalingView struct {
+	api.Progress
+	Topic api.Topic
+}
+
+func (p pages) scaling(ctx context.Context, in api.TopicRef) (v scalingView, err error) {
+	if v.Progress, err = p.Progress(ctx, in); err == nil {
+		v.Topic, err = p.Topic(ctx, in)
+	}
+	return v, err
+}
+
+type planView struct {
+	Topic   api.Topic
+	Brokers api.Brokers
+	Plan    *api.Plan
+	Problem string
+}
+
+type planInput struct {
+	api.ChangeRequest
+	Show bool `query:"show"`
+}
+
+func (p pages) plan(ctx context.Context, in planInput) (v planView, err error) {
+	if !slices.Contains([]string{"expand", "move", "migrate"}, in.Kind) {
+		return v, badRequest("the kind of change is %.40q; it must be expand, move or migrate", in.Kind)
+	}
+	if v.Topic, err = p.Topic(ctx, in.TopicRef); err != nil {
+		return v, err
+	}
+	if in.Show {
+		v.Plan, v.Problem = attempt(p.PlanChange(ctx, in.ChangeRequest))
+	}
+	v.Brokers, err = p.Brokers(ctx, api.None{})
+	return v, err
+}
+
+type groupView struct {
+	api.Group
+	History     api.History
+	DeadLetters int64
+}
+
+func (p pages) group(ctx context.Context, in api.GroupRef) (v groupView, err error) {
+	if v.Group, err = p.Group(ctx, in); err != nil {
+		return v, err
+	}
+	namesakes, _ := p.Groups(ctx, api.GroupsQuery{Listing: api.Listing{Search: in.Group}}) // History fails alike
+	for _, g := range namesakes.Groups {
+		if g.Name == in.Group {
+			v.DeadLetters = g.DeadLetters
+		}
+	}
+	v.History, err = p.History(ctx, api.HistoryQuery{Group: in.Group})
+	return v, err
+}
+
+type seekView struct {
+	api.Group
+	Preview *api.Seek
+	Problem string
+}
+
+func (p pages) seek(ctx context.Context, in api.SeekRequest) (v seekView, err error) {
+	if v.Group, err = p.Group(ctx, in.GroupRef); err == nil && in.To != "" {
+		v.Preview, v.Problem = attempt(p.PreviewSeek(ctx, in))
+	}
+	return v, err
+}
+
+func (p pages) boxes(ctx context.Context, in api.Listing) (api.Groups, error) {
+	in.Sort = cmp.Or(in.Sort, "dead_letters")
+	return p.Groups(ctx, api.GroupsQuery{Listing: in})
+}
+
+func attempt[Result any](result Result, err error) (*Result, string) {
+	if err != nil {
+		return nil, err.Error()
+	}
+	return &result, ""
+}

@@ -1,0 +1,82 @@
+package web
+
+import "github.com/perigeemq/perigee/admin-console/internal/api"
+
+// access is what a request can do to the cluster.
+type access string
+
+const (
+	// reads changes nothing.
+	reads access = "read"
+	// changes also covers the plan of a change, because that of a migration connects to an address of the
+	// caller's choosing.
+	changes access = "change"
+)
+
+// routes is everything that the console serves. No request reaches a handler but through it.
+func routes(s *api.Service) []route {
+	const (
+		topic   = apiPrefix + "/topics/{topic}"
+		group   = apiPrefix + "/groups/{group}"
+		letters = apiPrefix + "/dead-letters/{group}"
+	)
+	p := pages{s}
+	return []route{
+		asset(reads, "/static/{file}"),
+		asset(reads, apiPrefix+"/openapi.json"),
+
+		page(reads, "/{$}", "overview", p.overview),
+		page(reads, "/brokers", "brokers", s.Brokers),
+		page(reads, "/topics", "topics", p.topics),
+		page(reads, "/topics/{topic}", "topic", p.topic),
+		page(reads, "/topics/{topic}/messages", "messages", p.messages),
+		page(reads, "/topics/{topic}/messages/{id}", "message", s.Message),
+		page(reads, "/topics/{topic}/scaling", "scaling", p.scaling),
+		page(changes, "/topics/{topic}/plan", "plan", p.plan),
+		page(reads, "/groups", "groups", s.Groups),
+		page(reads, "/groups/{group}", "group", p.group),
+		page(reads, "/groups/{group}/seek", "seek", p.seek),
+		page(reads, "/dead-letters", "boxes", p.boxes),
+		page(reads, "/dead-letters/{group}", "letters", s.DeadLetters),
+		page(reads, "/scaling", "changes", s.Changes),
+
+		endpoint(reads, "GET", apiPrefix+"/overview", s.Overview, "What is unhealthy, and the cluster's totals"),
+		endpoint(reads, "GET", apiPrefix+"/brokers", s.Brokers, "Broker groups and their replicas"),
+		endpoint(reads, "GET", apiPrefix+"/history", s.History, "Recent throughput and lag"),
+
+		endpoint(reads, "GET", apiPrefix+"/topics", s.Topics, "List topics"),
+		endpoint(changes, "POST", apiPrefix+"/topics", s.CreateTopic, "Create a topic"),
+		endpoint(reads, "GET", topic, s.Topic, "Describe a topic and its queues"),
+		endpoint(changes, "DELETE", topic, s.DeleteTopic, "Delete a topic with its messages and offsets"),
+		endpoint(changes, "POST", topic+"/pause", s.PauseTopic, "Make sends to a topic fail"),
+		endpoint(changes, "POST", topic+"/resume", s.ResumeTopic, "Let a topic take writes again"),
+
+		endpoint(reads, "GET", topic+"/messages", s.Messages, "Browse messages, or find them by key, id or time"),
+		endpoint(changes, "POST", topic+"/messages", s.Send, "Send a message"),
+		endpoint(reads, "GET", topic+"/messages/{id}", s.Message, "A message, and which groups have consumed it"),
+		endpoint(reads, "GET", topic+"/messages/{id}/body", s.MessageBody, "Download a message's body"),
+		endpoint(changes, "POST", topic+"/messages/{id}/redeliver", s.Redeliver, "Deliver a message again to one group"),
+
+		endpoint(reads, "GET", apiPrefix+"/changes", s.Changes, "List expansions, moves and migrations"),
+		endpoint(changes, "GET", topic+"/plan", s.PlanChange, "Plan an expansion, a move or a migration"),
+		endpoint(changes, "POST", topic+"/change", s.StartChange, "Start an expansion, a move or a migration"),
+		endpoint(reads, "GET", topic+"/change", s.Progress, "What is left to drain of the latest change"),
+		endpoint(changes, "POST", topic+"/change/resume", s.ResumeChange, "Take the steps that can be taken now"),
+		endpoint(changes, "POST", topic+"/change/abort", s.AbortChange, "Take back a change that is not yet published"),
+		endpoint(changes, "POST", topic+"/change/release", s.Release, "Let a group go on without draining, which breaks its order"),
+
+		endpoint(reads, "GET", apiPrefix+"/groups", s.Groups, "List consumer groups"),
+		endpoint(reads, "GET", group, s.Group, "A group's members, offsets and lag"),
+		endpoint(changes, "DELETE", group, s.DeleteGroup, "Delete a group that has no members"),
+		endpoint(changes, "POST", group+"/pause", s.PauseGroup, "Stop delivery to a group"),
+		endpoint(changes, "POST", group+"/resume", s.ResumeGroup, "Resume delivery to a group"),
+		endpoint(reads, "GET", group+"/seek", s.PreviewSeek, "Preview a seek"),
+		endpoint(changes, "POST", group+"/seek", s.Seek, "Move a group's offsets"),
+		endpoint(changes, "POST", group+"/skip", s.Skip, "Make a message that holds up a group a dead letter"),
+
+		endpoint(reads, "GET", letters, s.DeadLetters, "List a group's dead letters"),
+		endpoint(reads, "GET", letters+"/export", s.ExportDeadLetters, "Download all of them, one JSON object a line"),
+		endpoint(changes, "POST", letters+"/resend", s.ResendDeadLetters, "Deliver dead letters again, or commit transactions"),
+		endpoint(changes, "POST", letters+"/drop", s.DropDeadLetters, "Discard dead letters, or roll transactions back"),
+	}
+}

@@ -1,0 +1,155 @@
+// Package web serves the operations of package api over HTTP: as JSON, and as pages.
+//
+// Pages are drawn on the server and only read. Whatever changes the cluster goes through the JSON API, which
+// static/console.js calls for a page's forms.
+package web
+
+import (
+	"context"
+	"embed"
+	"encoding/json"
+	"log/slog"
+	"mime"
+	"net/http"
+	"path"
+	"reflect"
+	"strings"
+	"time"
+
+	"github.com/perigeemq/perigee/admin-console/internal/api"
+)
+
+const (
+	apiPrefix = "/api/v1"
+	// LongestRequest bounds the work for a change or a download, and readTimeout that for anything else.
+	LongestRequest = 5 * time.Minute
+	readTimeout    = 30 * time.Second
+	// maxRequests bounds those that are served at once. The others wait.
+	maxRequests = 32
+)
+
+//go:embed static templates
+var files embed.FS
+
+type route struct {
+	access       access
+	method, path string
+	serve        func(http.ResponseWriter, *http.Request) error
+	// These describe an endpoint of the API.
+	summary string
+	in, out reflect.Type
+}
+
+func isAPI(path string) bool { return strings.HasPrefix(path, "/api/") }
+
+type server struct {
+	service *api.Service
+	hosts   []string
+	logger  *slog.Logger
+	slots   chan struct{}
+}
+
+// New returns the console's handler. It answers to the given host names, to localhost, and to the address
+// at which a request arrived.
+func New(service *api.Service, hosts []string, logger *slog.Logger) http.Handler {
+	s := &server{service: service, hosts: hosts, logger: logger, slots: make(chan struct{}, maxRequests)}
+	mux := http.NewServeMux()
+	for _, r := range routes(service) {
+		mux.Handle(r.method+" "+r.path, s.handler(r))
+	}
+	mux.Handle("/", s.handler(route{access: reads, serve: func(_ http.ResponseWriter, r *http.Request) error {
+		return refuse(http.StatusNotFound, "NoSuchRoute", "nothing answers %s %.200q here; "+apiPrefix+"/openapi.json lists the API", r.Method, r.URL.Path)
+	}}))
+	return mux
+}
+
+func (s *server) handler(route route) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		setSecurityHeaders(w.Header())
+		if err := s.admit(route, r); err != nil {
+			writeJSONError(w, err) // not a page, which would load more from a host that is not ours
+			return
+		}
+		switch err := s.serve(route, w, r); {
+		case err == nil:
+		case isAPI(r.URL.Path):
+			writeJSONError(w, err)
+		default:
+			writeErrorPage(w, r, err)
+		}
+	}
+}
+
+func (s *server) serve(route route, w http.ResponseWriter, r *http.Request) error {
+	timeout := readTimeout
+	if route.access == changes || route.out == reflect.TypeFor[api.Download]() {
+		timeout = LongestRequest
+	}
+	ctx, cancel := context.WithTimeout(r.Context(), timeout)
+	defer cancel()
+	select {
+	case s.slots <- struct{}{}:
+		defer func() { <-s.slots }()
+	case <-ctx.Done():
+		return refuse(http.StatusServiceUnavailable, "Busy", "the console is busy with %d other requests; try again", maxRequests)
+	}
+	err := route.serve(w, r.WithContext(ctx))
+	if route.access == changes && route.method != http.MethodGet {
+		s.service.Changed()
+		s.logger.Info("asked for a change", "method", r.Method, "path", r.URL.Path, "from", r.RemoteAddr, "error", err)
+	}
+	return err
+}
+
+func endpoint[In, Out any](access access, method, path string, operation func(context.Context, In) (Out, error), summary string) route {
+	serve := func(w http.ResponseWriter, r *http.Request) error {
+		var in In
+		if err := bind(&in, w, r); err != nil {
+			return err
+		}
+		out, err := operation(r.Context(), in)
+		if err != nil {
+			return err
+		}
+		if download, ok := any(out).(api.Download); ok {
+			writeDownload(w, download)
+		} else {
+			writeJSON(w, http.StatusOK, out)
+		}
+		return nil
+	}
+	return route{access: access, method: method, path: path, serve: serve, summary: summary, in: reflect.TypeFor[In](), out: reflect.TypeFor[Out]()}
+}
+
+func writeJSON(w http.ResponseWriter, status int, value any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(value) // the caller has hung up
+}
+
+// writeDownload never lets a browser show the file, whatever it holds.
+func writeDownload(w http.ResponseWriter, download api.Download) {
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": download.Name}))
+	if download.Write(w) != nil {
+		panic(http.ErrAbortHandler) // so that a part of a file does not pass for the whole
+	}
+}
+
+// assetTypes is spelt out, because a system's own table can be wrong, and browsers are told not to guess.
+var assetTypes = map[string]string{
+	".css": "text/css; charset=utf-8", ".js": "text/javascript; charset=utf-8", ".svg": "image/svg+xml", ".json": "application/json",
+}
+
+func asset(access access, pattern string) route {
+	return route{access: access, method: http.MethodGet, path: pattern, serve: func(w http.ResponseWriter, r *http.Request) error {
+		name := path.Base(r.URL.Path)
+		content, err := files.ReadFile("static/" + name)
+		if err != nil {
+			return refuse(http.StatusNotFound, "NoSuchRoute", "the console has no file %.200q", name)
+		}
+		w.Header().Set("Content-Type", assetTypes[path.Ext(name)])
+		_, _ = w.Write(content) // the caller has hung up
+		return nil
+	}}
+}

@@ -1,0 +1,138 @@
+package console_test
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/chromedp/chromedp"
+)
+
+// startBrowser returns a headless Chromium that keeps off the network.
+func startBrowser(t *testing.T) context.Context {
+	t.Helper()
+	var path string
+	for _, name := range []string{"chromium", "chromium-browser", "google-chrome"} {
+		if path, _ = exec.LookPath(name); path != "" {
+			break
+		}
+	}
+	if path == "" && os.Getenv("PERIGEE_REQUIRE_BROWSER") == "1" {
+		t.Fatal("PERIGEE_REQUIRE_BROWSER is 1, and there is no chromium on PATH")
+	}
+	if path == "" {
+		t.Skip("skipping the console's browser tests: there is no chromium on PATH")
+	}
+	profile, err := os.MkdirTemp("", "perigee-chromium") //nolint:usetesting // its helpers may still be writing as they exit, which would fail the test
+	must(t, err)
+	options := []chromedp.ExecAllocatorOption{chromedp.ExecPath(path), chromedp.UserDataDir(profile), chromedp.StartTimeout(patience), chromedp.WindowSize(1280, 900)}
+	for _, flag := range []string{"headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-component-update", "disable-sync", "disable-dev-shm-usage"} {
+		options = append(options, chromedp.Flag(flag, true))
+	}
+	options = append(options, chromedp.Flag("no-sandbox", os.Geteuid() == 0)) // it does not start as root otherwise
+	allocator, stop := chromedp.NewExecAllocator(context.WithoutCancel(t.Context()), options...)
+	browser, closeBrowser := chromedp.NewContext(allocator)
+	t.Cleanup(func() {
+		closeBrowser()
+		stop()
+		os.RemoveAll(profile)
+	})
+	must(t, chromedp.Do(browser))
+	return browser
+}
+
+// failOnScriptErrors also catches whatever breaks the content security policy.
+func failOnScriptErrors(t *testing.T, browser context.Context) {
+	ctx, cancel := context.WithCancel(browser)
+	messages := chromedp.Console(ctx)
+	var watching sync.WaitGroup
+	watching.Go(func() {
+		for m, err := range messages {
+			if err != nil {
+				return
+			}
+			if m.IsException() || m.Source == "security" {
+				t.Errorf("the browser says: %s", m)
+			}
+		}
+	})
+	t.Cleanup(func() {
+		cancel()
+		watching.Wait()
+	})
+}
+
+// tab uses a console with a mouse and a keyboard.
+type tab struct {
+	*rig
+	ctx context.Context
+}
+
+func (b tab) do(steps ...chromedp.Action[chromedp.Void]) {
+	b.t.Helper()
+	ctx, cancel := context.WithTimeout(b.ctx, patience)
+	defer cancel()
+	must(b.t, chromedp.Do(ctx, steps...))
+}
+
+func (b tab) open(path string) {
+	b.t.Helper()
+	b.do(chromedp.Navigate(b.url + path))
+}
+
+func evaluate[T any](b tab, script string) (T, error) {
+	ctx, cancel := context.WithTimeout(b.ctx, patience)
+	defer cancel()
+	return chromedp.Run(ctx, chromedp.Evaluate[T](script))
+}
+
+// click waits for a control with that text which the pointer can reach, and clicks it. It goes by position,
+// since a live region may replace the element at any time.
+func (b tab) click(selector, text string) {
+	b.t.Helper()
+	var at []float64
+	eventually(b.t, func() (err error) {
+		at, err = evaluate[[]float64](b, fmt.Sprintf(`document.readyState !== 'complete' ? [] : [...document.querySelectorAll(%q)]
+			.filter(e => e.textContent.includes(%q) && !e.disabled).flatMap(e => {
+				e.scrollIntoView({block: 'nearest'});
+				const box = e.getBoundingClientRect(), x = box.x + box.width/2, y = box.y + box.height/2;
+				return e.contains(document.elementFromPoint(x, y)) ? [x, y] : [];
+			})`, selector, text))
+		if err != nil || len(at) == 0 {
+			return fmt.Errorf("no %s with %q can be clicked (%w)", selector, text, err)
+		}
+		return nil
+	})
+	b.do(chromedp.MouseClickXY(at[0], at[1]))
+}
+
+func (b tab) press(keys string) {
+	b.t.Helper()
+	b.do(chromedp.KeyEvent(keys))
+}
+
+// see waits until an element shows some texts.
+func (b tab) see(selector string, texts ...string) {
+	b.t.Helper()
+	eventually(b.t, func() error {
+		shown, err := evaluate[string](b, `document.readyState === 'complete' && document.querySelector(`+strconv.Quote(selector)+`)?.innerText || ''`)
+		for _, text := range texts {
+			if err == nil && !strings.Contains(shown, text) {
+				err = fmt.Errorf("%s does not show %q, but:\n%s", selector, text, shown)
+			}
+		}
+		return err
+	})
+}
+
+func (b tab) holds(condition string) {
+	b.t.Helper()
+	if ok, err := evaluate[bool](b, condition); !ok {
+		b.t.Errorf("%s does not hold (%v)", condition, err)
+	}
+}

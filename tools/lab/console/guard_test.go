@@ -1,0 +1,108 @@
+package console_test
+
+import (
+	"net/url"
+	"regexp"
+	"strings"
+	"testing"
+
+	console "github.com/perigeemq/perigee/admin-console"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/perigeetest"
+)
+
+func TestEveryEndpointRefusesOtherSitesAndHosts(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, perigeetest.Config{})
+	r.cluster.CreateTopic(t, "t", 1)
+	document := decode[struct {
+		Paths map[string]map[string]struct{}
+	}](t, r.api("GET /openapi.json", "", 200, "/api/v1/topics/{topic}").body)
+	for pattern, methods := range document.Paths {
+		path := regexp.MustCompile(`\{\w+\}`).ReplaceAllString(pattern, "t")
+		for method := range methods {
+			for _, headers := range [][]string{
+				{"Host", "rebound.example"},
+				{"Host", "localhost.example:80"},
+				{"Origin", "https://elsewhere.example"},
+				{"Origin", "http://127.0.0.1:1"},
+				{"Origin", "null"},
+				{"Referer", "http://elsewhere.example/page"},
+				{"Sec-Fetch-Site", "same-site"},
+				{"Sec-Fetch-Site", "cross-site", "Sec-Fetch-Mode", "navigate", "Sec-Fetch-Dest", "document"},
+			} {
+				if err := r.request(strings.ToUpper(method), path, "{}", headers...).check(403); err != nil {
+					t.Errorf("%s %s with %v: %v", method, path, headers, err)
+				}
+			}
+			if method == "post" {
+				must(t, r.request("POST", path, "{}", "Content-Type", "text/plain").check(415))
+			}
+		}
+	}
+	r.api("GET /topics/t", "", 200, `"messages":0`, `"paused":false`)
+}
+
+func TestWhatTheGuardsLetThrough(t *testing.T) {
+	t.Parallel()
+	c := perigeetest.Start(t, perigeetest.Config{})
+	c.CreateTopic(t, "t", 1)
+	r := &rig{t: t, url: startConsole(t, c.NameServer(), "console.example")}
+	for _, host := range []string{"localhost:9", "[::1]:9", "CONSOLE.example"} {
+		must(t, r.request("POST", "/api/v1/topics/t/resume", "", "Host", host, "Origin", "http://"+host).check(200))
+	}
+	must(t, r.request("GET", "/", "", "Host", "other.example").check(403, "hosts setting"))
+	link := []string{"Sec-Fetch-Site", "cross-site", "Sec-Fetch-Mode", "navigate", "Sec-Fetch-Dest", "document"}
+	must(t, r.request("GET", "/topics/t/messages?key=k", "", link...).check(200))
+	must(t, r.request("GET", "/topics/t/plan?kind=migrate", "", link...).check(403))
+	link[5] = "iframe"
+	must(t, r.request("GET", "/topics", "", link...).check(403))
+}
+
+func TestBadSettingsAreRefused(t *testing.T) {
+	for want, config := range map[string]console.Config{
+		"sample_interval": {SampleInterval: -1},
+		"no scheme":       {Hosts: []string{"https://console.example"}},
+		"HOST:PORT":       {NameServers: []string{"no-port"}},
+	} {
+		config.Listen = "127.0.0.1:0"
+		if _, err := console.Start(config); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%+v: got %v", config, err)
+		}
+	}
+}
+
+func TestMarkupStaysTextInEveryPageAndExport(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, perigeetest.Config{})
+	r.cluster.CreateTopic(t, "t", 1)
+	id := r.send(perigee.Message{
+		Topic: "t", Key: "k0", LookupKeys: []string{markup, "\xff"}, Tag: markup, Headers: []perigee.Header{{Name: markup, Value: markup}}, Body: []byte(markup),
+	}, perigee.Message{Topic: "t", Key: markup, Body: []byte(`{"<img id=x>":"<script>document"}`)})[0].ID.String()
+	r.kill("g", "t", 2, markup)
+	r.stick("stuck", "t", markup)
+	typed := url.QueryEscape(markup)
+	for _, path := range []string{
+		"/topics/t/messages", "/topics/t/messages/" + id, "/dead-letters/g", "/groups/stuck",
+		"/topics?q=" + typed, "/groups?topic=" + typed, "/scaling?q=" + typed, "/topics/" + url.PathEscape(markup),
+		"/topics/t/messages?key=" + typed, "/topics/t/messages?since=" + typed, "/groups/g/seek?topic=t&to=" + typed,
+		"/topics/t/plan?kind=migrate&nameservers=" + typed,
+		"/api/v1/topics/t/messages", "/api/v1/dead-letters/g/export",
+	} {
+		re := r.request("GET", path, "")
+		if re.status >= 500 || !strings.Contains(re.body, "img") || !strings.Contains(re.body, "&lt;") && !strings.Contains(re.body, `\u003c`) {
+			t.Errorf("%s does not show the text (status %d): %s", path, re.status, re.body)
+		}
+		if strings.Contains(re.body, "<img id") || strings.Contains(re.body, "<script>") {
+			t.Errorf("%s has it as markup", path)
+		}
+		if policy := re.header.Get("Content-Security-Policy"); !strings.HasPrefix(policy, "default-src 'none'") || strings.Contains(policy, "unsafe") {
+			t.Errorf("%s has the policy %q", path, policy)
+		}
+	}
+	body := r.api("GET /topics/t/messages/"+id+"/body", "", 200)
+	if h := body.header; body.body != markup || h.Get("Content-Type") != "application/octet-stream" ||
+		h.Get("X-Content-Type-Options") != "nosniff" || !strings.HasPrefix(h.Get("Content-Disposition"), "attachment") {
+		t.Errorf("the body comes as %v: %s", h, body.body)
+	}
+}
