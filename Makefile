@@ -1,6 +1,6 @@
 # Every target needs only Go and make, unless its comment says otherwise.
 ALL := github.com/perigeemq/perigee/...
-COMMANDS := ./tools/cmd/perigee ./nameserver/cmd/perigee-nameserver ./broker/cmd/perigee-broker
+COMMANDS := ./tools/cmd/perigee ./nameserver/cmd/perigee-nameserver ./broker/cmd/perigee-broker ./admin-console/cmd/perigee-console
 
 .PHONY: build demo test race lint generate tidy fuzz chaos bench
 
@@ -12,6 +12,8 @@ demo: ## Start a cluster, send and consume, and exit
 
 test: ## Run every test, with a few rounds of each fault test
 	go test -tags faults -timeout 15m $(ALL)
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null || \
+		echo "The console's browser tests were skipped: there is no chromium on PATH."
 
 race: ## The same under the race detector (needs a C compiler)
 	go test -tags faults -race -timeout 40m $(ALL)
@@ -29,6 +31,10 @@ tidy: ## go mod tidy, for every module
 
 fuzz: ## Run every fuzz target for FUZZTIME (default 10s)
 	scripts/fuzz.sh
+
+chaos: ## The long fault runs (Linux; about 20 minutes on two cores)
+	go test -tags faults -count=1 -timeout 30m -run TestLoneBrokerSurvivesKills ./tools/lab -v -kills 100
+	cd tools/lab && go run ./cmd/chaos run
 
 bench: ## Measure Perigee beside its peers; see docs/performance.md for ARGS
 	go run ./tools/lab/cmd/bench $(ARGS)

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	console "github.com/perigeemq/perigee/admin-console"
 	"github.com/perigeemq/perigee/broker"
 	"github.com/perigeemq/perigee/internal/logging"
 	"github.com/perigeemq/perigee/internal/settings"
@@ -35,6 +36,7 @@ func TestConfigurationPageHasEverySetting(t *testing.T) {
 	for heading, want := range map[string][]string{
 		"Broker settings":     settingRows(settings.Of[broker.Config]()),
 		"NameServer settings": settingRows(settings.Of[nameserver.Config]()),
+		"Console settings":    settingRows(settings.Of[console.Config]()),
 		"Log settings":        settingRows(settings.Of[logging.Config]()),
 	} {
 		_, section, _ := strings.Cut(page, "\n## "+heading+"\n")

@@ -16,12 +16,15 @@ import (
 
 	"github.com/spf13/cobra"
 
+	console "github.com/perigeemq/perigee/admin-console"
 	"github.com/perigeemq/perigee/broker"
 	"github.com/perigeemq/perigee/tools/internal/localcluster"
 )
 
 const (
 	defaultPort = 7870
+	// consolePortOffset gives the console of a cluster on the default port its own default, 7875.
+	consolePortOffset = 5
 	// shapeFile is where dev remembers how many brokers a directory is for.
 	shapeFile = "dev.json"
 	// devSegmentSize keeps down the disk space that a broker reserves before it has any messages.
@@ -40,8 +43,8 @@ func (a *app) devCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "dev",
 		Short: "Run a local cluster in one process",
-		Long: `Runs a NameServer and brokers on loopback ports from --port up to 99 above it, until interrupted.
-A topic is created by its first send. The directory remembers its groups and replicas.`,
+		Long: `Runs a NameServer, brokers and the web console on loopback ports from --port up to 99 above it,
+until interrupted. A topic is created by its first send. The directory remembers its groups and replicas.`,
 		Example: "  perigee dev\n  perigee dev --dir /tmp/six --groups 2 --replicas 3",
 		Args:    arguments(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -100,8 +103,12 @@ func (a *app) runDev(ctx context.Context, config localcluster.Config, remembered
 	if remembered.Groups != 0 && remembered.Groups != config.Groups {
 		err = writeShape(config)
 	}
+	var web *console.Server
 	if err == nil {
-		err = a.printDev(cluster, config)
+		web, err = startDevConsole(cluster, config)
+	}
+	if err == nil {
+		err = a.printDev(cluster, config, "http://"+web.Addr())
 	}
 	if err == nil {
 		level.Set(slog.LevelWarn)
@@ -112,10 +119,26 @@ func (a *app) runDev(ctx context.Context, config localcluster.Config, remembered
 		}
 		level.Set(slog.LevelError)
 	}
+	if web != nil {
+		err = cmp.Or(err, web.Close())
+	}
 	return cmp.Or(err, cluster.Close())
 }
 
-func (a *app) printDev(cluster *localcluster.Cluster, config localcluster.Config) error {
+func startDevConsole(cluster *localcluster.Cluster, config localcluster.Config) (*console.Server, error) {
+	if config.Port != 0 {
+		config.Port += consolePortOffset
+	}
+	web, err := console.Start(console.Config{
+		Listen: fmt.Sprintf("127.0.0.1:%d", config.Port), NameServers: []string{cluster.NameServer()}, SampleInterval: 2 * time.Second, Logger: config.Logger,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("cannot start the console: %w\n--port moves all of the ports", err)
+	}
+	return web, nil
+}
+
+func (a *app) printDev(cluster *localcluster.Cluster, config localcluster.Config, consoleURL string) error {
 	type brokerJSON struct {
 		Group   string `json:"group"`
 		Node    string `json:"node"`
@@ -129,12 +152,14 @@ func (a *app) printDev(cluster *localcluster.Cluster, config localcluster.Config
 	if a.json {
 		err := a.printJSON(struct {
 			NameServer string       `json:"nameserver"`
+			Console    string       `json:"console"`
 			Brokers    []brokerJSON `json:"brokers"`
-		}{cluster.NameServer(), brokers})
+		}{cluster.NameServer(), consoleURL, brokers})
 		return cmp.Or(err, a.out.Flush())
 	}
 	t := a.table("SERVER", "ADDRESS", "DATA")
 	t.row("NameServer", cluster.NameServer(), "")
+	t.row("console", consoleURL, "")
 	for _, b := range brokers {
 		t.row("broker "+b.Group+"/"+b.Node, b.Address, b.Dir)
 	}
