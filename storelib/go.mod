@@ -10,3 +10,8 @@ require (
 	golang.org/x/sys v0.51.0
 	pgregory.net/rapid v1.3.0
 )
+
+require (
+	github.com/davecgh/go-spew v1.1.2-0.20180830191138-d8f796af33cc // indirect
+	github.com/stretchr/testify v1.10.0 // indirect
+)
