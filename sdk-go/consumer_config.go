@@ -89,7 +89,8 @@ type ConsumerConfig struct {
 	// Subscriptions are from 1 to 256 different topics.
 	Subscriptions []Subscription
 	// Ordered marks the group as one that needs each key's messages in order. It can change only while the
-	// group has no members.
+	// group has no members. With or without a group, an ordered consumer gets the queues that an expansion,
+	// a move or a migration has added only after what the older ones held at the time.
 	Ordered bool
 	// Broadcast gives every member every message. It is fixed when the group is created.
 	Broadcast bool

@@ -2,6 +2,7 @@ package consumer
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -11,6 +12,13 @@ import (
 // allocate returns this member's share of a topic's queues on one broker group. Members that have the
 // same view get shares that cover every queue once.
 func allocate(strategy wire.Allocation, view *wire.TopicView) []int32 {
+	retired := *view
+	retired.Queues, retired.Stagger = view.Retired, view.RetiredStagger
+	return slices.Concat(shareOf(strategy, &retired), shareOf(strategy, view))
+}
+
+// shareOf allocates view.Queues.
+func shareOf(strategy wire.Allocation, view *wire.TopicView) []int32 {
 	members, me := len(view.Members), int(view.Me)
 	if me < 0 || me >= members {
 		return nil

@@ -10,15 +10,15 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
 
-// commitItems bounds the queues and spans of one request, well within what a frame may hold.
-const commitItems = 1 << 15
+// commitBytes bounds one request, well within what a frame may hold in bytes and in elements.
+const commitBytes = 1 << 20
 
 // keepCommitting commits what is finished every CommitInterval, and releases a recalled queue at once.
 func (m *member) keepCommitting() {
 	c := m.consumer
 	pace := pacer{link: m.link, what: "commit"}
-	for c.life.Err() == nil {
-		err := m.flush(c.life)
+	for m.life.Err() == nil {
+		err := m.flush(m.life)
 		if pace.after(err); err == nil {
 			c.await(m.commitSoon, min(c.config.CommitInterval, c.config.HandoverTimeout))
 		}
@@ -86,10 +86,10 @@ func (m *member) commitSome(ctx context.Context, due []*holding) ([]*holding, er
 		versions []uint64
 	)
 	c.mu.Lock()
-	for items, now := 0, now(); len(due) > 0 && items < commitItems; due = due[1:] {
+	for size, now := 0, now(); len(due) > 0 && size < commitBytes; due = due[1:] {
 		if commit := due[0].commit(now); commit != nil {
 			request.Queues, sent, versions = append(request.Queues, commit), append(sent, due[0]), append(versions, due[0].version())
-			items += 4 + len(commit.Progress.Done) + len(commit.Retries.Done)
+			size += commit.BLength()
 		}
 	}
 	c.mu.Unlock()

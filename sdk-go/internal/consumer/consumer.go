@@ -4,7 +4,7 @@
 // for each queue (stream.go), and Poll (poll.go) or a dispatcher's workers (dispatch.go) empty them in
 // turn. Which streams exist is decided by the topics' layouts (solo.go), or by the leases of the link's
 // member (member.go). Each stream's ledger (ledger.go) holds what is finished, until it is committed
-// (commit.go).
+// (commit.go). Topics and links come and go with the routes (follow.go).
 //
 // Consumer.mu guards all of that state. It is never held during a call to a broker or to the application.
 package consumer
@@ -13,7 +13,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -56,24 +55,59 @@ type Gap struct {
 	Retries    bool
 }
 
-// topic is a subscription to one generation of a topic.
+// topic is a subscription to one generation of a topic, on one cluster.
 type topic struct {
 	name string
 	id   int64
 	Subscription
 	// start is where to begin on a broker group that has not been reached yet.
-	start   *wire.Place
+	start *wire.Place
+	// deleted is also set once a migration has left nothing to read here.
 	deleted bool
 	// placed is, without a group, the queues that have a stream or are not to be read.
 	placed map[int32]bool
+	// gated is set while one of its streams may be.
+	gated bool
+
+	cluster *cluster.Cluster
+	// route is the last one adopted. fences has its fences' offsets in order, by queue.
+	route       *cluster.Route
+	fences      map[int32][]int64
+	firstEpochs map[int32]int32
+	// heard is the highest version that a broker has said the topic has.
+	heard int64
+	// previous and next are the other ends of migrations. next has no route until its cluster has answered.
+	previous, next *topic
+}
+
+func (t *topic) setRoute(route *cluster.Route) {
+	if t.route == nil {
+		t.id, t.cluster = route.Topic.ID, route.Cluster
+	}
+	layout := route.Topic.Layout
+	t.route, t.heard = route, max(t.heard, route.Topic.Version)
+	t.fences, t.firstEpochs = make(map[int32][]int64), make(map[int32]int32)
+	for _, fence := range layout.Fences {
+		t.fences[fence.Queue] = append(t.fences[fence.Queue], fence.Offset)
+	}
+	for _, slot := range slices.Concat(layout.Retired, layout.Slots) {
+		t.firstEpochs[slot.Queue] = slot.FirstEpoch
+	}
+}
+
+// currentRoute may be ahead of t.route. Call it with Consumer.mu.
+func (t *topic) currentRoute() (*cluster.Route, error) {
+	if route := t.cluster.Cached(t.name); route != nil && route.Topic.ID == t.id && route.ClusterID == t.route.ClusterID {
+		return route, nil
+	}
+	return nil, errDeleted(t.name)
 }
 
 // Consumer is safe for concurrent use, except that Poll reuses its slice.
 type Consumer struct {
-	config   Config
-	cluster  *cluster.Cluster
-	groups   groups.Client
-	instance int64
+	config  Config
+	cluster *cluster.Cluster
+	groups  groups.Client
 	// alerts is for what costs or holds up messages, which must be seen even if the client has no logger.
 	alerts     *slog.Logger
 	dispatcher *dispatcher // nil for a polling consumer
@@ -84,11 +118,15 @@ type Consumer struct {
 	// reporting keeps calls of OnGap apart.
 	reporting sync.Mutex
 	closing   sync.Once
+	// review holds a token when followRoutes has something to do.
+	review chan struct{}
 
 	mu     sync.Mutex
 	topics []*topic
 	links  []*link
-	ready  rotation
+	// instances tell this consumer from the other members, on each cluster.
+	instances map[*cluster.Cluster]int64
+	ready     rotation
 	// queues counts the running streams, lanes aside, and buffered is the sum of their bytes, lanes too.
 	queues, buffered int
 	poller           poller
@@ -115,7 +153,7 @@ func newConsumer(cl *cluster.Cluster, config Config) (*Consumer, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Consumer{config: config, cluster: cl, groups: stub, instance: rand.Int64() | 1, alerts: cl.Logger}
+	c := &Consumer{config: config, cluster: cl, groups: stub, alerts: cl.Logger, review: make(chan struct{}, 1), instances: make(map[*cluster.Cluster]int64)}
 	c.life, c.end = context.WithCancel(context.Background())
 	c.poller.wake = make(chan struct{}, 1)
 	if !c.alerts.Enabled(c.life, slog.LevelWarn) {
@@ -128,7 +166,6 @@ func newConsumer(cl *cluster.Cluster, config Config) (*Consumer, error) {
 }
 
 func (c *Consumer) start(ctx context.Context) error {
-	changed := c.cluster.Changed()
 	if err := c.subscribe(ctx); err != nil {
 		c.end()
 		c.leave(context.WithoutCancel(ctx))
@@ -139,20 +176,19 @@ func (c *Consumer) start(ctx context.Context) error {
 	for _, l := range c.links {
 		l.run()
 	}
-	c.workers.Go(func() { c.followRoutes(changed) })
+	c.workers.Go(c.followRoutes)
 	return nil
 }
 
 func (c *Consumer) subscribe(ctx context.Context) error {
 	for _, sub := range c.config.Subscriptions {
-		route, err := c.cluster.FreshTopic(ctx, sub.Topic)
-		if errors.Is(err, errcode.NoNameServer) {
-			route, err = c.cluster.Topic(ctx, sub.Topic)
-		}
+		route, err := lookUp(ctx, c.cluster, sub.Topic)
 		if err != nil {
 			return err
 		}
-		c.topics = append(c.topics, &topic{name: sub.Topic, id: route.Topic.ID, Subscription: sub})
+		t := &topic{name: sub.Topic, Subscription: sub}
+		t.setRoute(route)
+		c.topics = append(c.topics, t)
 		c.addLinks(route)
 	}
 	if c.config.Group != "" {
@@ -164,21 +200,6 @@ func (c *Consumer) subscribe(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-// addLinks returns the links that route made necessary.
-func (c *Consumer) addLinks(route *cluster.Route) []*link {
-	known := len(c.links)
-	for _, g := range route.Groups {
-		if c.linkTo(g) == nil {
-			l := &link{consumer: c, group: g, clusterID: route.ClusterID, wake: make(chan struct{}, 1)}
-			if c.config.Group != "" {
-				l.member = newMember(l)
-			}
-			c.links = append(c.links, l)
-		}
-	}
-	return c.links[known:]
 }
 
 func (c *Consumer) linkTo(g *cluster.Group) *link {
@@ -200,76 +221,10 @@ func (l *link) run() {
 	}
 }
 
-// followRoutes notices topics that are deleted or grow, and a client that is closed.
-func (c *Consumer) followRoutes(changed <-chan struct{}) {
-	for {
-		select {
-		case <-changed:
-		case <-c.life.Done():
-			return
-		case <-c.cluster.Done():
-			c.mu.Lock()
-			c.fail(cluster.ErrClosed)
-			c.mu.Unlock()
-			return
-		}
-		changed = c.cluster.Changed()
-		c.mu.Lock()
-		for _, t := range c.topics {
-			if route, err := c.routeOf(t); err != nil {
-				c.dropTopic(t)
-			} else if !t.deleted {
-				c.adopt(t, route)
-			}
-		}
-		c.mu.Unlock()
-	}
-}
-
-// adopt begins to read what is new in a topic's route.
-func (c *Consumer) adopt(t *topic, route *cluster.Route) {
-	for _, l := range c.addLinks(route) {
-		l.run()
-	}
-	if c.config.Group == "" {
-		c.readNewQueues(t, route)
-	}
-}
-
 func (c *Consumer) routeOf(t *topic) (*cluster.Route, error) {
-	if route := c.cluster.Cached(t.name); route != nil && route.Topic.ID == t.id {
-		return route, nil
-	}
-	return nil, errDeleted(t)
-}
-
-func errDeleted(t *topic) error {
-	return errcode.New(errcode.TopicNotFound, "topic %q was deleted; if it has been created again, start a new consumer", t.name)
-}
-
-// dropTopic ends the subscription to a deleted topic, and the consumer with the last one.
-func (c *Consumer) dropTopic(t *topic) {
-	if t.deleted {
-		return
-	}
-	t.deleted = true
-	c.cluster.Invalidate()
-	for _, l := range c.links {
-		for _, s := range l.streams {
-			if s.topic == t {
-				s.stop()
-			}
-		}
-	}
-	if c.dispatcher != nil {
-		c.alerts.Warn("a topic was deleted, and is no longer consumed", "topic", t.name)
-	}
-	if slices.ContainsFunc(c.topics, func(t *topic) bool { return !t.deleted }) {
-		c.poller.notices = append(c.poller.notices, errDeleted(t))
-		signal(c.poller.wake)
-	} else {
-		c.fail(errDeleted(t))
-	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return t.currentRoute()
 }
 
 // fail ends the background work. The first error stands.
@@ -327,15 +282,6 @@ func (c *Consumer) Close(ctx context.Context) (err error) {
 // share is how many bytes one stream may hold, so that a few which are stuck do not stop the others.
 func (c *Consumer) share() int { return c.config.Prefetch / min(2*max(c.queues, 1), 64) }
 
-func (c *Consumer) filters() (filters []*wire.TopicFilter) {
-	for _, t := range c.topics {
-		if t.Filter != nil && !t.deleted {
-			filters = append(filters, &wire.TopicFilter{TopicID: t.id, Filter: t.Filter})
-		}
-	}
-	return filters
-}
-
 // offer gives s a turn if it has something to deliver.
 func (c *Consumer) offer(s *stream) {
 	if s.queued || !s.hasFresh() && len(s.tasks.due) == 0 {
@@ -357,17 +303,20 @@ func (c *Consumer) reportGap(s *stream, gap *wire.Gap) {
 	if stopped {
 		return
 	}
-	g := Gap{
+	c.announceGap(Gap{
 		Topic: s.topic.name, Queue: s.source.Queue, First: gap.First, End: gap.End,
 		Lost: gap.Cause == wire.GapCause_Lost, Retries: s.cursor.Lane != "",
-	}
+	})
+}
+
+func (c *Consumer) announceGap(g Gap) {
 	if c.config.OnGap != nil {
 		c.reporting.Lock()
 		defer c.reporting.Unlock()
 		c.config.OnGap(g)
 		return
 	}
-	text := "retention deleted messages before they were consumed"
+	text := "messages were deleted before they were consumed"
 	if g.Lost {
 		text = "the brokers lost messages that were already fetched; their offsets now hold others"
 	}

@@ -81,16 +81,24 @@ func (h *holding) overrule() {
 	signal(h.member.commitSoon)
 }
 
-// finishPolled is the part of Commit that needs no broker.
-func (h *holding) finishPolled() {
+// finishPolled is the part of Commit that needs no broker. A stream's messages from its cut on stay polled.
+func (h *holding) finishPolled(cuts map[*stream]int64) {
 	if !h.hasPolled() {
 		return
 	}
 	for _, s := range h.streams() {
+		cut, isCut := cuts[s]
+		kept := s.polled[:0]
 		for _, polled := range s.polled {
-			s.finish(polled)
+			if isCut && polled.end > cut {
+				kept = append(kept, span{max(polled.first, cut), polled.end, polled.epoch})
+				polled.end = cut
+			}
+			if polled.first < polled.end {
+				s.finish(polled)
+			}
 		}
-		s.polled = s.polled[:0]
+		s.polled = kept
 	}
 	h.wanted = h.version()
 }

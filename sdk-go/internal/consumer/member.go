@@ -20,6 +20,10 @@ type member struct {
 	*link
 	ref    wire.MemberRef
 	joined bool
+	// outgrown is set when the consumer has a topic that the membership lacks. interruptSync then breaks
+	// off the heartbeat in flight.
+	outgrown      bool
+	interruptSync context.CancelFunc
 
 	// revision and topicVersion are those of the last view, and mine is this member's share by it.
 	revision, topicVersion int64
@@ -38,7 +42,7 @@ type member struct {
 func newMember(l *link) *member {
 	return &member{
 		link:       l,
-		ref:        wire.MemberRef{ClusterID: l.clusterID, Group: l.consumer.config.Group, Instance: l.consumer.instance},
+		ref:        wire.MemberRef{ClusterID: l.clusterID, Group: l.consumer.config.Group, Instance: l.consumer.instances[l.cluster]},
 		outdated:   make(map[int64]bool),
 		held:       make(map[wire.QueueRef]*holding),
 		committing: make(chan struct{}, 1),
@@ -61,7 +65,7 @@ func (c *Consumer) joinAll(ctx context.Context) error {
 			Group: &wire.GroupRef{ClusterID: l.clusterID, Group: c.config.Group}, Reader: c.reader(),
 		})
 		if err == nil {
-			c.learnStarts(reply.Topics)
+			l.learnStarts(reply.Topics)
 		}
 		return err
 	})
@@ -75,7 +79,7 @@ func (c *Consumer) joinAll(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			if starts[t], err = position.Resolve(ctx, c.cluster, route, t.From); err != nil {
+			if starts[t], err = position.Resolve(ctx, t.cluster, route, t.From); err != nil {
 				return err
 			}
 		}
@@ -90,21 +94,33 @@ func (c *Consumer) joinAll(ctx context.Context) error {
 }
 
 // learnStarts keeps for each topic the earliest start that a broker group has stored.
-func (c *Consumer) learnStarts(stored []*wire.TopicStart) {
+func (l *link) learnStarts(stored []*wire.TopicStart) {
+	c := l.consumer
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range stored {
-		if t := c.topicByID(s.TopicID); t != nil && s.Start != nil && (t.start == nil || s.Start.Time < t.start.Time) {
+		if t := l.topicByID(s.TopicID); t != nil && s.Start != nil && (t.start == nil || s.Start.Time < t.start.Time) {
 			t.start = s.Start
 		}
 	}
 }
 
-func (c *Consumer) topicByID(id int64) *topic {
-	if i := slices.IndexFunc(c.topics, func(t *topic) bool { return t.id == id && !t.deleted }); i >= 0 {
-		return c.topics[i]
+// reads reports whether t is a live topic of the link's cluster.
+func (l *link) reads(t *topic) bool { return t.cluster == l.cluster && !t.deleted }
+
+func (l *link) topicByID(id int64) *topic {
+	topics := l.consumer.topics
+	if i := slices.IndexFunc(topics, func(t *topic) bool { return t.id == id && l.reads(t) }); i >= 0 {
+		return topics[i]
 	}
 	return nil
+}
+
+// joinAgain has the member name its topics anew. It keeps its leases.
+func (m *member) joinAgain() {
+	if m.outgrown = true; m.interruptSync != nil {
+		m.interruptSync()
+	}
 }
 
 // join makes the consumer a member. Without starts, it passes on those that other broker groups stored.
@@ -120,34 +136,43 @@ func (m *member) join(ctx context.Context, starts map[*topic]*wire.Place) error 
 		if starts != nil {
 			start = starts[t]
 		}
-		if !t.deleted {
+		if m.reads(t) {
 			request.Topics = append(request.Topics, &wire.MemberTopic{TopicID: t.id, Filter: t.Filter, FilterVersion: t.FilterVersion, Start: start})
 		}
 	}
+	m.outgrown = false
 	c.mu.Unlock()
+	if len(request.Topics) == 0 {
+		return errcode.New(errcode.TopicNotFound, "no topic is left to read here") // the link is about to end
+	}
 	reply, err := cluster.Call(ctx, m.group, c.groups.JoinGroup, request)
 	if err != nil {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		m.outgrown = true
 		return err
 	}
 	for _, change := range reply.Changes {
 		c.alerts.Warn("this consumer changed its group's settings", "broker_group", m.group.Name, "change", change)
 	}
-	c.learnStarts(reply.Topics)
+	m.learnStarts(reply.Topics)
 	m.joined = true
 	return nil
 }
 
 // leave gives up the memberships, so that the queues move at once. If it fails, they move a lease later.
 func (c *Consumer) leave(ctx context.Context) {
+	_ = c.eachMember(func(m *member) error { return m.leave(ctx) })
+}
+
+func (m *member) leave(ctx context.Context) error {
+	if !m.joined {
+		return nil
+	}
 	ctx, cancel := context.WithTimeout(ctx, lastWord)
 	defer cancel()
-	_ = c.eachMember(func(m *member) error {
-		if !m.joined {
-			return nil
-		}
-		_, err := cluster.Call(ctx, m.group, c.groups.LeaveGroup, &m.ref)
-		return err
-	})
+	_, err := cluster.Call(ctx, m.group, m.consumer.groups.LeaveGroup, &m.ref)
+	return err
 }
 
 // keepInSync keeps one heartbeat in flight.
@@ -155,19 +180,28 @@ func (m *member) keepInSync() {
 	c := m.consumer
 	pace := pacer{link: m.link, what: "heartbeat"}
 	hold := time.Second // until a broker has said
-	for c.life.Err() == nil {
-		if !m.joined {
-			pace.after(m.join(c.life, nil))
-			continue
-		}
+	for m.life.Err() == nil {
+		ctx, cancel := context.WithCancel(m.life)
 		c.mu.Lock()
 		request := &wire.SyncGroupRequest{Member: &m.ref, Revision: m.revision, TopicVersion: m.topicVersion, Want: m.wanted()}
+		outgrown := m.outgrown
+		m.interruptSync = cancel
 		c.mu.Unlock()
+		if !m.joined || outgrown {
+			cancel()
+			pace.after(m.join(m.life, nil))
+			continue
+		}
 		sent := now()
-		reply, err := cluster.Try(c.life, m.group, cluster.Policy{Hold: hold, Timeout: 2 * time.Second}, c.groups.SyncGroup, request)
+		reply, err := cluster.Try(ctx, m.group, cluster.Policy{Hold: hold, Timeout: 2 * time.Second}, c.groups.SyncGroup, request)
+		interrupted := ctx.Err() != nil
+		if cancel(); interrupted {
+			continue
+		}
 
 		c.mu.Lock()
 		switch {
+		case m.life.Err() != nil:
 		case err == nil:
 			lease := time.Duration(reply.LeaseMs) * time.Millisecond
 			hold = max(hold, lease/5)
@@ -189,6 +223,9 @@ func (m *member) keepInSync() {
 		c.mu.Unlock()
 		pace.after(err)
 	}
+	if c.life.Err() == nil {
+		_ = m.leave(c.life) // only the link has ended
+	}
 }
 
 func (m *member) wanted() (want []*wire.QueueRef) {
@@ -203,13 +240,10 @@ func (m *member) wanted() (want []*wire.QueueRef) {
 // adopt brings the holdings into line with the view that answered a heartbeat sent at the given time.
 func (m *member) adopt(view *wire.GroupView, sent time.Duration) {
 	c := m.consumer
-	if m.topicVersion != 0 && m.topicVersion != view.TopicVersion {
-		c.cluster.Invalidate() // a topic may have grown onto a broker group that this member has not joined
-	}
 	m.revision, m.topicVersion = view.Revision, view.TopicVersion
 	m.mine = make(map[wire.QueueRef]bool)
 	for _, tv := range view.Topics {
-		t := c.topicByID(tv.TopicID)
+		t := m.topicByID(tv.TopicID)
 		switch {
 		case t == nil:
 			continue
@@ -218,6 +252,7 @@ func (m *member) adopt(view *wire.GroupView, sent time.Duration) {
 		case tv.Me < 0 && !m.outdated[t.id]:
 			c.alerts.Warn("the group has moved to a filter of a higher version; this consumer gets no queues of the topic", "topic", t.name)
 		}
+		c.hear(t, tv.Version)
 		m.outdated[t.id] = tv.Me < 0
 		for _, queue := range allocate(view.Allocation, tv) {
 			m.mine[wire.QueueRef{TopicID: t.id, Queue: queue}] = true
@@ -241,7 +276,7 @@ func (m *member) adopt(view *wire.GroupView, sent time.Duration) {
 	}
 	for queue, lease := range leases {
 		h := m.held[queue]
-		if t := c.topicByID(queue.TopicID); h == nil && t != nil {
+		if t := m.topicByID(queue.TopicID); h == nil && t != nil {
 			h = m.hold(t, lease)
 		}
 		if h != nil && h.token == lease.Token {

@@ -20,10 +20,19 @@ const enough = 1024
 type poller struct {
 	wake chan struct{}
 	out  []message.Received
+	// pieces say which stream each stretch of out came from.
+	pieces []piece
 	// notices are errors that Poll returns once each.
 	notices []error
 	// orphaned is what the next Commit returns, because polled messages will be delivered again.
 	orphaned error
+}
+
+// piece is the messages of a Poll from index on, up to the next piece. None lies before offset first.
+type piece struct {
+	stream *stream
+	index  int
+	first  int64
 }
 
 // Poll waits for at least one message, and returns at most limit if that is positive.
@@ -60,6 +69,7 @@ func (c *Consumer) collect(limit int) ([]message.Received, error) {
 		goal = enough
 	}
 	out := p.out[:0]
+	p.pieces = slices.Delete(p.pieces, 0, len(p.pieces))
 	for len(out) < goal && c.ready.first != nil {
 		s := c.ready.pop()
 		if !s.mayDeliver(now) || !s.hasFresh() {
@@ -74,6 +84,7 @@ func (c *Consumer) collect(limit int) ([]message.Received, error) {
 			c.ready.push(s)
 		}
 	}
+	c.openGates()
 	if p.out = out; len(out) < previous {
 		clear(out[len(out):previous]) // or they keep their replies alive
 	}
@@ -82,12 +93,13 @@ func (c *Consumer) collect(limit int) ([]message.Received, error) {
 
 // poll appends the messages of one chunk to out: at most room, if that is positive.
 func (s *stream) poll(out []message.Received, room int) ([]message.Received, error) {
+	index := len(out)
 	if s.head == nil {
 		if ch := s.chunks[0]; len(ch.skip) == 0 && (room <= 0 || ch.count <= room) {
 			// The common case decodes straight into the caller's slice.
 			out, err := s.source.AppendVerified(out, s.popChunk().stored, ch.first)
 			if err == nil {
-				s.notePolled(ch.span)
+				s.notePolled(ch.span, index)
 				s.release(ch.cost)
 			}
 			return out, err
@@ -104,14 +116,16 @@ func (s *stream) poll(out []message.Received, room int) ([]message.Received, err
 		s.head = nil
 		s.release(head.cost)
 	}
-	s.notePolled(head.take(len(rest)))
+	s.notePolled(head.take(len(rest)), index)
 	return append(out, rest...), nil
 }
 
-func (s *stream) notePolled(polled span) {
+func (s *stream) notePolled(polled span, index int) {
 	if s.holding == nil {
 		return
 	}
+	p := &s.link.consumer.poller
+	p.pieces = append(p.pieces, piece{s, index, polled.first})
 	if last := len(s.polled) - 1; last >= 0 && s.polled[last].end == polled.first {
 		s.polled[last].end, s.polled[last].epoch = polled.end, polled.epoch
 	} else {
@@ -119,8 +133,31 @@ func (s *stream) notePolled(polled span) {
 	}
 }
 
-// Commit stores everything that Poll has returned as finished.
-func (c *Consumer) Commit(ctx context.Context) error {
+// cutsAfter returns, for each stream with messages after the first n of the last Poll, where those begin.
+func (p *poller) cutsAfter(n int) map[*stream]int64 {
+	if n >= len(p.out) {
+		return nil
+	}
+	cuts, end := make(map[*stream]int64), len(p.out)
+	for _, piece := range slices.Backward(p.pieces) {
+		switch {
+		case end <= n:
+			return cuts
+		case piece.index >= n:
+			cuts[piece.stream] = piece.first
+		case p.out[n].HandedBack:
+			// It shows the offset of its first delivery, so its place in the lane is counted.
+			cuts[piece.stream] = piece.first + int64(n-piece.index)
+		default:
+			cuts[piece.stream] = p.out[n].Offset
+		}
+		end = piece.index
+	}
+	return cuts
+}
+
+// Commit stores as finished what Poll has returned, except what follows the first n of the last Poll.
+func (c *Consumer) Commit(ctx context.Context, n int) error {
 	if c.config.Group == "" {
 		return errcode.New(errcode.InvalidArgument, "a consumer without a group has no offsets to commit; set ConsumerConfig.Group")
 	}
@@ -129,9 +166,10 @@ func (c *Consumer) Commit(ctx context.Context) error {
 		c.mu.Unlock()
 		return cluster.ErrClosed
 	}
+	cuts := c.poller.cutsAfter(n)
 	for _, l := range c.links {
 		for _, h := range l.member.held {
-			h.finishPolled()
+			h.finishPolled(cuts)
 		}
 	}
 	c.mu.Unlock()
@@ -145,16 +183,38 @@ func (c *Consumer) Commit(ctx context.Context) error {
 	return err
 }
 
-// Seek moves the consumer, or its whole group, to a position in one of its topics.
+// Seek moves the consumer, or its whole group, to a position in one of its topics. While that is migrating,
+// it moves on both clusters, or for one message on the newest that has it.
 func (c *Consumer) Seek(ctx context.Context, name string, to position.Position) error {
-	i := slices.IndexFunc(c.topics, func(t *topic) bool { return t.name == name })
-	if i < 0 {
+	c.mu.Lock()
+	topics, err := slices.DeleteFunc(slices.Clone(c.topics), func(t *topic) bool { return t.name != name }), c.err
+	subscribed := len(topics) > 0
+	topics = slices.DeleteFunc(topics, func(t *topic) bool { return t.deleted })
+	c.mu.Unlock()
+	switch {
+	case !subscribed:
 		return errcode.New(errcode.InvalidArgument, "the consumer does not subscribe to topic %.130q", name)
-	}
-	if err := c.Err(); err != nil {
+	case err != nil:
+		return err
+	case len(topics) == 0:
+		return errDeleted(name)
+	case to.InOneQueue():
+		for _, t := range slices.Backward(topics) {
+			if err = c.seek(ctx, t, to); !errors.Is(err, errcode.MessageNotFound) {
+				break
+			}
+		}
 		return err
 	}
-	t := c.topics[i]
+	for _, t := range topics {
+		if err := c.seek(ctx, t, to); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Consumer) seek(ctx context.Context, t *topic, to position.Position) error {
 	if c.config.Group == "" {
 		return c.place(ctx, t, to)
 	}
@@ -162,15 +222,16 @@ func (c *Consumer) Seek(ctx context.Context, name string, to position.Position) 
 	if err != nil {
 		return err
 	}
-	place, err := position.Resolve(ctx, c.cluster, route, to)
+	place, err := position.Resolve(ctx, t.cluster, route, to)
 	if err != nil {
 		return err
 	}
 	request := &wire.SeekGroupRequest{Group: &wire.GroupRef{ClusterID: route.ClusterID, Group: c.config.Group}, TopicID: t.id, To: place, Reader: c.reader()}
-	for _, g := range route.Groups {
-		if place.One != nil && route.GroupOf(place.One.Queue) != g {
-			continue
-		}
+	hosts := position.Address(route, request)
+	if err := position.Number(ctx, c.groups, hosts, request); err != nil {
+		return err
+	}
+	for _, g := range hosts {
 		moved := c.holdings(g, func(q wire.QueueRef) bool {
 			return q.TopicID == t.id && (place.One == nil || q.Queue == place.One.Queue)
 		})

@@ -29,10 +29,16 @@ const (
 // link is a consumer's business with one broker group.
 type link struct {
 	consumer  *Consumer
+	cluster   *cluster.Cluster
 	group     *cluster.Group
 	clusterID int32
 	member    *member // nil without a group
 	running   bool
+	// life ends with the consumer's, or when no topic has a queue on the broker group.
+	life context.Context
+	end  context.CancelFunc
+	// failingSince is when its pulls began to fail, or zero.
+	failingSince time.Duration
 
 	// streams are in the order of the next pull.
 	streams []*stream
@@ -61,8 +67,8 @@ func (l *link) wakePuller() {
 func (l *link) keepPulling() {
 	c := l.consumer
 	pace := pacer{link: l, what: "pull"}
-	for c.life.Err() == nil {
-		ctx, cancel := context.WithCancel(c.life)
+	for l.life.Err() == nil {
+		ctx, cancel := context.WithCancel(l.life)
 		c.mu.Lock()
 		p, pause := l.plan(now())
 		if p != nil && p.request.WaitMs > 0 {
@@ -77,7 +83,11 @@ func (l *link) keepPulling() {
 		hold := time.Duration(p.request.WaitMs) * time.Millisecond
 		reply, err := cluster.Try(ctx, l.group, cluster.Policy{Hold: hold}, c.cluster.Broker.Pull, &p.request)
 		c.mu.Lock()
-		l.interrupt = nil
+		if l.interrupt = nil; err == nil {
+			l.failingSince = 0
+		} else if ctx.Err() == nil && l.failingSince == 0 {
+			l.failingSince = now()
+		}
 		c.mu.Unlock()
 		if err == nil {
 			err = l.receive(p, reply)
@@ -104,6 +114,7 @@ func (l *link) plan(now time.Duration) (*pull, time.Duration) {
 	)
 	for _, s := range l.streams {
 		switch {
+		case s.gated:
 		case s.bytes >= share:
 			if s.fullAt == 0 {
 				s.fullAt = now
@@ -127,7 +138,16 @@ func (l *link) plan(now time.Duration) (*pull, time.Duration) {
 	}
 	p.request = wire.PullRequest{
 		ClusterID: l.clusterID, MaxBytes: int32(min(pullBytes, c.config.Prefetch/4)), WaitMs: int32(wait.Milliseconds()),
-		Cursors: make([]*wire.Cursor, len(p.streams)), Filters: c.filters(),
+		Cursors: make([]*wire.Cursor, len(p.streams)),
+	}
+	for _, t := range c.topics {
+		if l.reads(t) && t.Filter != nil {
+			p.request.Filters = append(p.request.Filters, &wire.TopicFilter{TopicID: t.id, Filter: t.Filter})
+		}
+		// A member hears of changes in its view.
+		if l.reads(t) && l.member == nil {
+			p.request.Watched = append(p.request.Watched, &wire.TopicVersion{TopicID: t.id, Version: t.heard})
+		}
 	}
 	// Only this goroutine moves a cursor, so the request can point at them.
 	for i, s := range p.streams {
@@ -157,6 +177,11 @@ func (l *link) receive(p *pull, reply *wire.PullResponse) error {
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	for _, changed := range reply.Changed {
+		if t := l.topicByID(changed.TopicID); t != nil {
+			c.hear(t, changed.Version)
+		}
+	}
 	for _, s := range p.streams {
 		// A reply with no batch was not cut short, so the streams that it leaves out are at their ends.
 		s.behind = s.behind && size > 0
@@ -177,6 +202,7 @@ func (l *link) receive(p *pull, reply *wire.PullResponse) error {
 			c.offer(s)
 		}
 	}
+	c.openGates()
 	if len(reply.Queues) > 0 {
 		// The next pull starts behind the last stream that this one served.
 		turn := slices.Index(l.streams, p.streams[reply.Queues[len(reply.Queues)-1].Cursor]) + 1
@@ -238,12 +264,15 @@ func (s *stream) admit(pulled *wire.Pulled, chunks []*chunk) {
 func (s *stream) failed(err error) {
 	c := s.link.consumer
 	switch {
+	case errors.Is(err, errcode.TopicNotFound) && s.topic.next != nil:
+		s.topic.cluster.Invalidate() // reconcile reports what was left unread
+		s.notBefore = now() + queuePause
 	case errors.Is(err, errcode.TopicNotFound):
 		c.dropTopic(s.topic)
 	case !passing(err):
 		c.fail(err)
 	default:
-		if !s.troubled && !errors.Is(err, errcode.TopicNotReady) {
+		if !s.troubled && !errors.Is(err, errcode.TopicNotReady) && !errors.Is(err, errcode.StaleLayout) {
 			c.alerts.Warn("cannot read a queue; trying again", "topic", s.topic.name, "queue", s.cursor.Queue, "error", err)
 		}
 		s.troubled, s.notBefore = true, now()+queuePause
@@ -272,7 +301,7 @@ func (p *pacer) after(err error) {
 	const outage = 5 * time.Second
 	c := p.link.consumer
 	switch {
-	case err == nil:
+	case err == nil, p.link.life.Err() != nil:
 		*p = pacer{link: p.link, what: p.what}
 	case !passing(err):
 		c.mu.Lock()

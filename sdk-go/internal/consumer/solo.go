@@ -19,13 +19,13 @@ func (c *Consumer) place(ctx context.Context, t *topic, to position.Position) er
 	if err != nil {
 		return err
 	}
-	place, err := position.Resolve(ctx, c.cluster, route, to)
+	place, err := position.Resolve(ctx, t.cluster, route, to)
 	if err != nil {
 		return err
 	}
-	hosts := route.Groups
+	hosts := route.Hosts()
 	if place.One != nil {
-		hosts = []*cluster.Group{route.GroupOf(place.One.Queue)}
+		hosts = []*cluster.Group{route.HostOf(place.One.Queue)}
 	}
 	later := &wire.Place{Time: place.Time, One: place.One}
 	if place.Latest {
@@ -51,25 +51,25 @@ func (c *Consumer) place(ctx context.Context, t *topic, to position.Position) er
 	if c.err != nil {
 		return c.err
 	}
-	if t.placed == nil {
-		t.placed = make(map[int32]bool)
+	if t.deleted {
+		return nil
 	}
-	for _, slot := range route.Slots {
-		t.placed[slot.Queue] = true
-	}
+	defer c.openGates()
+	signal(c.review) // the route may have changed meanwhile
 	for _, l := range c.addLinks(route) {
 		l.run()
 	}
 	if place.One == nil {
 		t.start = later
+		t.placeAll(route)
+	}
+	for queue, s := range c.streamsOf(t) {
+		if place.One == nil || queue == place.One.Queue {
+			s.stop()
+		}
 	}
 	for _, g := range hosts {
 		l := c.linkTo(g)
-		for _, s := range l.streams {
-			if s.topic == t && (place.One == nil || s.cursor.Queue == place.One.Queue) {
-				s.stop()
-			}
-		}
 		if slices.Contains(reached, g) {
 			l.read(t, cursors[g])
 		} else {
@@ -80,19 +80,45 @@ func (c *Consumer) place(ctx context.Context, t *topic, to position.Position) er
 	return nil
 }
 
+// placeAll notes that the queues of route, and no others, are taken care of.
+func (t *topic) placeAll(route *cluster.Route) {
+	t.placed = make(map[int32]bool)
+	for _, slot := range route.Readable() {
+		t.placed[slot.Queue] = true
+	}
+}
+
+// placeSuccessor has a topic's successor read from t.start. From the very start, readNewQueues does it.
+func (c *Consumer) placeSuccessor(t *topic) {
+	route, start := t.route, t.start
+	if start.Time == 0 {
+		t.placed = make(map[int32]bool)
+		return
+	}
+	t.placeAll(route)
+	for _, l := range c.addLinks(route) {
+		l.run()
+	}
+	for _, g := range route.Hosts() {
+		l := c.linkTo(g)
+		c.workers.Go(func() { l.placeLater(route, t, start) })
+	}
+}
+
 // placeLater keeps trying to place the queues of a broker group that was down, until another seek.
 func (l *link) placeLater(route *cluster.Route, t *topic, place *wire.Place) {
 	c := l.consumer
 	pace := pacer{link: l, what: "seek"}
-	for done := false; !done && c.life.Err() == nil; {
-		cursors, err := c.locate(c.life, l.group, route, t, place)
+	for done := false; !done && l.life.Err() == nil; {
+		cursors, err := c.locate(l.life, l.group, route, t, place)
 		c.mu.Lock()
-		superseded := t.start != place || t.deleted
+		superseded := t.start != place || t.deleted || l.life.Err() != nil
 		if done = superseded || err == nil; done && !superseded {
 			// A seek of one queue may have come in between.
 			l.read(t, slices.DeleteFunc(cursors, func(cursor wire.Cursor) bool {
 				return slices.ContainsFunc(l.streams, func(s *stream) bool { return !s.stopped && s.topic == t && s.cursor.Queue == cursor.Queue })
 			}))
+			c.openGates()
 		}
 		c.mu.Unlock()
 		pace.after(err)
@@ -116,7 +142,7 @@ func (c *Consumer) locate(ctx context.Context, g *cluster.Group, route *cluster.
 		return nil, err
 	}
 	unplaced := make(map[int32]bool, len(route.Slots))
-	for _, slot := range route.Slots {
+	for _, slot := range route.Readable() {
 		unplaced[slot.Queue] = place.One == nil || slot.Queue == place.One.Queue
 	}
 	var cursors []wire.Cursor
@@ -155,8 +181,8 @@ func (c *Consumer) locate(ctx context.Context, g *cluster.Group, route *cluster.
 }
 
 // readNewQueues reads from their start the queues that a topic has gained, if it is read as a whole.
-func (c *Consumer) readNewQueues(t *topic, route *cluster.Route) {
-	for _, slot := range route.Slots {
+func (c *Consumer) readNewQueues(t *topic) {
+	for _, slot := range t.route.Readable() {
 		if t.start != nil && !t.placed[slot.Queue] {
 			t.placed[slot.Queue] = true
 			c.linkTo(slot.Group).addStream(t, wire.Cursor{TopicID: t.id, Queue: slot.Queue}, nil)

@@ -16,6 +16,8 @@ type stream struct {
 	source  message.Source
 	holding *holding // nil without a group
 	stopped bool
+	// gated is set while an ordered consumer without a group has older queues to read first.
+	gated bool
 
 	// cursor is where the next pull starts.
 	cursor wire.Cursor
@@ -82,6 +84,9 @@ func (l *link) addStream(t *topic, cursor wire.Cursor, h *holding) *stream {
 		s.source.OnSystemHeader = restoreOrigin
 	} else {
 		l.consumer.queues++
+	}
+	if h == nil && l.consumer.config.Ordered {
+		s.gated, t.gated = true, true
 	}
 	l.streams = append(l.streams, s)
 	l.wakePuller()
@@ -156,8 +161,18 @@ func (s *stream) advance(ch *chunk) {
 }
 
 func (s *stream) finish(done span) {
-	if s.holding != nil {
-		s.ledger.finish(done)
+	if s.holding == nil {
+		return
+	}
+	before := s.ledger.offset
+	s.ledger.finish(done)
+	// Newer queues may be waiting for the commit that reaches a fence.
+	if len(s.topic.fences) > 0 && s.link.consumer.config.Ordered {
+		for _, fence := range s.topic.fences[s.cursor.Queue] {
+			if before < fence && fence <= s.ledger.offset {
+				signal(s.link.member.commitSoon)
+			}
+		}
 	}
 }
 

@@ -46,6 +46,9 @@ func AtOffset(queue int, offset int64) Position {
 	return Position{kind: atOffset, queue: queue, offset: offset}
 }
 
+// InOneQueue reports whether p names one message, rather than a place in every queue.
+func (p Position) InOneQueue() bool { return p.kind >= atOffset }
+
 // Parse reads what String wrote, or a duration before now.
 func Parse(text string, now time.Time) (Position, error) {
 	before, after, _ := strings.Cut(text, ":")

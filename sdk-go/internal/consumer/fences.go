@@ -1,0 +1,94 @@
+package consumer
+
+import (
+	"maps"
+	"slices"
+)
+
+// This file applies a layout's fences for an ordered consumer without a group, which no broker gates. Its
+// streams begin gated, and a gated stream is not pulled.
+
+// delivered returns the offset before which Poll has returned every message of the stream.
+func (s *stream) delivered() int64 {
+	switch {
+	case s.head != nil:
+		return s.head.offsets[s.head.taken]
+	case len(s.chunks) > 0:
+		return s.chunks[0].first
+	}
+	return s.cursor.Offset
+}
+
+// streamsOf returns the running streams of t by queue, lanes aside.
+func (c *Consumer) streamsOf(t *topic) map[int32]*stream {
+	streams := make(map[int32]*stream)
+	for _, l := range c.links {
+		for _, s := range l.streams {
+			if s.topic == t && !s.stopped && s.cursor.Lane == "" {
+				streams[s.cursor.Queue] = s
+			}
+		}
+	}
+	return streams
+}
+
+// drainedBefore returns the epoch before which the consumer has passed every fence of t.
+func (c *Consumer) drainedBefore(t *topic) int32 {
+	layout, streams := t.route.Topic.Layout, c.streamsOf(t)
+	for _, fence := range layout.Fences {
+		// A queue without a stream is on a broker group that has not been reached yet.
+		if s := streams[fence.Queue]; s == nil || s.delivered() < fence.Offset {
+			return fence.Epoch
+		}
+	}
+	return layout.Epoch
+}
+
+// behindEarlier reports whether something is left to read on a cluster that t has migrated from.
+func (c *Consumer) behindEarlier(t *topic) bool {
+	for old := t.previous; old != nil; old = old.previous {
+		if !old.deleted && c.drainedBefore(old) < old.route.Topic.Layout.Epoch {
+			return true
+		}
+	}
+	return false
+}
+
+// openGates lets the streams run that have nothing left to wait for.
+func (c *Consumer) openGates() {
+	for _, t := range c.topics {
+		if !t.gated || t.deleted || c.behindEarlier(t) {
+			continue
+		}
+		before := c.drainedBefore(t)
+		t.gated = false
+		for queue, s := range c.streamsOf(t) {
+			// A consumer that was placed in one queue does not read those that it would wait for.
+			if s.gated && (t.start == nil || t.firstEpochs[queue] <= before) {
+				s.gated = false
+				s.link.wakePuller()
+			}
+			t.gated = t.gated || s.gated
+		}
+	}
+}
+
+// unread stops those queues of t that are gone, and returns what a consumer without a group has not
+// delivered of them. The queues of a group are its brokers' to take away.
+func (c *Consumer) unread(t *topic, gone func(queue int32) bool) (gaps []Gap) {
+	if c.config.Group != "" {
+		return nil
+	}
+	streams := c.streamsOf(t)
+	for _, queue := range slices.Sorted(maps.Keys(streams)) {
+		if !gone(queue) {
+			continue
+		}
+		s := streams[queue]
+		if fences := t.fences[queue]; len(fences) > 0 && s.delivered() < fences[len(fences)-1] {
+			gaps = append(gaps, Gap{Topic: t.name, Queue: int(queue), First: s.delivered(), End: fences[len(fences)-1]})
+		}
+		s.stop()
+	}
+	return gaps
+}
