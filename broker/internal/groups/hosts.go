@@ -8,10 +8,9 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/gatewire"
 	"github.com/perigeemq/perigee/broker/internal/gatewire/gates"
+	"github.com/perigeemq/perigee/broker/internal/locate"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
-	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/nameserver"
 )
 
 const (
@@ -25,18 +24,17 @@ const (
 // hosts is a keeper's way to the leaders of broker groups. Calls for different groups may run at once.
 type hosts struct {
 	*Keeper
-	pool       *rpc.Pool
-	gates      gates.Client
-	nameServer nameserver.Client
+	pool   *rpc.Pool
+	gates  gates.Client
+	routes locate.Routes
 
 	mu     sync.Mutex
 	byName map[string]*host
 }
 
 type host struct {
-	name string
-	// addresses are its peer addresses, the likeliest leader first. They outlast the NameServers.
-	addresses    []string
+	name         string
+	leader       locate.Leader
 	failingSince time.Time
 	warned       bool
 }
@@ -45,7 +43,7 @@ func newHosts(k *Keeper) *hosts {
 	pool := rpc.NewPool()
 	return &hosts{
 		Keeper: k, pool: pool, byName: make(map[string]*host),
-		gates: gates.MustNewClient("gates", pool.Options()...), nameServer: nameserver.MustNewClient("nameserver", pool.Options()...),
+		gates: gates.MustNewClient("gates", pool.Options()...), routes: locate.NewRoutes(pool),
 	}
 }
 
@@ -82,19 +80,16 @@ func (hs *hosts) ask(ctx context.Context, name string, about []*waiter) (said []
 }
 
 func (hs *hosts) call(ctx context.Context, h *host, about []*waiter) ([]*gatewire.Drained, error) {
-	if len(h.addresses) == 0 {
-		if hs.locate(ctx, h); len(h.addresses) == 0 {
-			return nil, errcode.New(errcode.NoBroker, "no NameServer lists it")
-		}
-	}
 	head, _ := hs.Topics.Head()
 	request := &gatewire.DrainedRequest{ClusterID: head.ClusterID, Host: h.name}
 	for _, w := range about {
 		request.Readers = append(request.Readers, &w.Reader)
 	}
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
-	defer cancel()
-	reply, err := rpc.Call(ctx, h.addresses[0], hs.gates.GetDrained, request)
+	target := locate.Target{
+		Routes: hs.routes, Cluster: locate.Cluster{ID: head.ClusterID, NameServers: hs.NameServers()},
+		Group: locate.Named(h.name), Peer: true, Timeout: askTimeout,
+	}
+	reply, err := locate.Call(ctx, &h.leader, target, hs.gates.GetDrained, request)
 	if err != nil {
 		return nil, err
 	}
@@ -104,7 +99,7 @@ func (hs *hosts) call(ctx context.Context, h *host, about []*waiter) ([]*gatewir
 	return reply.Readers, nil
 }
 
-// failed picks the address to try next.
+// failed pauses before the next attempt.
 func (hs *hosts) failed(ctx context.Context, h *host, err error) {
 	if h.failingSince.IsZero() {
 		h.failingSince = time.Now()
@@ -112,42 +107,8 @@ func (hs *hosts) failed(ctx context.Context, h *host, err error) {
 		h.warned = true
 		hs.Logger.Warn("cannot ask a broker group what ordered consumer groups have drained; their new queues wait", "broker_group", h.name, "error", err)
 	}
-	if len(h.addresses) > 0 {
-		// The failed address goes last whatever the NameServers say, since they may be behind.
-		failed := h.addresses[0]
-		hs.locate(ctx, h)
-		if i := slices.Index(h.addresses, failed); i >= 0 {
-			h.addresses = append(slices.Delete(h.addresses, i, i+1), failed)
-		}
-	}
 	select {
 	case <-time.After(failurePause):
 	case <-ctx.Done():
-	}
-}
-
-// locate replaces the addresses of h with those of the first NameServer that has any.
-func (hs *hosts) locate(ctx context.Context, h *host) {
-	for _, address := range hs.NameServers() {
-		call, cancel := context.WithTimeout(ctx, askTimeout)
-		route, err := rpc.Call(call, address, hs.nameServer.Route, &wire.RouteRequest{})
-		cancel()
-		if err != nil || route.Cluster == nil {
-			continue
-		}
-		for _, group := range route.Cluster.Groups {
-			if group.Name != h.name || len(group.Replicas) == 0 {
-				continue
-			}
-			h.addresses = nil
-			for _, replica := range group.Replicas {
-				at := len(h.addresses)
-				if replica.Node == group.Leader {
-					at = 0
-				}
-				h.addresses = slices.Insert(h.addresses, at, replica.PeerAddress)
-			}
-			return
-		}
 	}
 }

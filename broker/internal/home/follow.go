@@ -1,19 +1,16 @@
 package home
 
 import (
-	"cmp"
 	"context"
-	"slices"
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
 	"github.com/perigeemq/perigee/broker/internal/homewire"
 	homestub "github.com/perigeemq/perigee/broker/internal/homewire/home"
+	"github.com/perigeemq/perigee/broker/internal/locate"
 	"github.com/perigeemq/perigee/broker/internal/topics"
-	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/nameserver"
 )
 
 const (
@@ -29,12 +26,10 @@ const (
 // follower is the work of a group's leader.
 type follower struct {
 	*Home
-	log        *command.Log
-	home       homestub.Client
-	nameServer nameserver.Client
-	// addresses are the peer addresses of the home group, the likeliest leader first. They outlast the
-	// NameServers.
-	addresses []string
+	log    *command.Log
+	home   homestub.Client
+	routes locate.Routes
+	leader locate.Leader // of the home group
 }
 
 // Lead founds the cluster and drives layout changes if this is the home group, and otherwise follows the
@@ -43,7 +38,7 @@ type follower struct {
 func (h *Home) Lead(ctx context.Context, _ uint64) {
 	pool := rpc.NewPool()
 	defer pool.Close()
-	f := follower{Home: h, home: homestub.MustNewClient("home", pool.Options()...), nameServer: nameserver.MustNewClient("nameserver", pool.Options()...)}
+	f := follower{Home: h, home: homestub.MustNewClient("home", pool.Options()...), routes: locate.NewRoutes(pool)}
 	f.log, _ = h.Log() // it has started, since it leads
 
 	pause, lastGood, warned := minPause, time.Now(), false
@@ -71,72 +66,33 @@ func (f *follower) step(ctx context.Context) error {
 		if head.Version == 0 {
 			return f.found(ctx, f.log)
 		}
-		if len(f.addresses) > 0 {
+		if f.leader.Known() {
 			_, _ = f.poll(ctx, head, 0) // tells the former home that the role has arrived
-			f.addresses = nil
+			f.leader = locate.Leader{}
 		}
 		f.drive(ctx, f.log)
 		return nil
 	}
-	if len(f.addresses) == 0 {
-		if err := f.locate(ctx); err != nil {
-			return err
-		}
-	}
 	response, err := f.poll(ctx, head, pollWait)
-	if err != nil {
-		failed := f.addresses[0]
-		_ = f.locate(ctx) // without NameServers, the known addresses are tried in turn
-		if f.addresses[0] == failed {
-			f.addresses = append(f.addresses[1:], failed)
-		}
+	if err != nil || response.Delta == nil {
 		return err
-	}
-	if response.Delta == nil {
-		return nil
 	}
 	return command.Commit(ctx, f.log, topics.Change(topics.FollowCatalog, response.Delta))
 }
 
 func (f *follower) poll(ctx context.Context, head topics.Head, wait time.Duration) (*homewire.WatchCatalogResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, wait+callTimeout)
-	defer cancel()
-	return rpc.Call(ctx, f.addresses[0], f.home.WatchCatalog, &homewire.WatchCatalogRequest{
+	target := locate.Target{
+		Routes: f.routes, Cluster: locate.Cluster{ID: head.ClusterID, NameServers: f.NameServers()}, Peer: true, Timeout: wait + callTimeout,
+		Group: func(cluster *wire.Cluster) string {
+			// The home may have moved while this group was away, and the former one be gone.
+			if cluster.CatalogVersion > head.Version && cluster.Home != f.Topics.Group() {
+				return cluster.Home
+			}
+			return f.Name()
+		},
+	}
+	return locate.Call(ctx, &f.leader, target, f.home.WatchCatalog, &homewire.WatchCatalogRequest{
 		Cluster: f.Cluster, ClusterID: head.ClusterID, Group: f.Topics.Group(),
 		Version: head.Version, Fences: f.Topics.Fences(), WaitMs: int32(wait.Milliseconds()),
 	})
-}
-
-// locate asks the NameServers for the home group's addresses.
-func (f *follower) locate(ctx context.Context) error {
-	var err error = errcode.New(errcode.NoHome, "the home group, %s, is not registered", f.Name())
-	for _, address := range f.NameServers() {
-		call, cancel := context.WithTimeout(ctx, callTimeout)
-		route, callErr := rpc.Call(call, address, f.nameServer.Route, &wire.RouteRequest{})
-		cancel()
-		if callErr != nil || route.Cluster == nil {
-			err = cmp.Or(callErr, err)
-			continue
-		}
-		// The home may have moved while this group was away, and the former one be gone.
-		home, cluster := f.Name(), route.GetCluster()
-		if head, _ := f.Topics.Head(); cluster.GetCatalogVersion() > head.Version && cluster.Home != f.Topics.Group() {
-			home = cluster.Home
-		}
-		for _, group := range cluster.GetGroups() {
-			if group.Name != home || len(group.Replicas) == 0 {
-				continue
-			}
-			f.addresses = nil
-			for _, replica := range group.Replicas {
-				at := len(f.addresses)
-				if replica.Node == group.Leader {
-					at = 0
-				}
-				f.addresses = slices.Insert(f.addresses, at, replica.PeerAddress)
-			}
-			return nil
-		}
-	}
-	return err
 }

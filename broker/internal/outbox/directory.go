@@ -5,19 +5,17 @@ package outbox
 import (
 	"cmp"
 	"context"
-	"slices"
 	"sync"
 	"time"
 
+	"github.com/perigeemq/perigee/broker/internal/locate"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/nameserver"
 	"github.com/perigeemq/perigee/proto/wire/schedule"
 )
 
 const (
-	lookUpTimeout = time.Second
 	// lookUpPause is the least time between two look-ups of one topic.
 	lookUpPause = 50 * time.Millisecond
 	// layoutLife is how long a successor's layout is used before it is asked for again. The receiver checks
@@ -28,12 +26,12 @@ const (
 
 // Directory holds the connections, and the layouts of successors. It is safe for concurrent use.
 type Directory struct {
-	life       context.Context
-	own        func() []string
-	pool       *rpc.Pool
-	nameServer nameserver.Client
-	schedule   schedule.Client
-	lookUps    sync.WaitGroup
+	life     context.Context
+	own      func() []string
+	pool     *rpc.Pool
+	routes   locate.Routes
+	schedule schedule.Client
+	lookUps  sync.WaitGroup
 
 	mu      sync.Mutex
 	layouts map[topicKey]*layout
@@ -57,7 +55,7 @@ func NewDirectory(life context.Context, own func() []string) *Directory {
 	pool := rpc.NewPool()
 	return &Directory{
 		life: life, own: own, pool: pool, layouts: make(map[topicKey]*layout),
-		nameServer: nameserver.MustNewClient("nameserver", pool.Options()...), schedule: schedule.MustNewClient("broker", pool.Options()...),
+		routes: locate.NewRoutes(pool), schedule: schedule.MustNewClient("broker", pool.Options()...),
 	}
 }
 
@@ -108,7 +106,7 @@ func (d *Directory) Doubt(clusterID int32) {
 
 func (d *Directory) lookUp(l *layout, name string, link *wire.TopicLink) {
 	var found *wire.Topic
-	err := d.ask(d.life, link.ClusterID, link.NameServers, []string{name}, func(route *wire.RouteResponse) error {
+	err := d.routes.Ask(d.life, d.cluster(link.ClusterID, link.NameServers), []string{name}, func(route *wire.RouteResponse) error {
 		if t := route.Topics; len(t) == 1 && t[0].ID == link.TopicID && t[0].Layout != nil && len(t[0].Layout.Slots) > 0 {
 			found = t[0]
 			return nil
@@ -125,29 +123,12 @@ func (d *Directory) lookUp(l *layout, name string, link *wire.TopicLink) {
 	}
 }
 
-// ask tries a cluster's NameServers in turn, until take is content with a reply. None stands for this cluster's.
-func (d *Directory) ask(ctx context.Context, clusterID int32, nameServers, topics []string, take func(*wire.RouteResponse) error) error {
+// cluster says where to ask. No NameServers stand for this cluster's.
+func (d *Directory) cluster(id int32, nameServers []string) locate.Cluster {
 	if len(nameServers) == 0 {
 		nameServers = d.own()
 	}
-	var failure error
-	for _, address := range nameServers {
-		call, cancel := context.WithTimeout(ctx, lookUpTimeout)
-		route, err := rpc.Call(call, address, d.nameServer.Route, &wire.RouteRequest{Topics: topics})
-		cancel()
-		switch {
-		case err != nil:
-			err = errcode.New(errcode.NoNameServer, "the NameServer at %s does not answer: %v", address, err)
-		case route.Cluster == nil || route.Cluster.ID != clusterID:
-			err = errcode.New(errcode.NoNameServer, "the NameServer at %s does not serve cluster %08x", address, uint32(clusterID))
-		default:
-			if err = take(route); err == nil {
-				return nil
-			}
-		}
-		failure = err
-	}
-	return cmp.Or(failure, error(errcode.New(errcode.NoNameServer, "no NameServer is configured")))
+	return locate.Cluster{ID: id, NameServers: nameServers}
 }
 
 // shipTimeout bounds one attempt, and so how long a leader that hangs goes unnoticed.
@@ -157,46 +138,12 @@ const shipTimeout = 3 * time.Second
 type Courier struct {
 	Directory *Directory
 	Group     string
-	// addresses has the likeliest leader first. They outlast the NameServers.
-	addresses []string
+	leader    locate.Leader
 }
 
 // Ship makes one attempt, and learns from a failure where to make the next. An error decides nothing.
 func (c *Courier) Ship(ctx context.Context, nameServers []string, request *wire.AcceptShipmentRequest) (*wire.AcceptShipmentResponse, error) {
-	if len(c.addresses) == 0 {
-		if err := c.locate(ctx, request.ClusterID, nameServers); err != nil {
-			return nil, err
-		}
-	}
-	tried := c.addresses[0]
-	call, cancel := context.WithTimeout(ctx, shipTimeout)
-	defer cancel()
-	response, err := rpc.Call(call, tried, c.Directory.schedule.AcceptShipment, request)
-	if err != nil {
-		_ = c.locate(ctx, request.ClusterID, nameServers) // without NameServers, the known addresses are tried in turn
-		if c.addresses[0] == tried {
-			c.addresses = append(c.addresses[1:], tried)
-		}
-	}
-	return response, err
-}
-
-func (c *Courier) locate(ctx context.Context, clusterID int32, nameServers []string) error {
-	return c.Directory.ask(ctx, clusterID, nameServers, nil, func(route *wire.RouteResponse) error {
-		for _, group := range route.Cluster.Groups {
-			if group.Name != c.Group || len(group.Replicas) == 0 {
-				continue
-			}
-			c.addresses = nil
-			for _, replica := range group.Replicas {
-				at := len(c.addresses)
-				if replica.Node == group.Leader {
-					at = 0
-				}
-				c.addresses = slices.Insert(c.addresses, at, replica.Address)
-			}
-			return nil
-		}
-		return errcode.New(errcode.NoBroker, "broker group %s is not registered", c.Group)
-	})
+	d := c.Directory
+	target := locate.Target{Routes: d.routes, Cluster: d.cluster(request.ClusterID, nameServers), Group: locate.Named(c.Group), Timeout: shipTimeout}
+	return locate.Call(ctx, &c.leader, target, d.schedule.AcceptShipment, request)
 }
