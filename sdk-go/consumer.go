@@ -2,6 +2,7 @@ package perigee
 
 import (
 	"context"
+	"math"
 
 	"github.com/perigeemq/perigee/sdk-go/internal/consumer"
 )
@@ -47,7 +48,16 @@ func (c *Consumer) Poll(ctx context.Context, limit int) ([]Received, error) {
 // Commit marks everything that Poll has returned as finished, and returns once the brokers have stored
 // that. With ErrLeaseLost, some queue had gone to another member; the others are committed. Without a
 // group, Commit is an error.
-func (c *Consumer) Commit(ctx context.Context) error { return c.inner.Commit(ctx) }
+func (c *Consumer) Commit(ctx context.Context) error { return c.inner.Commit(ctx, math.MaxInt) }
+
+// CommitFirst is Commit for work that stopped part-way: of the last Poll it marks only the first n
+// messages. The rest are marked by the next Commit, or delivered again if the consumer closes before one.
+func (c *Consumer) CommitFirst(ctx context.Context, n int) error {
+	if n < 0 {
+		return invalidConfig("CommitFirst's count is %d; give 0 or more", n)
+	}
+	return c.inner.Commit(ctx, n)
+}
 
 // Seek makes the next Poll read topic from a position. In a group it moves the group's committed offsets,
 // for every member; in a broadcast group, only this member's. Retries that are under way still arrive.

@@ -158,7 +158,7 @@ func (p *printer) run(ctx context.Context) (idle bool, err error) {
 		}
 		left -= len(messages)
 		printed, writeErr := p.print(messages)
-		if err := p.commit(ctx, messages, printed); err != nil {
+		if err := p.commit(ctx, printed); err != nil {
 			return false, fmt.Errorf("the last %s printed may come again, because the commit failed: %w", count(printed, "message"), err)
 		}
 		if closedPipe(writeErr) {
@@ -200,28 +200,12 @@ func (p *printer) print(messages []perigee.Received) (printed int, err error) {
 	return printed, err
 }
 
-// commit commits the first printed of the messages, which are all that the last poll returned.
-func (p *printer) commit(ctx context.Context, messages []perigee.Received, printed int) error {
+// commit commits as many messages of the last poll as were printed.
+func (p *printer) commit(ctx context.Context, printed int) error {
 	if p.options.group == "" {
 		return nil
 	}
 	ctx, cancel := p.finishing(ctx)
 	defer cancel()
-	if printed == len(messages) {
-		return p.consumer.Commit(ctx)
-	}
-	// Commit would take the rest too, so each queue is moved past its last printed message instead. A retry
-	// or a resent dead letter has no offset in its queue, and comes again.
-	next := make(map[int]int64)
-	for _, m := range messages[:printed] {
-		if !m.HandedBack {
-			next[m.Queue] = m.Offset + 1
-		}
-	}
-	for queue, offset := range next {
-		if err := p.consumer.Seek(ctx, p.options.subscription.Topic, perigee.AtOffset(queue, offset)); err != nil {
-			return err
-		}
-	}
-	return nil
+	return p.consumer.CommitFirst(ctx, printed)
 }
