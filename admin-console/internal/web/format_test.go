@@ -30,7 +30,7 @@ func TestFormats(t *testing.T) {
 
 func TestEncodingShownFirst(t *testing.T) {
 	for body, want := range map[string]string{
-		` {"a":1e400} `: "json", `{"a":`: "text", "12": "text", "": "text", "a\x00": "hex",
+		`{"a": 1e400}`: "json", `{"a":`: "text", "12": "text", "": "text", "a\x00": "hex",
 		strings.Repeat("[", 1000) + strings.Repeat("]", 1000): "text",
 		`["` + strings.Repeat("x", listedBytes) + `"]`:        "text",
 	} {

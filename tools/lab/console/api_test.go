@@ -60,7 +60,7 @@ func TestBadRequestsNameTheirFault(t *testing.T) {
 	}{
 		{"POST /topics", `{"name":"a b"}`, 400, "ASCII letters"},
 		{"POST /topics", `{"name":"a","queues":"many"}`, 400, "queues cannot be"},
-		{"POST /topics", `{"nmae":"a"}`, 400, "nmae"},
+		{"POST /topics", `{"title":"a"}`, 400, "title"},
 		{"POST /topics", `{"name":"a"} {}`, 400, "more than one"},
 		{"POST /topics", `{`, 400, "JSON"},
 		{"POST /topics/t/messages", `{"topic":"other"}`, 400, "topic"},

@@ -47,7 +47,7 @@ func startBrowser(t *testing.T) context.Context {
 }
 
 // failOnScriptErrors also catches whatever breaks the content security policy.
-func failOnScriptErrors(t *testing.T, browser context.Context) {
+func failOnScriptErrors(browser context.Context, t *testing.T) {
 	ctx, cancel := context.WithCancel(browser)
 	messages := chromedp.Console(ctx)
 	var watching sync.WaitGroup

@@ -18,7 +18,7 @@ const (
 func TestInABrowser(t *testing.T) {
 	t.Parallel()
 	browser := startBrowser(t)
-	failOnScriptErrors(t, browser)
+	failOnScriptErrors(browser, t)
 	for name, test := range map[string]func(tab){
 		"a topic is created and deleted":   createAndDelete,
 		"a message of markup is found":     findMarkup,
