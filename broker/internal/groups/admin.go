@@ -46,11 +46,10 @@ func (s *Service) locate(groupName string, topicID int64, place *wire.Place) ([]
 		}
 		at := &groupstate.QueuePlace{Queue: q.ID, Offset: int64(offset)}
 		at.Epoch, err = epochBefore(q, at.Offset)
-		// What a lane holds already is of an earlier group of this name, or of other broadcast members.
 		if lane := q.Lane(groupName); lane != nil && err == nil {
-			_, end := lane.Stored.Bounds()
-			at.RetriesOffset = int64(end)
-			at.RetriesEpoch, err = epochBefore(lane, at.RetriesOffset)
+			if at.RetriesOffset, err = s.laneStart(lane, place); err == nil {
+				at.RetriesEpoch, err = epochBefore(lane, at.RetriesOffset)
+			}
 		}
 		if err != nil {
 			return nil, s.Reader.Explain(err)

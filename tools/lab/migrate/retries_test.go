@@ -1,0 +1,51 @@
+package migrate_test
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+func TestRetryThatReachesABrokerGroupBeforeItsConsumerIsDelivered(t *testing.T) {
+	t.Parallel()
+	for name, from := range map[string]perigee.Position{"earliest": perigee.Earliest(), "latest": perigee.Latest()} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := start(t, 2, 1)
+			s.create(topic, 1, "a")
+			client := s.Connect(t)
+			config := perigee.HandlerConfig{
+				ConsumerConfig: perigee.ConsumerConfig{Group: "billing", Subscriptions: []perigee.Subscription{{Topic: topic, From: from}}},
+				RetryDelays:    []time.Duration{2 * time.Second},
+			}
+			parked := func() (n int64) {
+				for _, count := range got(s.admin.CountParked(t.Context(), s.topic(), []string{"a", "b"}))(t) {
+					n += count.Total()
+				}
+				return n
+			}
+			failing := got(client.Handle(t.Context(), config, func(context.Context, *perigee.Received) error { return errors.New("not now") }))(t)
+			sendRange(t, newProducer(t, client), 0, 1)
+			eventually(t, "the retry is parked", func() bool { return parked() > 0 })
+			must(t, failing.Close(t.Context()))
+
+			got(s.admin.MoveTopic(t.Context(), admin.ChangeSpec{Topic: topic, Groups: []string{"b"}}))(t)
+			eventually(t, "the retry has entered its lane", func() bool { return parked() == 0 })
+
+			var retried atomic.Bool
+			working := got(client.Handle(t.Context(), config, func(_ context.Context, m *perigee.Received) error {
+				if m.Attempt > 1 {
+					retried.Store(true)
+				}
+				return nil
+			}))(t)
+			defer working.Close(t.Context())
+			eventually(t, "the retry is delivered", retried.Load)
+		})
+	}
+}
