@@ -716,6 +716,7 @@ var fieldIDToName_FailedMessage = map[int16]string{
 //
 //	perigee.attempt        the number of the coming delivery, in decimal
 //	perigee.origin_id      the id that it was first stored under, as text
+//	perigee.origin_queue   its first queue, in decimal; a move or a migration carries it to another
 //	perigee.origin_offset  its offset in the queue itself, in decimal
 //	perigee.origin_time    when it was first stored, in decimal
 type HandBackRequest struct {

@@ -26,6 +26,7 @@ const (
 	attemptHeader      = "perigee.attempt"
 	originPrefix       = "perigee.origin_"
 	originIDHeader     = originPrefix + "id"
+	originQueueHeader  = originPrefix + "queue"
 	originOffsetHeader = originPrefix + "offset"
 	originTimeHeader   = originPrefix + "time"
 )
@@ -149,6 +150,7 @@ func (s *source) markOrigin(m *batch.Message, failed *wire.FailedMessage) (attem
 		}
 		m.Headers = append(m.Headers,
 			batch.Header{Name: originIDHeader, Value: id.String()},
+			batch.Header{Name: originQueueHeader, Value: strconv.Itoa(int(failed.Queue))},
 			batch.Header{Name: originOffsetHeader, Value: strconv.FormatInt(failed.Offset, 10)},
 			batch.Header{Name: originTimeHeader, Value: strconv.FormatInt(s.entry.Time, 10)})
 	}

@@ -17,6 +17,10 @@ func ReadOrigin(r *Receipt, name, value string) {
 		if id, err := msgid.Parse(value); err == nil {
 			r.ID = id
 		}
+	case SystemPrefix + "origin_queue":
+		if queue, err := strconv.Atoi(value); err == nil {
+			r.Queue = queue
+		}
 	case originOffsetHeader:
 		if offset, err := strconv.ParseInt(value, 10, 64); err == nil {
 			r.Offset = offset
