@@ -51,7 +51,7 @@ func execute(name string, args []string) error {
 	var w workspace
 	parent := flags.String("dir", os.TempDir(), "where to make the directory for data and logs")
 	flags.BoolVar(&w.keep, "keep", false, "keep data and logs even if all goes well")
-	flags.StringVar(&w.prebuilt, "servers", "", "a directory with perigee-broker and perigee-nameserver; for run, built with -tags faults (default: build them)")
+	flags.StringVar(&w.prebuilt, "servers", "", "a directory with perigee-broker and perigee-nameserver; for run, built with -tags faults, and for -reshape also perigee (default: build them)")
 	action := commands[name](flags)
 	if _ = flags.Parse(args); flags.NArg() > 0 { // Parse exits on an error
 		fmt.Fprintf(os.Stderr, "chaos %s takes only flags, not %q\n", name, flags.Arg(0))

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/tools/lab/internal/faults"
+	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 	"github.com/perigeemq/perigee/tools/lab/internal/trial"
 )
 
@@ -32,6 +33,7 @@ func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
 	parallel := count(flags, "parallel", 3, "how many seeds to run at a time")
 	blackouts := flags.Bool("blackouts", false, "with every seed, flush late and let whole groups lose power")
 	plain := flags.Bool("plain", false, "leave out consumer groups, timers and transactions")
+	reshape := flags.Bool("reshape", false, "expand, move and migrate the topics, killing leaders and the perigee command at each step; -faults then follow on the new cluster")
 	kinds := faults.Kinds()
 	flags.Func("only", fmt.Sprintf("comma-separated kinds of fault, out of %v (default all)", kinds), func(text string) error {
 		kinds = nil
@@ -43,7 +45,13 @@ func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
 		return nil
 	})
 	return func(ctx context.Context, w *workspace) error {
+		if *reshape && *blackouts {
+			return errors.New("-reshape cannot be combined with -blackouts")
+		}
 		servers, err := w.servers(ctx, "faults")
+		if err == nil && *reshape && w.prebuilt == "" {
+			err = procs.BuildCommand(ctx, filepath.Dir(servers.Command), "faults")
+		}
 		if err != nil {
 			return err
 		}
@@ -57,10 +65,15 @@ func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
 			if config.Shape.Features = !*plain; *blackouts {
 				config.Shape.Blackouts, config.Shape.Sync, config.Shape.Expiring = true, false, false
 			}
+			script := trial.Random(*each, kinds)
+			if *reshape {
+				config.Shape = trial.Shape{Groups: 2, Replicas: 3, Sync: config.Shape.Sync, Features: !*plain, Reshaping: true}
+				script = trial.Reshape(script)
+			}
 			slots <- struct{}{}
 			running.Go(func() {
 				defer func() { <-slots }()
-				results[i], errs[i] = w.try(ctx, config, trial.Random(*each, kinds))
+				results[i], errs[i] = w.try(ctx, config, script)
 			})
 		}
 		running.Wait()

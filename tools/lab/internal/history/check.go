@@ -147,8 +147,16 @@ func (c *checker) assembleLog() {
 	c.log = slices.SortedFunc(maps.Values(log), func(a, b Read) int { return compareOffsets(a.Place.Offset, b.Place.Offset) })
 }
 
+// compareOffsets puts a topic's queues in the order of their creation, which is the only way that a key moves.
 func compareOffsets(a, b Offset) int {
-	return cmp.Or(cmp.Compare(a.Queue.Topic, b.Queue.Topic), cmp.Compare(a.Queue.Number, b.Queue.Number), cmp.Compare(a.Index, b.Index))
+	cluster := func(q Queue) int {
+		if q.Migrated {
+			return 1
+		}
+		return 0
+	}
+	return cmp.Or(cmp.Compare(a.Queue.Topic, b.Queue.Topic), cmp.Compare(cluster(a.Queue), cluster(b.Queue)),
+		cmp.Compare(a.Queue.Number, b.Queue.Number), cmp.Compare(a.Index, b.Index))
 }
 
 // checkLog looks for messages that are stored twice, out of order or not at all.
@@ -174,7 +182,7 @@ func (c *checker) checkLog() {
 			continue
 		}
 		before, ok := latest[read.Name.Key]
-		if ok && (before.Name.Seq > read.Name.Seq || before.Place.Offset.Queue != read.Place.Offset.Queue) {
+		if ok && (before.Name.Seq > read.Name.Seq || !c.Reshaped && before.Place.Offset.Queue != read.Place.Offset.Queue) {
 			c.report(Reordered, "%s is at %s, and %s at %s", before.Name, before.Place, read.Name, read.Place)
 		}
 		latest[read.Name.Key] = read

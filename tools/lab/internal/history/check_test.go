@@ -36,7 +36,21 @@ func (h *History) store(read Read) {
 	h.Readers[0].Events = append(h.Readers[0].Events, Event{Read: new(read)})
 	g := &h.Groups[0]
 	g.Handlings = append(g.Handlings, Handling{Member: "m", Read: read, Ended: read.At.Add(time.Second)})
-	g.Commits = append(g.Commits, Commit{Offset{queue, read.Place.Offset.Index + 1}, read.At, read.At})
+	g.Commits = append(g.Commits, Commit{Offset{read.Place.Offset.Queue, read.Place.Offset.Index + 1}, read.At, read.At})
+}
+
+// elsewhere returns the nth message of the one key, as the first of another queue.
+func elsewhere(n int64, number int, migrated bool) Read {
+	read := message(n, 0, 1)
+	read.Place.Offset.Queue = Queue{Topic: "t", Number: number, Migrated: migrated}
+	return read
+}
+
+// reshape has the key go on in a new queue, and then on a new cluster.
+func (h *History) reshape() {
+	h.Reshaped, h.Readers[0].Ordered = true, true
+	h.add(elsewhere(4, 1, false))
+	h.add(elsewhere(5, 0, true))
 }
 
 func (h *History) tell(g Gap) { h.Readers[0].Events = append(h.Readers[0].Events, Event{Gap: &g}) }
@@ -87,6 +101,18 @@ func TestCheck(t *testing.T) {
 			h.Groups[0].Ordered = false
 			h.add(message(5, 4, 1))
 			h.add(message(4, 5, 1))
+		}, []Kind{Reordered}},
+
+		"key changes its queue":         {func(h *History) { h.add(elsewhere(4, 1, false)) }, []Kind{Reordered}},
+		"key goes on in later queues":   {(*History).reshape, nil},
+		"key goes back to an old queue": {func(h *History) { h.reshape(); h.Groups[0].Ordered = false; h.add(message(6, 4, 1)) }, []Kind{Reordered}},
+		"group begins a new queue early": {func(h *History) {
+			h.reshape()
+			h.Groups[0].Handlings[5].Read.At = minute(4)
+		}, []Kind{Reordered}},
+		"ordered reader begins a new queue early": {func(h *History) {
+			h.reshape()
+			slices.Reverse(h.Readers[0].Events[3:5])
 		}, []Kind{Reordered}},
 
 		"reader skips":     {func(h *History) { h.Readers[0].Events = slices.Delete(h.Readers[0].Events, 1, 2) }, []Kind{Skipped}},

@@ -37,6 +37,7 @@ func toldLost(gaps []Gap, committed Offset) bool {
 func (c *checker) checkReader(r Reader) {
 	belief := make(map[Offset]Read)
 	next := make(map[Queue]int64)
+	latest := make(map[string]Read) // by key
 	var gaps []Gap
 	for _, e := range r.Events {
 		if g := e.Gap; g != nil {
@@ -57,6 +58,12 @@ func (c *checker) checkReader(r Reader) {
 			c.report(Repeated, "%s went back from offset %d to %s without being told why", r.Name, next[at.Queue], at)
 		}
 		belief[at], next[at.Queue] = *e.Read, at.Index+1
+		if s := c.sends[e.Read.Name]; r.Ordered && s != nil && s.Ordered {
+			if before, ok := latest[s.Name.Key]; ok && before.Name.Seq > s.Name.Seq {
+				c.report(Reordered, "%s got %s from %s, and then %s from %s", r.Name, before.Name, before.Place, s.Name, e.Read.Place)
+			}
+			latest[s.Name.Key] = *e.Read
+		}
 	}
 	for _, read := range c.log {
 		at := read.Place.Offset
@@ -123,7 +130,8 @@ func (c *checker) checkDelivery(g *Group) {
 // checkOwners looks for two members that were handling messages of one queue at the same moment.
 func (c *checker) checkOwners(g *Group) {
 	handlings := slices.DeleteFunc(slices.Clone(g.Handlings), func(h Handling) bool {
-		return slices.ContainsFunc(g.Pauses, func(p Pause) bool {
+		// A retry that was handed back names its first queue, but may have been carried to another.
+		return c.Reshaped && h.Retry && !g.Ordered || slices.ContainsFunc(g.Pauses, func(p Pause) bool {
 			return p.Member == h.Member && !h.Ended.Before(p.From) && h.Read.At.Before(p.Until.Add(resumeGrace))
 		})
 	})

@@ -19,6 +19,8 @@ type History struct {
 	Expired []Offset
 	// Blackouts are the moments at which a group that flushes late lost power on all replicas at once.
 	Blackouts []time.Time
+	// Reshaped says that the topics were expanded, moved or migrated, so that a key may go on in a later queue.
+	Reshaped bool `json:",omitempty"`
 }
 
 // Name identifies a message by its content. A key has one sender, which counts Seq up.
@@ -32,9 +34,16 @@ func (n Name) String() string { return fmt.Sprintf("%s#%d", n.Key, n.Seq) }
 type Queue struct {
 	Topic  string
 	Number int
+	// Migrated is set for a queue on the cluster that the topic has migrated to.
+	Migrated bool `json:",omitempty"`
 }
 
-func (q Queue) String() string { return fmt.Sprintf("%s/%d", q.Topic, q.Number) }
+func (q Queue) String() string {
+	if q.Migrated {
+		return fmt.Sprintf("%s/new-%d", q.Topic, q.Number)
+	}
+	return fmt.Sprintf("%s/%d", q.Topic, q.Number)
+}
 
 // Offset is a position in a queue.
 type Offset struct {
@@ -106,8 +115,9 @@ type Event struct {
 
 // Reader is a consumer without a group.
 type Reader struct {
-	Name   string
-	Events []Event
+	Name    string
+	Ordered bool `json:",omitempty"`
+	Events  []Event
 }
 
 // Group is a consumer group on one topic.
@@ -127,6 +137,8 @@ type Handling struct {
 	Read   Read
 	Ended  time.Time
 	Failed bool
+	// Retry is set if it is not the first attempt.
+	Retry bool `json:",omitempty"`
 }
 
 // Pause covers a time in which a member's process was stopped.

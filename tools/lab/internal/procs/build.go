@@ -8,22 +8,31 @@ import (
 	"strings"
 )
 
-// Servers are the paths of the server programs.
-type Servers struct{ Broker, NameServer string }
+const root = "github.com/perigeemq/perigee/"
+
+// Servers are the paths of the server programs, and of the perigee command if BuildCommand has made it.
+type Servers struct{ Broker, NameServer, Command string }
 
 // ServersIn names the programs in a directory.
 func ServersIn(dir string) Servers {
-	return Servers{Broker: filepath.Join(dir, "perigee-broker"), NameServer: filepath.Join(dir, "perigee-nameserver")}
+	return Servers{Broker: filepath.Join(dir, "perigee-broker"), NameServer: filepath.Join(dir, "perigee-nameserver"), Command: filepath.Join(dir, "perigee")}
 }
 
 // Build compiles the servers into dir. The working directory must be inside the checkout.
 func Build(ctx context.Context, dir string, tags ...string) (Servers, error) {
-	const root = "github.com/perigeemq/perigee/"
+	return ServersIn(dir), build(ctx, dir, tags, root+"broker/cmd/perigee-broker", root+"nameserver/cmd/perigee-nameserver")
+}
+
+// BuildCommand is Build for the perigee command.
+func BuildCommand(ctx context.Context, dir string, tags ...string) error {
+	return build(ctx, dir, tags, root+"tools/cmd/perigee")
+}
+
+func build(ctx context.Context, dir string, tags []string, packages ...string) error {
 	// Leaving out the debugger's tables halves the time to link. Stack traces do not need them.
-	cmd := exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags=-s -w", "-tags="+strings.Join(tags, ","),
-		"-o", dir+string(filepath.Separator), root+"broker/cmd/perigee-broker", root+"nameserver/cmd/perigee-nameserver")
-	if output, err := cmd.CombinedOutput(); err != nil {
-		return Servers{}, fmt.Errorf("cannot build the servers, which takes Go and a working directory inside the checkout: %w\n%s", err, output)
+	args := []string{"build", "-buildvcs=false", "-ldflags=-s -w", "-tags=" + strings.Join(tags, ","), "-o", dir + string(filepath.Separator)}
+	if output, err := exec.CommandContext(ctx, "go", append(args, packages...)...).CombinedOutput(); err != nil {
+		return fmt.Errorf("cannot build the programs, which takes Go and a working directory inside the checkout: %w\n%s", err, output)
 	}
-	return ServersIn(dir), nil
+	return nil
 }

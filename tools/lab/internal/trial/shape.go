@@ -27,6 +27,8 @@ type Shape struct {
 	Expiring bool `json:"expiring"`
 	// Features adds consumer groups, timers and transactions.
 	Features bool `json:"features"`
+	// Reshaping is for the script Reshape. It needs two groups, and excludes Blackouts and Expiring.
+	Reshaping bool `json:"reshaping,omitempty"`
 }
 
 var shapes = []Shape{
@@ -52,7 +54,7 @@ func (s Shape) String() string {
 	for _, option := range []struct {
 		set  bool
 		name string
-	}{{s.Sync, "sync"}, {s.Blackouts, "blackouts"}, {s.Expiring, "expiring"}, {s.Features, "features"}} {
+	}{{s.Sync, "sync"}, {s.Blackouts, "blackouts"}, {s.Expiring, "expiring"}, {s.Features, "features"}, {s.Reshaping, "reshaping"}} {
 		if option.set {
 			text += " " + option.name
 		}

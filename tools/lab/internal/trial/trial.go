@@ -47,6 +47,10 @@ type Trial struct {
 	config Config
 	// slowest is the longest that Settle has taken.
 	slowest time.Duration
+	// other is the second cluster of a migration, and then the first once that is switched off.
+	other *testbed.Cluster
+	// struck counts the steps of workflows at which processes were killed.
+	struck map[string]int
 }
 
 // Script does the faults. It must undo them before it returns.
@@ -79,11 +83,11 @@ func Run(ctx context.Context, config Config, script Script) (*Result, error) {
 		err = t.finish(ctx, result)
 	}
 	result.Faults, result.Seconds = t.Counts(), time.Since(began).Seconds()
-	result.SlowestRecovery = t.slowest.Seconds()
+	result.SlowestRecovery, result.Struck = t.slowest.Seconds(), t.struck
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
-	if crashes := cmp.Or(t.Cluster.Crashes(), t.Cluster.Panics(), t.Load.Err()); crashes != nil {
+	if crashes := cmp.Or(t.Cluster.Crashes(), t.Cluster.Panics(), t.otherCrashes(), t.Load.Err()); crashes != nil {
 		result.Violations = append(result.Violations, history.Violationf(history.Crashed, "%v", crashes))
 	} else if errors.Is(err, context.DeadlineExceeded) {
 		result.Violations = append(result.Violations, history.Violationf(history.NoRecovery, "%v", err))
@@ -98,18 +102,28 @@ func (t *Trial) start(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	c := t.config
-	t.Cluster, err = testbed.Start(ctx, testbed.Config{
-		Servers: c.Servers, Dir: c.Dir, Groups: c.Shape.Groups, Replicas: c.Shape.Replicas, NameServers: 2,
-		Flags: append(c.Shape.flags(), c.Flags...), Env: c.Env,
-	})
-	if err != nil {
+	if t.Cluster, err = c.startCluster(ctx, c.Dir); err != nil {
 		return err
 	}
 	t.Load, err = workload.Start(ctx, workload.Config{
 		NameServers: t.Cluster.Addresses(), BrokerGroups: t.Cluster.Groups, Dir: c.Dir, Seed: c.Seed,
-		Burst: c.Burst, Features: c.Shape.Features, Expiring: c.Shape.Expiring,
+		Burst: c.Burst, Features: c.Shape.Features, Expiring: c.Shape.Expiring, Reshaping: c.Shape.Reshaping,
 	})
 	return err
+}
+
+func (c Config) startCluster(ctx context.Context, dir string) (*testbed.Cluster, error) {
+	return testbed.Start(ctx, testbed.Config{
+		Servers: c.Servers, Dir: dir, Groups: c.Shape.Groups, Replicas: c.Shape.Replicas, NameServers: 2,
+		Flags: append(c.Shape.flags(), c.Flags...), Env: c.Env,
+	})
+}
+
+func (t *Trial) otherCrashes() error {
+	if t.other == nil {
+		return nil
+	}
+	return cmp.Or(t.other.Crashes(), t.other.Panics())
 }
 
 func (t *Trial) close() {
@@ -118,6 +132,9 @@ func (t *Trial) close() {
 	}
 	if t.Cluster != nil {
 		t.Cluster.Close()
+	}
+	if t.other != nil {
+		t.other.Close()
 	}
 }
 

@@ -23,6 +23,7 @@ type Result struct {
 	Seconds         float64             `json:"seconds"`
 	SlowestRecovery float64             `json:"slowest_recovery_seconds"`
 	Faults          map[faults.Kind]int `json:"faults"`
+	Struck          map[string]int      `json:"workflow_steps_struck,omitempty"`
 	Tally           history.Tally       `json:"tally"`
 	Violations      []history.Violation `json:"violations,omitempty"`
 	Dir             string              `json:"-"`

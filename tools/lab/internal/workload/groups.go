@@ -64,7 +64,7 @@ func (m *Member) latest() *memberRun { return m.runs[len(m.runs)-1] }
 func (m *Member) Start() error {
 	w := m.workload
 	name := fmt.Sprintf("%s.%d", m, len(m.runs)+1)
-	r := &memberRun{config: memberConfig{Name: name, NameServers: w.config.NameServers, Journal: filepath.Join(w.config.Dir, name+".jsonl")}}
+	r := &memberRun{config: memberConfig{Name: name, NameServers: w.config.NameServers, Origin: w.origin, Journal: filepath.Join(w.config.Dir, name+".jsonl")}}
 	config, err := json.Marshal(r.config)
 	if err != nil {
 		return err
@@ -142,7 +142,10 @@ func (w *Workload) observe(ctx context.Context, group int) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	asked := time.Now()
-	description, err := w.Admin.DescribeGroup(ctx, groups[group].Name)
+	w.mu.Lock()
+	client, migrated := w.Admin, w.oldAdmin != nil
+	w.mu.Unlock()
+	description, err := client.DescribeGroup(ctx, groups[group].Name)
 	if err != nil {
 		return
 	}
@@ -150,7 +153,7 @@ func (w *Workload) observe(ctx context.Context, group int) {
 	defer w.mu.Unlock()
 	g := &w.record.Groups[group]
 	for _, q := range description.Queues {
-		offset := history.Offset{Queue: history.Queue{Topic: q.Topic, Number: q.Queue}, Index: q.Offset}
+		offset := history.Offset{Queue: history.Queue{Topic: q.Topic, Number: q.Queue, Migrated: migrated}, Index: q.Offset}
 		g.Commits = append(g.Commits, history.Commit{Offset: offset, Asked: asked, At: time.Now()})
 	}
 }

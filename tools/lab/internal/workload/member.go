@@ -28,6 +28,7 @@ const handlingTime = 2 * time.Millisecond
 type memberConfig struct {
 	Name        string
 	NameServers []string
+	Origin      origin
 	// Journal is the file to write journalEntry lines to.
 	Journal string
 }
@@ -107,7 +108,7 @@ func (c *memberConfig) consume(ctx context.Context, client *perigee.Client, grou
 		RetryDelays: []time.Duration{20 * time.Millisecond},
 	}
 	handler := func(_ context.Context, m *perigee.Received) error {
-		h := history.Handling{Member: c.Name, Read: readOf(m), Failed: m.Attempt < 3 && rand.IntN(50) == 0}
+		h := history.Handling{Member: c.Name, Read: c.Origin.readOf(m), Retry: m.Attempt > 1, Failed: m.Attempt < 3 && rand.IntN(50) == 0}
 		time.Sleep(handlingTime)
 		h.Ended = time.Now()
 		if write(journalEntry{Group: group, Handling: &h}); h.Failed {

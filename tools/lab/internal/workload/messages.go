@@ -56,12 +56,16 @@ func nameOf(m *perigee.Message) history.Name {
 	return history.Name{Key: m.Key, Seq: seq}
 }
 
-func placeOf(topic string, r perigee.Receipt) history.Place {
-	return history.Place{Offset: history.Offset{Queue: history.Queue{Topic: topic, Number: r.Queue}, Index: r.Offset}, Epoch: r.ID.Epoch}
+// origin is the id of the cluster on which the topics were created.
+type origin uint32
+
+func (o origin) placeOf(topic string, r perigee.Receipt) history.Place {
+	queue := history.Queue{Topic: topic, Number: r.Queue, Migrated: r.ID.Cluster != uint32(o)}
+	return history.Place{Offset: history.Offset{Queue: queue, Index: r.Offset}, Epoch: r.ID.Epoch}
 }
 
-func readOf(m *perigee.Received) history.Read {
-	return history.Read{Name: nameOf(&m.Message), Digest: digest(m.Body), Place: placeOf(m.Topic, m.Receipt), StoredAt: m.StoredAt, At: time.Now()}
+func (o origin) readOf(m *perigee.Received) history.Read {
+	return history.Read{Name: nameOf(&m.Message), Digest: digest(m.Body), Place: o.placeOf(m.Topic, m.Receipt), StoredAt: m.StoredAt, At: time.Now()}
 }
 
 func gapOf(g perigee.Gap) history.Gap {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 	"time"
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
@@ -12,16 +13,20 @@ import (
 
 // follow starts the reader, which runs until watching ends.
 func (w *Workload) follow(ctx, watching context.Context) error {
-	w.record.Readers = []history.Reader{{Name: "the reader"}}
+	w.record.Readers = []history.Reader{{Name: "the reader", Ordered: w.config.Reshaping}}
 	note := func(e history.Event) {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.record.Readers[0].Events = append(w.record.Readers[0].Events, e)
 		if r := e.Read; r != nil && r.Place.Offset.Queue.Topic == Topic {
-			w.reached[r.Place.Offset.Queue.Number] = r.StoredAt
+			if w.config.Reshaping {
+				w.reachedKeys[r.Name.Key] = r.StoredAt
+			} else {
+				w.reached[r.Place.Offset.Queue.Number] = r.StoredAt
+			}
 		}
 	}
-	config := perigee.ConsumerConfig{OnGap: func(g perigee.Gap) { note(history.Event{Gap: new(gapOf(g))}) }}
+	config := perigee.ConsumerConfig{Ordered: w.config.Reshaping, OnGap: func(g perigee.Gap) { note(history.Event{Gap: new(gapOf(g))}) }}
 	for _, topic := range w.topics {
 		config.Subscriptions = append(config.Subscriptions, perigee.Subscription{Topic: topic})
 	}
@@ -40,7 +45,7 @@ func (w *Workload) follow(ctx, watching context.Context) error {
 				return
 			}
 			for i := range messages {
-				note(history.Event{Read: new(readOf(&messages[i]))})
+				note(history.Event{Read: new(w.origin.readOf(&messages[i]))})
 			}
 		}
 	})
@@ -51,7 +56,7 @@ func (w *Workload) follow(ctx, watching context.Context) error {
 func (w *Workload) ranges(ctx context.Context, topic string) (starts []history.Offset, ends map[int]int64, err error) {
 	description, err := w.Admin.DescribeTopic(ctx, topic)
 	ends = make(map[int]int64)
-	for _, r := range description.Ranges {
+	for _, r := range slices.Concat(description.Ranges, description.RetiredRanges) {
 		starts = append(starts, history.Offset{Queue: history.Queue{Topic: topic, Number: r.ID}, Index: r.Start})
 		if err = errors.Join(err, r.Err); r.Start < r.End {
 			ends[r.ID] = r.End
@@ -86,7 +91,7 @@ func (w *Workload) readAll(ctx context.Context, topic string) (reads []history.R
 		}
 		for i := range messages {
 			m := &messages[i]
-			if reads = append(reads, readOf(m)); m.Offset+1 >= unread[m.Queue] {
+			if reads = append(reads, w.origin.readOf(m)); m.Offset+1 >= unread[m.Queue] {
 				delete(unread, m.Queue)
 			}
 		}

@@ -42,6 +42,8 @@ type Config struct {
 	Burst int
 	// Expiring says that retention deletes messages during the run.
 	Expiring bool
+	// Reshaping says that the topics are expanded, moved and migrated during the run. It excludes Expiring.
+	Reshaping bool
 }
 
 // Workload is the running clients.
@@ -55,6 +57,9 @@ type Workload struct {
 	topics []string
 	log    *os.File
 	client *perigee.Client
+	origin origin
+	// oldAdmin is what Admin was before SwitchCluster. Both change under mu.
+	oldAdmin *admin.Client
 
 	stopSending, stopWatching context.CancelFunc
 	senders, watchers         sync.WaitGroup
@@ -63,8 +68,10 @@ type Workload struct {
 	// record lacks Final, Expired and what the members have logged.
 	record history.History
 	// reached is for each queue of Topic when the latest message that the reader got from it was stored.
-	reached  [queues]time.Time
-	failures []error
+	reached [queues]time.Time
+	// reachedKeys takes its place, by key, while the queues change.
+	reachedKeys map[string]time.Time
+	failures    []error
 }
 
 // Start creates the topics and starts the clients.
@@ -73,7 +80,8 @@ func Start(ctx context.Context, config Config) (*Workload, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &Workload{config: config, topics: []string{Topic}, log: log}
+	w := &Workload{config: config, topics: []string{Topic}, log: log, reachedKeys: make(map[string]time.Time)}
+	w.record.Reshaped = config.Reshaping
 	var sending, watching context.Context
 	sending, w.stopSending = context.WithCancel(context.Background())
 	watching, w.stopWatching = context.WithCancel(context.Background())
@@ -111,6 +119,11 @@ func (w *Workload) connect(ctx context.Context) (err error) {
 			return fmt.Errorf("not every broker group has registered: %w", ctx.Err())
 		}
 	}
+	identity, err := w.Admin.Identity(ctx)
+	if err != nil {
+		return err
+	}
+	w.origin = origin(identity.ID)
 	for _, topic := range w.topics {
 		if _, err := w.Admin.CreateTopic(ctx, admin.TopicSpec{Name: topic, Queues: queues, Groups: w.config.BrokerGroups}); err != nil {
 			return err
@@ -121,6 +134,36 @@ func (w *Workload) connect(ctx context.Context) (err error) {
 
 // Client is the one that the workload uses.
 func (w *Workload) Client() *perigee.Client { return w.client }
+
+// Topics returns the names of the topics in use.
+func (w *Workload) Topics() []string { return w.topics }
+
+// ReadFromNewCluster returns nil once the reader, which is ordered, is done with the old cluster in every topic.
+func (w *Workload) ReadFromNewCluster() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, topic := range w.topics {
+		if !slices.ContainsFunc(w.record.Readers[0].Events, func(e history.Event) bool {
+			return e.Read != nil && e.Read.Place.Offset.Queue.Topic == topic && e.Read.Place.Offset.Queue.Migrated
+		}) {
+			return fmt.Errorf("the reader has had nothing of topic %s from the new cluster", topic)
+		}
+	}
+	return nil
+}
+
+// SwitchCluster is for when every topic has migrated. It gives the new cluster's NameServers to Admin, and to
+// members that start from now on. The clients that are running are left to follow by themselves.
+func (w *Workload) SwitchCluster(ctx context.Context, nameServers []string) error {
+	client, err := admin.Connect(ctx, perigee.Config{NameServers: nameServers, Logger: slog.New(slog.NewTextHandler(w.log, nil))})
+	if err != nil {
+		return err
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.config.NameServers, w.oldAdmin, w.Admin = nameServers, w.Admin, client
+	return nil
+}
 
 // random returns a generator for one goroutine.
 func (w *Workload) random(purpose string) *rand.Rand {
@@ -148,13 +191,29 @@ func (w *Workload) NoteBlackout() {
 	w.record.Blackouts = append(w.record.Blackouts, time.Now())
 }
 
-// Flowing returns nil if a message that was stored after since has reached the reader in every queue.
+// Flowing returns nil if a message that was stored after since has reached the reader in every queue, or
+// with Reshaping for every key.
 func (w *Workload) Flowing(since time.Time) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.config.Reshaping {
+		return w.keysFlowing(since)
+	}
 	for queue, at := range w.reached {
 		if !at.After(since) {
 			return fmt.Errorf("the reader has had nothing from queue %d that was stored after %s", queue, at.Format(time.StampMilli))
+		}
+	}
+	return nil
+}
+
+func (w *Workload) keysFlowing(since time.Time) error {
+	if len(w.reachedKeys) == 0 {
+		return errors.New("the reader has had nothing")
+	}
+	for key, at := range w.reachedKeys {
+		if !at.After(since) {
+			return fmt.Errorf("the reader has had nothing of key %s that was stored after %s", key, at.Format(time.StampMilli))
 		}
 	}
 	return nil
@@ -172,6 +231,14 @@ func (w *Workload) History(ctx context.Context) (*history.History, error) {
 	h := w.record
 	h.Sends, h.Readers, h.Groups = slices.Clone(h.Sends), slices.Clone(h.Readers), slices.Clone(h.Groups)
 	w.mu.Unlock()
+	if w.oldAdmin != nil {
+		// The old cluster is off, so the reader's word for what it held is all there is.
+		for _, e := range h.Readers[0].Events {
+			if e.Read != nil && !e.Read.Place.Offset.Queue.Migrated {
+				h.Final = append(h.Final, *e.Read)
+			}
+		}
+	}
 	for _, m := range w.Members {
 		if err := m.addTo(h.Groups); err != nil {
 			return nil, err
@@ -196,8 +263,10 @@ func (w *Workload) Close() {
 	for _, m := range w.Members {
 		m.Kill()
 	}
-	if w.Admin != nil {
-		w.Admin.Close()
+	for _, client := range []*admin.Client{w.Admin, w.oldAdmin} {
+		if client != nil {
+			client.Close()
+		}
 	}
 	if w.client != nil {
 		w.client.Close()
