@@ -59,6 +59,10 @@ func crossSite(route route, r *http.Request) bool {
 	if origin == "" && (route.access == changes || isAPI(r.URL.Path)) {
 		origin = r.Referer()
 	}
+	// A page can withhold the referrer, but not pass the browser off as another kind of client.
+	if origin == "" && route.access == changes && strings.HasPrefix(r.UserAgent(), "Mozilla/") {
+		return true
+	}
 	from, err := url.Parse(origin)
 	return origin != "" && (err != nil || !strings.EqualFold(from.Host, r.Host))
 }

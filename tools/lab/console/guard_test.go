@@ -55,6 +55,9 @@ func TestWhatTheGuardsLetThrough(t *testing.T) {
 	link := []string{"Sec-Fetch-Site", "cross-site", "Sec-Fetch-Mode", "navigate", "Sec-Fetch-Dest", "document"}
 	must(t, r.request("GET", "/topics/t/messages?key=k", "", link...).check(200))
 	must(t, r.request("GET", "/topics/t/plan?kind=migrate", "", link...).check(403))
+	// Over plain HTTP, an image without a referrer carries no header that says where it is.
+	must(t, r.request("GET", "/topics/t/plan?kind=migrate", "", "User-Agent", "Mozilla/5.0").check(403))
+	must(t, r.request("GET", "/topics/t/plan?kind=migrate", "", "User-Agent", "Mozilla/5.0", "Referer", r.url+"/").check(200))
 	link[5] = "iframe"
 	must(t, r.request("GET", "/topics", "", link...).check(403))
 }
