@@ -69,6 +69,8 @@ func (r *Runner) retire(ctx context.Context, request RetireRequest, act bool) (R
 	if err != nil {
 		return Retirement{}, err
 	}
+	// A change that is not yet published may be placing queues on the group.
+	changing := slices.ContainsFunc(topics, func(t admin.Topic) bool { return t.Change != nil && t.Change.To == nil })
 	topics = slices.DeleteFunc(topics, func(t admin.Topic) bool { return !slices.Contains(t.Hosts(), request.Group) })
 	out := Retirement{Group: request.Group, Home: cluster.Home == request.Group}
 	if len(topics) == 0 && !out.Home && !slices.Contains(cluster.BrokerGroups, request.Group) {
@@ -100,9 +102,11 @@ func (r *Runner) retire(ctx context.Context, request RetireRequest, act bool) (R
 			out.Topics = append(out.Topics, share)
 		}
 	}
-	switch out.Done = !out.Home && len(out.Topics) == 0; {
+	switch out.Done = !out.Home && len(out.Topics) == 0 && !changing; {
 	case out.Done:
 		out.Next = fmt.Sprintf("Broker group %s holds nothing, and can be switched off. Until then, new topics may be placed on it.", request.Group)
+	case len(out.Topics) == 0 && !out.Home:
+		out.Next = fmt.Sprintf("Keep broker group %s running: a topic is being expanded or moved, and may get queues on it.", request.Group)
 	case len(out.Topics) == 0:
 		out.Next = fmt.Sprintf("Keep broker group %s running: it has the home role.", request.Group)
 	default:

@@ -157,6 +157,19 @@ func TestStalledChangeIsAbortedUnderANewEpoch(t *testing.T) {
 	}
 }
 
+func TestAnEmptyGroupIsNotRetiredWhileAChangeMayReachIt(t *testing.T) {
+	t.Parallel()
+	h := holdAt(t, admin.StepPreparing, 1)
+	if during := got(h.runner.Retirement(t.Context(), "c"))(t); during.Done || len(during.Topics) != 0 {
+		t.Errorf("during the change: %+v", during)
+	}
+	got(h.admin.AbortChange(t.Context(), topic))(t)
+	wantError(t, <-h.result, perigee.ErrChangeAborted)
+	if after := got(h.runner.Retirement(t.Context(), "c"))(t); !after.Done {
+		t.Errorf("after the change: %+v", after)
+	}
+}
+
 func TestOperatorAbortsAndOthersMustWait(t *testing.T) {
 	t.Parallel()
 	h := holdAt(t, admin.StepFencing, 1)
