@@ -35,6 +35,7 @@ fuzz: ## Run every fuzz target for FUZZTIME (default 10s)
 chaos: ## The long fault runs (Linux; about 20 minutes on two cores)
 	go test -tags faults -count=1 -timeout 30m -run TestLoneBrokerSurvivesKills ./tools/lab -v -kills 100
 	cd tools/lab && go run ./cmd/chaos run
+	cd tools/lab && go run ./cmd/chaos run -reshape -seeds 4 -faults 5 -parallel 2
 
 bench: ## Measure Perigee beside its peers; see docs/performance.md for ARGS
 	go run ./tools/lab/cmd/bench $(ARGS)
