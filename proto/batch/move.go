@@ -7,6 +7,7 @@ func (b *Builder) Room() int { return cap(b.buf) - b.start - b.Size() }
 // It lets a caller grow a batch through a pool.
 func (b *Builder) Move(dst []byte) []byte {
 	old := b.buf
-	b.buf = append(dst[:0], old...)
+	b.buf = dst[:0]
+	b.buf = append(b.buf, old...)
 	return old
 }

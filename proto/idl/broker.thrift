@@ -20,7 +20,7 @@ struct SendRequest {
 }
 
 // Where a batch went. A repeat of a producer's last batch on a queue gets the first result again.
-struct SendResult {
+struct SendOutcome {
     1: optional common.Failure failure
     // Offset and ordinal of the first message.
     2: i64 offset
@@ -31,7 +31,7 @@ struct SendResult {
 
 struct SendResponse {
     // One for each envelope.
-    1: list<SendResult> results
+    1: list<SendOutcome> results
 }
 
 // A place in a queue.

@@ -137,7 +137,7 @@ var fieldIDToName_SendRequest = map[int16]string{
 }
 
 // Where a batch went. A repeat of a producer's last batch on a queue gets the first result again.
-type SendResult_ struct {
+type SendOutcome struct {
 	Failure *Failure `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
 	// Offset and ordinal of the first message.
 	Offset  int64 `thrift:"offset,2" frugal:"2,default,i64" json:"offset"`
@@ -146,65 +146,65 @@ type SendResult_ struct {
 	Time    int64 `thrift:"time,5" frugal:"5,default,i64" json:"time"`
 }
 
-func NewSendResult_() *SendResult_ {
-	return &SendResult_{}
+func NewSendOutcome() *SendOutcome {
+	return &SendOutcome{}
 }
 
-func (p *SendResult_) InitDefault() {
+func (p *SendOutcome) InitDefault() {
 }
 
-var SendResult__Failure_DEFAULT *Failure
+var SendOutcome_Failure_DEFAULT *Failure
 
-func (p *SendResult_) GetFailure() (v *Failure) {
+func (p *SendOutcome) GetFailure() (v *Failure) {
 	if !p.IsSetFailure() {
-		return SendResult__Failure_DEFAULT
+		return SendOutcome_Failure_DEFAULT
 	}
 	return p.Failure
 }
 
-func (p *SendResult_) GetOffset() (v int64) {
+func (p *SendOutcome) GetOffset() (v int64) {
 	return p.Offset
 }
 
-func (p *SendResult_) GetOrdinal() (v int64) {
+func (p *SendOutcome) GetOrdinal() (v int64) {
 	return p.Ordinal
 }
 
-func (p *SendResult_) GetEpoch() (v int64) {
+func (p *SendOutcome) GetEpoch() (v int64) {
 	return p.Epoch
 }
 
-func (p *SendResult_) GetTime() (v int64) {
+func (p *SendOutcome) GetTime() (v int64) {
 	return p.Time
 }
-func (p *SendResult_) SetFailure(val *Failure) {
+func (p *SendOutcome) SetFailure(val *Failure) {
 	p.Failure = val
 }
-func (p *SendResult_) SetOffset(val int64) {
+func (p *SendOutcome) SetOffset(val int64) {
 	p.Offset = val
 }
-func (p *SendResult_) SetOrdinal(val int64) {
+func (p *SendOutcome) SetOrdinal(val int64) {
 	p.Ordinal = val
 }
-func (p *SendResult_) SetEpoch(val int64) {
+func (p *SendOutcome) SetEpoch(val int64) {
 	p.Epoch = val
 }
-func (p *SendResult_) SetTime(val int64) {
+func (p *SendOutcome) SetTime(val int64) {
 	p.Time = val
 }
 
-func (p *SendResult_) IsSetFailure() bool {
+func (p *SendOutcome) IsSetFailure() bool {
 	return p.Failure != nil
 }
 
-func (p *SendResult_) String() string {
+func (p *SendOutcome) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("SendResult_(%+v)", *p)
+	return fmt.Sprintf("SendOutcome(%+v)", *p)
 }
 
-var fieldIDToName_SendResult_ = map[int16]string{
+var fieldIDToName_SendOutcome = map[int16]string{
 	1: "failure",
 	2: "offset",
 	3: "ordinal",
@@ -214,7 +214,7 @@ var fieldIDToName_SendResult_ = map[int16]string{
 
 type SendResponse struct {
 	// One for each envelope.
-	Results []*SendResult_ `thrift:"results,1" frugal:"1,default,list<SendResult_>" json:"results"`
+	Results []*SendOutcome `thrift:"results,1" frugal:"1,default,list<SendOutcome>" json:"results"`
 }
 
 func NewSendResponse() *SendResponse {
@@ -224,10 +224,10 @@ func NewSendResponse() *SendResponse {
 func (p *SendResponse) InitDefault() {
 }
 
-func (p *SendResponse) GetResults() (v []*SendResult_) {
+func (p *SendResponse) GetResults() (v []*SendOutcome) {
 	return p.Results
 }
-func (p *SendResponse) SetResults(val []*SendResult_) {
+func (p *SendResponse) SetResults(val []*SendOutcome) {
 	p.Results = val
 }
 

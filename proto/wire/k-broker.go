@@ -363,7 +363,7 @@ func (p *SendRequest) field2Length() int {
 	return l
 }
 
-func (p *SendResult_) FastRead(buf []byte) (int, error) {
+func (p *SendOutcome) FastRead(buf []byte) (int, error) {
 
 	var err error
 	var offset int
@@ -463,12 +463,12 @@ func (p *SendResult_) FastRead(buf []byte) (int, error) {
 ReadFieldBeginError:
 	return offset, thrift.PrependError(fmt.Sprintf("%T read field %d begin error: ", p, fieldId), err)
 ReadFieldError:
-	return offset, thrift.PrependError(fmt.Sprintf("%T read field %d '%s' error: ", p, fieldId, fieldIDToName_SendResult_[fieldId]), err)
+	return offset, thrift.PrependError(fmt.Sprintf("%T read field %d '%s' error: ", p, fieldId, fieldIDToName_SendOutcome[fieldId]), err)
 SkipFieldError:
 	return offset, thrift.PrependError(fmt.Sprintf("%T field %d skip type %d error: ", p, fieldId, fieldTypeId), err)
 }
 
-func (p *SendResult_) FastReadField1(buf []byte) (int, error) {
+func (p *SendOutcome) FastReadField1(buf []byte) (int, error) {
 	offset := 0
 	_field := NewFailure()
 	if l, err := _field.FastRead(buf[offset:]); err != nil {
@@ -480,7 +480,7 @@ func (p *SendResult_) FastReadField1(buf []byte) (int, error) {
 	return offset, nil
 }
 
-func (p *SendResult_) FastReadField2(buf []byte) (int, error) {
+func (p *SendOutcome) FastReadField2(buf []byte) (int, error) {
 	offset := 0
 
 	var _field int64
@@ -494,7 +494,7 @@ func (p *SendResult_) FastReadField2(buf []byte) (int, error) {
 	return offset, nil
 }
 
-func (p *SendResult_) FastReadField3(buf []byte) (int, error) {
+func (p *SendOutcome) FastReadField3(buf []byte) (int, error) {
 	offset := 0
 
 	var _field int64
@@ -508,7 +508,7 @@ func (p *SendResult_) FastReadField3(buf []byte) (int, error) {
 	return offset, nil
 }
 
-func (p *SendResult_) FastReadField4(buf []byte) (int, error) {
+func (p *SendOutcome) FastReadField4(buf []byte) (int, error) {
 	offset := 0
 
 	var _field int64
@@ -522,7 +522,7 @@ func (p *SendResult_) FastReadField4(buf []byte) (int, error) {
 	return offset, nil
 }
 
-func (p *SendResult_) FastReadField5(buf []byte) (int, error) {
+func (p *SendOutcome) FastReadField5(buf []byte) (int, error) {
 	offset := 0
 
 	var _field int64
@@ -536,11 +536,11 @@ func (p *SendResult_) FastReadField5(buf []byte) (int, error) {
 	return offset, nil
 }
 
-func (p *SendResult_) FastWrite(buf []byte) int {
+func (p *SendOutcome) FastWrite(buf []byte) int {
 	return p.FastWriteNocopy(buf, nil)
 }
 
-func (p *SendResult_) FastWriteNocopy(buf []byte, w thrift.NocopyWriter) int {
+func (p *SendOutcome) FastWriteNocopy(buf []byte, w thrift.NocopyWriter) int {
 	offset := 0
 	if p != nil {
 		offset += p.fastWriteField2(buf[offset:], w)
@@ -553,7 +553,7 @@ func (p *SendResult_) FastWriteNocopy(buf []byte, w thrift.NocopyWriter) int {
 	return offset
 }
 
-func (p *SendResult_) BLength() int {
+func (p *SendOutcome) BLength() int {
 	l := 0
 	if p != nil {
 		l += p.field1Length()
@@ -566,7 +566,7 @@ func (p *SendResult_) BLength() int {
 	return l
 }
 
-func (p *SendResult_) fastWriteField1(buf []byte, w thrift.NocopyWriter) int {
+func (p *SendOutcome) fastWriteField1(buf []byte, w thrift.NocopyWriter) int {
 	offset := 0
 	if p.IsSetFailure() {
 		offset += thrift.Binary.WriteFieldBegin(buf[offset:], thrift.STRUCT, 1)
@@ -575,35 +575,35 @@ func (p *SendResult_) fastWriteField1(buf []byte, w thrift.NocopyWriter) int {
 	return offset
 }
 
-func (p *SendResult_) fastWriteField2(buf []byte, w thrift.NocopyWriter) int {
+func (p *SendOutcome) fastWriteField2(buf []byte, w thrift.NocopyWriter) int {
 	offset := 0
 	offset += thrift.Binary.WriteFieldBegin(buf[offset:], thrift.I64, 2)
 	offset += thrift.Binary.WriteI64(buf[offset:], p.Offset)
 	return offset
 }
 
-func (p *SendResult_) fastWriteField3(buf []byte, w thrift.NocopyWriter) int {
+func (p *SendOutcome) fastWriteField3(buf []byte, w thrift.NocopyWriter) int {
 	offset := 0
 	offset += thrift.Binary.WriteFieldBegin(buf[offset:], thrift.I64, 3)
 	offset += thrift.Binary.WriteI64(buf[offset:], p.Ordinal)
 	return offset
 }
 
-func (p *SendResult_) fastWriteField4(buf []byte, w thrift.NocopyWriter) int {
+func (p *SendOutcome) fastWriteField4(buf []byte, w thrift.NocopyWriter) int {
 	offset := 0
 	offset += thrift.Binary.WriteFieldBegin(buf[offset:], thrift.I64, 4)
 	offset += thrift.Binary.WriteI64(buf[offset:], p.Epoch)
 	return offset
 }
 
-func (p *SendResult_) fastWriteField5(buf []byte, w thrift.NocopyWriter) int {
+func (p *SendOutcome) fastWriteField5(buf []byte, w thrift.NocopyWriter) int {
 	offset := 0
 	offset += thrift.Binary.WriteFieldBegin(buf[offset:], thrift.I64, 5)
 	offset += thrift.Binary.WriteI64(buf[offset:], p.Time)
 	return offset
 }
 
-func (p *SendResult_) field1Length() int {
+func (p *SendOutcome) field1Length() int {
 	l := 0
 	if p.IsSetFailure() {
 		l += thrift.Binary.FieldBeginLength()
@@ -612,28 +612,28 @@ func (p *SendResult_) field1Length() int {
 	return l
 }
 
-func (p *SendResult_) field2Length() int {
+func (p *SendOutcome) field2Length() int {
 	l := 0
 	l += thrift.Binary.FieldBeginLength()
 	l += thrift.Binary.I64Length()
 	return l
 }
 
-func (p *SendResult_) field3Length() int {
+func (p *SendOutcome) field3Length() int {
 	l := 0
 	l += thrift.Binary.FieldBeginLength()
 	l += thrift.Binary.I64Length()
 	return l
 }
 
-func (p *SendResult_) field4Length() int {
+func (p *SendOutcome) field4Length() int {
 	l := 0
 	l += thrift.Binary.FieldBeginLength()
 	l += thrift.Binary.I64Length()
 	return l
 }
 
-func (p *SendResult_) field5Length() int {
+func (p *SendOutcome) field5Length() int {
 	l := 0
 	l += thrift.Binary.FieldBeginLength()
 	l += thrift.Binary.I64Length()
@@ -697,8 +697,8 @@ func (p *SendResponse) FastReadField1(buf []byte) (int, error) {
 	if err != nil {
 		return offset, err
 	}
-	_field := make([]*SendResult_, 0, size)
-	values := make([]SendResult_, size)
+	_field := make([]*SendOutcome, 0, size)
+	values := make([]SendOutcome, size)
 	for i := 0; i < size; i++ {
 		_elem := &values[i]
 		_elem.InitDefault()

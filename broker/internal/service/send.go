@@ -67,7 +67,7 @@ func (s *Service) send(ctx context.Context, req *wire.SendRequest) (*wire.SendRe
 
 // screen keeps from the log whatever no queue would take. It closes the gaps in envelopes and returns what
 // is left, with a result for each envelope: nil for those that are left.
-func (s *Service) screen(envelopes []byte) (good []byte, results []*wire.SendResult_, err error) {
+func (s *Service) screen(envelopes []byte) (good []byte, results []*wire.SendOutcome, err error) {
 	kept := 0
 	for at := 0; at < len(envelopes); {
 		if len(results) == batch.MaxEnvelopes {
@@ -83,7 +83,7 @@ func (s *Service) screen(envelopes []byte) (good []byte, results []*wire.SendRes
 			_, err = batch.Validate(data, s.MaxBody)
 		}
 		if err != nil {
-			results = append(results, &wire.SendResult_{Failure: errcode.ToWire(err)})
+			results = append(results, &wire.SendOutcome{Failure: errcode.ToWire(err)})
 		} else {
 			results = append(results, nil)
 			if kept < at {

@@ -11,7 +11,7 @@ import (
 )
 
 func (t *Table) send(e replication.Entry) (*wire.SendResponse, error) {
-	var results []wire.SendResult_
+	var results []wire.SendOutcome
 	for rest := e.Data; len(rest) > 0; {
 		envelope, data, after, err := batch.NextEnvelope(rest)
 		if err != nil {
@@ -26,7 +26,7 @@ func (t *Table) send(e replication.Entry) (*wire.SendResponse, error) {
 		}
 		results = append(results, result)
 	}
-	response := &wire.SendResponse{Results: make([]*wire.SendResult_, len(results))}
+	response := &wire.SendResponse{Results: make([]*wire.SendOutcome, len(results))}
 	for i := range results {
 		response.Results[i] = &results[i]
 	}
@@ -34,14 +34,14 @@ func (t *Table) send(e replication.Entry) (*wire.SendResponse, error) {
 }
 
 // store appends one batch, unless it is a repeat or out of turn.
-func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte) (wire.SendResult_, error) {
+func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte) (wire.SendOutcome, error) {
 	key := queueKey{envelope.TopicID, envelope.Queue}
 	var s *session
 	var last *records.LastBatch
 	if envelope.Producer != 0 {
 		element := t.byProducer[envelope.Producer]
 		if element == nil {
-			return wire.SendResult_{}, errcode.New(errcode.SessionExpired, "the producer's session has expired")
+			return wire.SendOutcome{}, errcode.New(errcode.SessionExpired, "the producer's session has expired")
 		}
 		t.byIdleness.MoveToBack(element)
 		s = element.Value.(*session)
@@ -53,20 +53,20 @@ func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte
 	}
 	b, err := batch.ParseVerified(data)
 	if err != nil {
-		return wire.SendResult_{}, err
+		return wire.SendOutcome{}, err
 	}
 	q, err := t.topics.Destination(envelope, b.Keyed())
 	if err != nil {
-		return wire.SendResult_{}, err
+		return wire.SendOutcome{}, err
 	}
 	if s != nil && !isRepeat(last, envelope) {
 		if err := checkTurn(last, envelope); err != nil {
-			return wire.SendResult_{}, err
+			return wire.SendOutcome{}, err
 		}
 	}
 	entry, err := t.topics.Append(q, e, data)
 	if err != nil {
-		return wire.SendResult_{}, err
+		return wire.SendOutcome{}, err
 	}
 	stored := records.LastBatch{
 		TopicID: key.topicID, Queue: key.queue,
@@ -84,8 +84,8 @@ func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte
 	return resultOf(&stored), nil
 }
 
-func resultOf(b *records.LastBatch) wire.SendResult_ {
-	return wire.SendResult_{Offset: b.Offset, Ordinal: b.Ordinal, Epoch: b.Epoch, Time: b.Time}
+func resultOf(b *records.LastBatch) wire.SendOutcome {
+	return wire.SendOutcome{Offset: b.Offset, Ordinal: b.Ordinal, Epoch: b.Epoch, Time: b.Time}
 }
 
 func isRepeat(last *records.LastBatch, e *batch.Envelope) bool {

@@ -33,9 +33,9 @@ func TestAppendHonoursPicksAndTakesOutSystemHeaders(t *testing.T) {
 	source := Source{Topic: "orders", Queue: 2, ClusterID: 7, GroupHash: 8, OnSystemHeader: func(_ *Received, name, _ string) { system = append(system, name) }}
 	got, err := source.Append(nil, stored, 12)
 	want := []Received{{
-		Message{Topic: "orders", Key: "k", LookupKeys: []string{"l"}, Tag: "t", Headers: []batch.Header{{Name: "mine", Value: "v"}}, Time: time.UnixMilli(5), Body: []byte("b")},
-		Receipt{ID: msgid.ID{Cluster: 7, Group: 8, Epoch: 3, Ordinal: 104}, Queue: 2, Offset: 14, StoredAt: time.UnixMilli(2000)},
-		3,
+		Message: Message{Topic: "orders", Key: "k", LookupKeys: []string{"l"}, Tag: "t", Headers: []batch.Header{{Name: "mine", Value: "v"}}, Time: time.UnixMilli(5), Body: []byte("b")},
+		Receipt: Receipt{ID: msgid.ID{Cluster: 7, Group: 8, Epoch: 3, Ordinal: 104}, Queue: 2, Offset: 14, StoredAt: time.UnixMilli(2000)},
+		Attempt: 3,
 	}}
 	if err != nil || !reflect.DeepEqual(got, want) || len(system) != 2 {
 		t.Fatalf("got %+v, %v, system headers %v", got, err, system)

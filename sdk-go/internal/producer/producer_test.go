@@ -94,7 +94,7 @@ func (s *scripted) Send(ctx context.Context, req *wire.SendRequest) (*wire.SendR
 			return nil, err
 		}
 		rest = after
-		reply.Results = append(reply.Results, &wire.SendResult_{Failure: errcode.ToWire(s.store(e, data))})
+		reply.Results = append(reply.Results, &wire.SendOutcome{Failure: errcode.ToWire(s.store(e, data))})
 	}
 	if s.loseReplies > 0 {
 		if s.loseReplies--; s.forgetful {

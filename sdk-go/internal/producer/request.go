@@ -107,7 +107,7 @@ func (r *request) gather(l *link) {
 }
 
 // call seals the batches and sends them. It runs without the lock.
-func (p *Producer) call(ctx context.Context, l *link, r *request) ([]*wire.SendResult_, error) {
+func (p *Producer) call(ctx context.Context, l *link, r *request) ([]*wire.SendOutcome, error) {
 	size := 0
 	for _, parcel := range r.parcels {
 		parcel.batch.seal(p.config.Compression)

@@ -13,7 +13,7 @@ import (
 )
 
 // acknowledge finishes the front batch of q, which is stored.
-func (p *Producer) acknowledge(q *queue, result *wire.SendResult_) {
+func (p *Producer) acknowledge(q *queue, result *wire.SendOutcome) {
 	b := q.front
 	q.remove(b)
 	q.trouble = nil
