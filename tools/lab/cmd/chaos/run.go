@@ -50,7 +50,7 @@ func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
 		}
 		servers, err := w.servers(ctx, "faults")
 		if err == nil && *reshape && w.prebuilt == "" {
-			err = procs.BuildCommand(ctx, filepath.Dir(servers.Command), "faults")
+			err = procs.BuildDrivers(ctx, filepath.Dir(servers.Command), "faults")
 		}
 		if err != nil {
 			return err

@@ -10,12 +10,15 @@ import (
 
 const root = "github.com/perigeemq/perigee/"
 
-// Servers are the paths of the server programs, and of the perigee command if BuildCommand has made it.
-type Servers struct{ Broker, NameServer, Command string }
+// Servers are the paths of the server programs, and of the command and the console if BuildDrivers has made them.
+type Servers struct{ Broker, NameServer, Command, Console string }
 
 // ServersIn names the programs in a directory.
 func ServersIn(dir string) Servers {
-	return Servers{Broker: filepath.Join(dir, "perigee-broker"), NameServer: filepath.Join(dir, "perigee-nameserver"), Command: filepath.Join(dir, "perigee")}
+	return Servers{
+		Broker: filepath.Join(dir, "perigee-broker"), NameServer: filepath.Join(dir, "perigee-nameserver"),
+		Command: filepath.Join(dir, "perigee"), Console: filepath.Join(dir, "perigee-console"),
+	}
 }
 
 // Build compiles the servers into dir. The working directory must be inside the checkout.
@@ -23,9 +26,9 @@ func Build(ctx context.Context, dir string, tags ...string) (Servers, error) {
 	return ServersIn(dir), build(ctx, dir, tags, root+"broker/cmd/perigee-broker", root+"nameserver/cmd/perigee-nameserver")
 }
 
-// BuildCommand is Build for the perigee command.
-func BuildCommand(ctx context.Context, dir string, tags ...string) error {
-	return build(ctx, dir, tags, root+"tools/cmd/perigee")
+// BuildDrivers is Build for the programs that run workflows.
+func BuildDrivers(ctx context.Context, dir string, tags ...string) error {
+	return build(ctx, dir, tags, root+"tools/cmd/perigee", root+"admin-console/cmd/perigee-console")
 }
 
 func build(ctx context.Context, dir string, tags []string, packages ...string) error {

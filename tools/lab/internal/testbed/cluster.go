@@ -211,3 +211,6 @@ func (ns *NameServer) Start(ctx context.Context) error {
 	}
 	return p.AwaitListening(ctx, ns.Address)
 }
+
+// AssignAddress sets address to one of the cluster's reserved ports, for another process.
+func (c *Cluster) AssignAddress(address *string) error { return c.ports.Assign(address) }

@@ -8,7 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
@@ -24,7 +25,7 @@ const (
 	// stepDelay slows the links between broker groups. Each step of a change takes a round trip over them.
 	stepDelay     = 80 * time.Millisecond
 	watchInterval = 3 * time.Millisecond
-	// rerunPause is the least time between two runs of a command.
+	// rerunPause is the least time between two starts of a workflow.
 	rerunPause = 300 * time.Millisecond
 )
 
@@ -117,15 +118,19 @@ func (t *Trial) switchOver(ctx context.Context) error {
 	return t.Settle(ctx)
 }
 
-// change is one workflow on one topic, and the command that drives it.
+// change is one workflow on one topic, and the process that drives it.
 type change struct {
+	changeRequest
 	topic string
-	kind  admin.ChangeKind
 	// from is the layout's epoch before.
 	from    int
-	args    []string
-	command *procs.Process
+	driver  *procs.Process
 	started time.Time
+
+	// console is the driver's address, if it is one. asking is set while a request to it is under way.
+	console  string
+	asking   atomic.Bool
+	requests sync.WaitGroup
 }
 
 func (c *change) stepOf(topic admin.Topic) step {
@@ -143,16 +148,10 @@ func (c *change) stepOf(topic admin.Topic) step {
 }
 
 func (c *change) last() step {
-	if c.kind == admin.ChangeMigrate {
+	if c.Kind == admin.ChangeMigrate {
 		return finished
 	}
 	return published
-}
-
-func (c *change) kill() {
-	if c.command != nil {
-		c.command.Kill()
-	}
 }
 
 // reshape takes every topic through one workflow, and strikes at each of steps.
@@ -198,26 +197,24 @@ func (t *Trial) plan(ctx context.Context, random *rand.Rand, kind admin.ChangeKi
 	}); err != nil {
 		return nil, err
 	}
-	c := &change{topic: name, kind: kind, from: topic.LayoutEpoch, args: []string{"topic", string(kind), name}}
-	queues := 2 + random.IntN(4)
+	c := &change{changeRequest: changeRequest{Kind: kind, Queues: 2 + random.IntN(4)}, topic: name, from: topic.LayoutEpoch}
 	switch kind {
 	case admin.ChangeExpand:
-		queues += len(topic.Queues)
+		c.Queues += len(topic.Queues)
 	case admin.ChangeMigrate:
-		c.args = []string{"migrate", "start", "--wait", "--topic=" + name, "--to-nameserver=" + strings.Join(t.other.Addresses(), ",")}
+		c.NameServers = t.other.Addresses()
 	}
-	c.args = append(c.args, fmt.Sprint("--queues=", queues), "--nameserver="+strings.Join(t.Cluster.Addresses(), ","))
 	return c, nil
 }
 
-// drive runs the commands, again if they end too soon, until watched has come to a step. It returns the one
+// drive runs the drivers, again if they end too soon, until watched has come to a step. It returns the one
 // that it saw, which may be a later one.
 func (t *Trial) drive(ctx context.Context, changes []*change, watched *change, until step) (step, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	for seen := unbegun; ; time.Sleep(watchInterval) {
 		if err := errors.Join(ctx.Err(), t.Cluster.Crashes(), t.Load.Err()); err != nil {
-			return seen, fmt.Errorf("the %s of topic %s is %v, and does not get to be %v: %w", watched.kind, watched.topic, seen, until, err)
+			return seen, fmt.Errorf("the %s of topic %s is %v, and does not get to be %v: %w", watched.Kind, watched.topic, seen, until, err)
 		}
 		for _, c := range changes {
 			topic, err := t.Load.Admin.Topic(ctx, c.topic)
@@ -231,11 +228,8 @@ func (t *Trial) drive(ctx context.Context, changes []*change, watched *change, u
 				}
 			}
 			// The brokers finish an expansion or a move by themselves, or abort it.
-			needed := now == unbegun || c.kind == admin.ChangeMigrate && now != finished
-			if needed && (c.command == nil || !c.command.Running() && time.Since(c.started) > rerunPause) {
-				t.Note("perigee %s", strings.Join(c.args, " "))
-				c.started = time.Now()
-				if c.command, err = procs.Start(procs.Spec{Path: t.config.Servers.Command, Args: c.args, Log: filepath.Join(t.config.Dir, "perigee.log")}); err != nil {
+			if now == unbegun || c.Kind == admin.ChangeMigrate && now != finished {
+				if err := t.push(ctx, c, now); err != nil {
 					return seen, err
 				}
 			}
@@ -243,7 +237,7 @@ func (t *Trial) drive(ctx context.Context, changes []*change, watched *change, u
 	}
 }
 
-// strike kills the commands and some leaders when the keyed topic has come to a step.
+// strike kills the drivers and some leaders when the keyed topic has come to a step.
 func (t *Trial) strike(ctx context.Context, random *rand.Rand, changes []*change, at step) error {
 	a, b := testbed.Hosts(t.Cluster.Brokers(t.Cluster.Groups[0])...), testbed.Hosts(t.Cluster.Brokers(t.Cluster.Groups[1])...)
 	slow := links.Between(a, b)
@@ -264,13 +258,13 @@ func (t *Trial) strike(ctx context.Context, random *rand.Rand, changes []*change
 	for _, c := range changes {
 		c.kill()
 	}
-	t.Note("the %s is %v, and the commands are killed", keyed.kind, seen)
-	t.struck[fmt.Sprintf("%s %v", keyed.kind, seen)]++
+	t.Note("the %s is %v, and the drivers are killed", keyed.Kind, seen)
+	t.struck[fmt.Sprintf("%s %v", keyed.Kind, seen)]++
 
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	here, there := killLeaders(random), killLeaders(random)
-	if keyed.kind != admin.ChangeMigrate || random.IntN(2) == 0 {
+	if keyed.Kind != admin.ChangeMigrate || random.IntN(2) == 0 {
 		return t.Inflict(ctx, here)
 	}
 	failed := make(chan error)
