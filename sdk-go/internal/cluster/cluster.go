@@ -29,8 +29,9 @@ import (
 
 const (
 	refreshInterval = 30 * time.Second
-	// refreshGap is the time between refreshes while errors keep asking for them. After a quiet spell the
-	// first refreshBurst come quickGap apart, since sends wait for the one that finds a new layout.
+	// refreshGap is the time between refreshes while errors keep asking for them. After a quiet spell or a
+	// change of the catalog, the first refreshBurst come quickGap apart, since sends wait for the one that
+	// finds a new layout.
 	refreshGap   = 100 * time.Millisecond
 	quickGap     = 5 * time.Millisecond
 	refreshBurst = 16
@@ -200,6 +201,7 @@ func (c *Cluster) keepFresh() {
 	defer ticker.Stop()
 	failing := false
 	var paidUntil time.Time // when the refreshes so far would have ended, had each taken a refreshGap
+	var version int64       // of the catalog, after the last refresh
 	for {
 		select {
 		case <-ticker.C:
@@ -223,7 +225,13 @@ func (c *Cluster) keepFresh() {
 			c.Logger.Warn("cannot refresh routes; going on with the cached ones", "error", round.err)
 		}
 		failing = round.err != nil
-		if now := time.Now(); paidUntil.Before(now) {
+		before := version
+		c.mu.Lock()
+		if c.info != nil {
+			version = c.info.CatalogVersion
+		}
+		c.mu.Unlock()
+		if now := time.Now(); paidUntil.Before(now) || version != before {
 			paidUntil = now
 		}
 		paidUntil = paidUntil.Add(refreshGap)
