@@ -34,16 +34,6 @@ type Slot struct {
 	Queue int32
 }
 
-// GroupOf returns the group that hosts a queue, or nil if the topic has no such queue.
-func (r *Route) GroupOf(queue int32) *Group {
-	for _, slot := range r.Slots {
-		if slot.Queue == queue {
-			return slot.Group
-		}
-	}
-	return nil
-}
-
 // topicEntry is what is known of a topic that existed when this client asked for it.
 type topicEntry struct {
 	route *Route // nil once the topic is deleted
