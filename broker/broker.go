@@ -19,6 +19,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/registrar"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/schedule"
+	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/rpc"
@@ -34,6 +35,9 @@ type Broker struct {
 	address, peerAddr string // listened on
 	nameServers       atomic.Pointer[[]string]
 
+	security  *auth.Security
+	metrics   brokerMetrics
+	rocketMQ  rocketMQEdge
 	parts     *parts
 	log       atomic.Pointer[command.Log] // nil while the log opens; peers may call before then
 	server    *rpc.Server
@@ -54,6 +58,7 @@ func Start(config Config) (*Broker, error) {
 		return nil, err
 	}
 	b.nameServers.Store(&b.config.NameServers)
+	b.metrics.init()
 	clientListener, peerListener, err := b.listen(peers)
 	if err != nil {
 		return nil, err
@@ -73,17 +78,21 @@ func Start(config Config) (*Broker, error) {
 		Group: c.Group, Node: c.Node, NameServers: c.NameServers, Interval: c.HeartbeatInterval,
 		Info: b.info, Catalog: b.parts.topics.Since, Logger: c.Logger,
 	})
-	register, leaderWork := b.services(log)
-	if b.server, err = rpc.Serve(clientListener, rpc.ServerConfig{Logger: c.Logger}, register); err != nil {
+	services := b.newServices(log)
+	serving := rpc.ServerConfig{Logger: c.Logger, Limits: c.limits(), Observe: b.metrics.observeCall}
+	if b.server, err = rpc.Serve(clientListener, serving, services.register); err != nil {
 		b.registrar.Close()
 		defer b.parts.close()
 		return nil, errors.Join(err, log.Close())
 	}
 	var ctx context.Context
 	ctx, b.stop = context.WithCancel(context.Background())
+	if err := errors.Join(b.serveRocketMQ(services), b.serveMetrics(services)); err != nil {
+		return nil, errors.Join(err, b.Close())
+	}
 	b.workers.Go(func() { b.reportChanges(ctx, log) })
 	b.workers.Go(func() { schedule.Maintain(ctx, b.parts.parked, log, c.Logger) })
-	for _, work := range leaderWork {
+	for _, work := range services.leaderWork {
 		b.workers.Go(func() { command.WhileLeading(ctx, log, work) })
 	}
 	c.Logger.Info("broker started", "listen", b.address, "peer_listen", b.peerAddr, "dir", c.Dir)
@@ -136,6 +145,7 @@ func (b *Broker) info() *wire.BrokerInfo {
 	return &wire.BrokerInfo{
 		Cluster: c.Cluster, ClusterID: head.ClusterID, Home: b.parts.home.Name(), Address: c.Advertise, PeerAddress: c.PeerAdvertise,
 		Leader: notLeading == nil, Term: int64(term), MaxBody: int32(c.MaxBody), AutoCreate: c.AutoCreateTopics,
+		RocketmqAddress: b.rocketMQ.advertised(),
 	}
 }
 
@@ -183,7 +193,7 @@ func (b *Broker) Close() error {
 		log.Handover(ctx)
 		b.registrar.Close()
 		b.stop()
-		serverErr := b.server.Close()
+		serverErr := errors.Join(b.rocketMQ.close(), b.server.Close(), b.metrics.close())
 		b.workers.Wait()
 		failure := log.Err()
 		b.closeErr = cmp.Or(failure, log.Close(), serverErr)

@@ -12,6 +12,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/rpc"
 )
 
 // Config configures a broker. The zero value of a field means the default that its help text gives.
@@ -55,6 +56,22 @@ type Config struct {
 	ElectionTimeout   time.Duration `toml:"election_timeout" help:"how long followers wait for a leader that is silent but not dead (default 2s)"`
 	HeartbeatInterval time.Duration `toml:"heartbeat_interval" help:"how often the broker reports to NameServers when nothing changes (default 30s)"`
 
+	RocketMQListen    string `toml:"rocketmq_listen" help:"address to serve RocketMQ's clients on (default: off)"`
+	RocketMQAdvertise string `toml:"rocketmq_advertise" help:"address that RocketMQ's clients are told to use (default: that of rocketmq_listen)"`
+
+	TLSCert              string `toml:"tls_cert" help:"PEM file of this server's certificate; with it every listener takes only TLS"`
+	TLSKey               string `toml:"tls_key" help:"PEM file of the certificate's key"`
+	TLSCA                string `toml:"tls_ca" help:"PEM file of the authorities that sign the servers' certificates"`
+	AuthFile             string `toml:"auth_file" help:"TOML file of users and their rights; with it every call needs credentials"`
+	AllowUnauthenticated bool   `toml:"allow_unauthenticated" help:"listen beyond loopback although there is no auth_file"`
+
+	MetricsListen string `toml:"metrics_listen" help:"address to serve metrics, health and readiness on (default: off)"`
+	Pprof         bool   `toml:"pprof" help:"serve Go's profiles on metrics_listen too"`
+
+	MaxConnections   int           `toml:"max_connections" help:"most connections to one listener (default 10000)"`
+	IdleTimeout      time.Duration `toml:"idle_timeout" help:"how long a connection may go without a request (default 5m)"`
+	MaxBytesInFlight int64         `toml:"max_bytes_in_flight" unit:"bytes" help:"memory for one listener's requests and unsent replies, at least 32MiB (default 256MiB)"`
+
 	// Logger defaults to slog's.
 	Logger *slog.Logger `toml:"-"`
 }
@@ -79,6 +96,10 @@ func (c Config) withDefaults() Config {
 	c.TransactionChecks = cmp.Or(c.TransactionChecks, 15)
 	c.Logger = cmp.Or(c.Logger, slog.Default()).With("group", c.Group, "node", c.Node)
 	return c
+}
+
+func (c *Config) limits() rpc.Limits {
+	return rpc.Limits{Connections: c.MaxConnections, BytesInFlight: c.MaxBytesInFlight, IdleTimeout: c.IdleTimeout}
 }
 
 func nameServersOrDefault(addresses []string) []string {
@@ -106,6 +127,7 @@ func (c *Config) check() error {
 	require(c.TransactionChecks > 0 && c.TransactionChecks <= 10_000, "transaction_checks is %d; use from 1 to 10000", c.TransactionChecks)
 	require(c.TransactionCheckInterval <= 24*time.Hour, "transaction_check_interval is %v; use 24h at most", c.TransactionCheckInterval)
 	require(c.ConsumerLease >= 500*time.Millisecond && c.ConsumerLease <= 2*time.Minute, "consumer_lease is %v; use from 500ms to 2m", c.ConsumerLease)
+	require(c.MaxBytesInFlight == 0 || c.MaxBytesInFlight >= 2*rpc.MaxFrame, "max_bytes_in_flight is %d; use %d bytes or more", c.MaxBytesInFlight, 2*rpc.MaxFrame)
 	require(!c.Join || len(c.Peers) == 0, "join and peers are both set; a replica either founds its group or joins it")
 	for _, setting := range []struct {
 		key   string
@@ -116,6 +138,7 @@ func (c *Config) check() error {
 		{"read_cache", c.ReadCache}, {"producer_timeout", int64(c.ProducerTimeout)},
 		{"max_parked", c.MaxParked}, {"dead_letter_retention", int64(c.DeadLetterRetention)},
 		{"transaction_check_after", int64(c.TransactionCheckAfter)}, {"transaction_check_interval", int64(c.TransactionCheckInterval)},
+		{"max_connections", int64(c.MaxConnections)}, {"idle_timeout", int64(c.IdleTimeout)},
 		{"election_timeout", int64(c.ElectionTimeout)}, {"heartbeat_interval", int64(c.HeartbeatInterval)},
 	} {
 		require(setting.value >= 0, "%s is negative", setting.key)

@@ -74,8 +74,17 @@ func (p *parts) close() { p.cache.Close() }
 // leaderWork runs for as long as the broker leads in one term.
 type leaderWork = func(ctx context.Context, term uint64)
 
-// services joins the parts to the log. It returns what serves clients, and the leader's background work.
-func (b *Broker) services(log *command.Log) (register func(server.Server) error, work []leaderWork) {
+// services is the parts joined to the log: what serves clients of any protocol, and the leader's background work.
+type services struct {
+	log        *command.Log
+	core       *service.Service
+	consumers  *groups.Service
+	scheduler  *schedule.Service
+	register   func(server.Server) error
+	leaderWork []leaderWork
+}
+
+func (b *Broker) newServices(log *command.Log) *services {
 	c, p := &b.config, b.parts
 	disk := janitor.NewDisk(c.Node, c.DiskReserve, p.topics.Store)
 	reader := &reading.Reader{Log: log, Topics: p.topics, Cache: p.cache}
@@ -94,12 +103,16 @@ func (b *Broker) services(log *command.Log) (register func(server.Server) error,
 		Log: log, Trimmer: &p.trimmer, Sessions: p.sessions, Disk: disk, Carry: scheduler.Carry, Carried: p.parked.CopiedBytes,
 		Retention: c.Retention, RetentionBytes: c.RetentionBytes, SessionTimeout: c.ProducerTimeout, Logger: c.Logger,
 	}
-	register = func(s server.Server) error {
+	register := func(s server.Server) error {
 		return errors.Join(
 			brokerstub.RegisterService(s, core),
 			groupsstub.RegisterService(s, consumers),
 			schedulestub.RegisterService(s, scheduler),
+			b.registerBackup(s, log),
 		)
 	}
-	return register, []leaderWork{p.home.Lead, sweeper.Lead, consumers.Lead, keeper.Lead, scheduler.Lead}
+	return &services{
+		log: log, core: core, consumers: consumers, scheduler: scheduler, register: register,
+		leaderWork: []leaderWork{p.home.Lead, sweeper.Lead, consumers.Lead, keeper.Lead, scheduler.Lead},
+	}
 }

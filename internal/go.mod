@@ -15,4 +15,5 @@ require (
 require (
 	github.com/bytedance/gopkg v0.1.4 // indirect
 	github.com/cloudwego/gopkg v0.2.0 // indirect
+	github.com/prometheus/client_golang v1.25.0
 )

@@ -7,6 +7,7 @@ package nameserver
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/cloudwego/kitex/server"
 
+	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/rpc"
 	stub "github.com/perigeemq/perigee/proto/wire/nameserver"
 )
@@ -27,6 +29,21 @@ type Config struct {
 	// BrokerExpiry is how long a broker may be silent before it is dropped. Keep it well above the
 	// brokers' heartbeat interval. Default 120 s.
 	BrokerExpiry time.Duration `toml:"broker_expiry" help:"how long a broker may be silent before it is dropped"`
+
+	RocketMQListen string `toml:"rocketmq_listen" help:"address to serve RocketMQ's clients on, by convention port 9876 (default: off)"`
+
+	TLSCert              string `toml:"tls_cert" help:"PEM file of this server's certificate; with it every listener takes only TLS"`
+	TLSKey               string `toml:"tls_key" help:"PEM file of the certificate's key"`
+	TLSCA                string `toml:"tls_ca" help:"PEM file of the authorities that sign the servers' certificates"`
+	AuthFile             string `toml:"auth_file" help:"TOML file of users and their rights; with it every call needs credentials"`
+	AllowUnauthenticated bool   `toml:"allow_unauthenticated" help:"listen beyond loopback although there is no auth_file"`
+
+	MetricsListen string `toml:"metrics_listen" help:"address to serve metrics, health and readiness on (default: off)"`
+	Pprof         bool   `toml:"pprof" help:"serve Go's profiles on metrics_listen too"`
+
+	MaxConnections int           `toml:"max_connections" help:"most connections to one listener (default 10000)"`
+	IdleTimeout    time.Duration `toml:"idle_timeout" help:"how long a connection may go without a request (default 5m)"`
+
 	// Logger defaults to one that discards.
 	Logger *slog.Logger `toml:"-"`
 }
@@ -36,9 +53,16 @@ func DefaultConfig() Config {
 	return Config{Listen: "127.0.0.1:7870", ScanInterval: 10 * time.Second, BrokerExpiry: 120 * time.Second}
 }
 
+func (c *Config) limits() rpc.Limits {
+	return rpc.Limits{Connections: c.MaxConnections, IdleTimeout: c.IdleTimeout}
+}
+
 // Server is a running NameServer.
 type Server struct {
 	address  string
+	security *auth.Security
+	metrics  serverMetrics
+	rocketMQ rocketMQEdge
 	rpc      *rpc.Server
 	stopScan context.CancelFunc
 	scanner  sync.WaitGroup
@@ -61,7 +85,9 @@ func Start(config Config) (*Server, error) {
 	}
 	s := &Server{address: listener.Addr().String()}
 	service := newService(config.Logger)
-	s.rpc, err = rpc.Serve(listener, rpc.ServerConfig{Logger: config.Logger}, func(kitex server.Server) error {
+	s.metrics.init()
+	serving := rpc.ServerConfig{Logger: config.Logger, Limits: config.limits(), Observe: s.metrics.observeCall}
+	s.rpc, err = rpc.Serve(listener, serving, func(kitex server.Server) error {
 		return stub.RegisterService(kitex, service)
 	})
 	if err != nil {
@@ -70,6 +96,9 @@ func Start(config Config) (*Server, error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	s.stopScan = cancel
 	s.scanner.Go(func() { service.scan(ctx, config.ScanInterval, config.BrokerExpiry) })
+	if err := errors.Join(s.serveRocketMQ(&config, service), s.serveMetrics(&config, service)); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
 	return s, nil
 }
 
@@ -80,5 +109,5 @@ func (s *Server) Addr() string { return s.address }
 func (s *Server) Close() error {
 	s.stopScan()
 	s.scanner.Wait()
-	return s.rpc.Close()
+	return errors.Join(s.rocketMQ.close(), s.rpc.Close(), s.metrics.close())
 }

@@ -23,7 +23,7 @@ func startWithBroker(t *testing.T, config nameserver.Config) (*nameserver.Server
 	if err != nil {
 		t.Fatal(err)
 	}
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	t.Cleanup(func() {
 		if err := errors.Join(pool.Close(), server.Close()); err != nil {
 			t.Error(err)

@@ -23,6 +23,8 @@ const (
 	LimitReached    = Code(wire.Code_LimitReached)
 	WrongCluster    = Code(wire.Code_WrongCluster)
 	Unsupported     = Code(wire.Code_Unsupported)
+	Unauthenticated = Code(wire.Code_Unauthenticated)
+	Forbidden       = Code(wire.Code_Forbidden)
 
 	NotLeader      = Code(wire.Code_NotLeader)
 	NoMajority     = Code(wire.Code_NoMajority)

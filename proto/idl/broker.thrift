@@ -146,6 +146,9 @@ struct QueueRange {
 struct QueueRangesResponse {
     // The topic's queues on this broker group.
     1: list<QueueRange> queues
+    // When this leader last took a send from a producer that chooses queues without a layout epoch, and
+    // whose order a change of layout therefore does not keep. Zero if it has not.
+    2: i64 last_direct_send
 }
 
 struct TopicTotalsRequest {

@@ -10,6 +10,10 @@ enum Code {
     LimitReached = 5
     WrongCluster = 6
     Unsupported = 7
+    // The call has no credentials, or wrong ones.
+    Unauthenticated = 8
+    // The caller lacks the right.
+    Forbidden = 9
 
     NotLeader = 20
     NoMajority = 21

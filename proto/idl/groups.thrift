@@ -262,6 +262,8 @@ struct GroupDescription {
     8: list<GroupSubscription> subscriptions
     // The broker group that answers.
     9: string host
+    // The protocol that its members speak, if it is not Perigee's own.
+    10: string protocol
 }
 
 struct ListGroupsRequest {
@@ -276,6 +278,8 @@ struct GroupSummary {
     5: i32 members
     6: list<string> topics
     7: i64 lag
+    // As in GroupDescription.
+    8: string protocol
 }
 
 struct ListGroupsResponse {

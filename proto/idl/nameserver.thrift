@@ -18,6 +18,8 @@ struct BrokerInfo {
     9: bool auto_create
     // The NameServers it reports to. Clients learn of added ones this way.
     10: list<string> name_servers
+    // Where it serves RocketMQ's clients; empty if it does not.
+    11: string rocketmq_address
 }
 
 // A registration, or a heartbeat that carries only what changed.
@@ -55,6 +57,7 @@ struct Replica {
     1: string node
     2: string address
     3: string peer_address
+    4: string rocketmq_address
 }
 
 struct BrokerGroup {

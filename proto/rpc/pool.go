@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"net"
 	"sync"
@@ -30,13 +31,23 @@ const (
 // They are Go's own connections, on Kitex's gonet transport: a reply is read straight into its frame,
 // a call can be stopped by closing its connection, and an application gets no poller threads.
 type Pool struct {
+	config ClientConfig
+
 	mu     sync.Mutex
 	idle   map[string][]*conn
 	closed bool
 }
 
+// ClientConfig says how a Pool connects. The zero value is plaintext without credentials.
+type ClientConfig struct {
+	// TLS, if set, is asked for each new connection.
+	TLS func() *tls.Config
+	// Credentials, if set, is asked for each call.
+	Credentials func() (user, secret string)
+}
+
 // NewPool returns an empty pool.
-func NewPool() *Pool { return &Pool{idle: make(map[string][]*conn)} }
+func NewPool(config ClientConfig) *Pool { return &Pool{config: config, idle: make(map[string][]*conn)} }
 
 // Options returns the options for a generated NewClient. One stub serves every address, through Call.
 func (p *Pool) Options() []client.Option {

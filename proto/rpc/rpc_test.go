@@ -51,7 +51,7 @@ func serve(t *testing.T, address string, handler *echo) *fixture {
 	if err != nil {
 		t.Fatal(err)
 	}
-	f := &fixture{address: ln.Addr().String(), pool: NewPool()}
+	f := &fixture{address: ln.Addr().String(), pool: NewPool(ClientConfig{})}
 	f.server, err = Serve(ln, ServerConfig{Logger: slog.New(slog.DiscardHandler)}, func(s server.Server) error { return broker.RegisterService(s, handler) })
 	if err != nil {
 		t.Fatal(err)
@@ -143,7 +143,7 @@ func TestErrorsSayWhetherTheRequestMayHaveActed(t *testing.T) {
 	if err := f.server.Close(); err != nil {
 		t.Fatal(err)
 	}
-	fresh := NewPool()
+	fresh := NewPool(ClientConfig{})
 	defer fresh.Close()
 	if _, err := Call(t.Context(), f.address, broker.MustNewClient("broker", fresh.Options()...).Send, &wire.SendRequest{}); !errors.Is(err, errcode.Unreachable) {
 		t.Errorf("nothing listening: %v", err)

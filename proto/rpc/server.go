@@ -4,6 +4,7 @@ package rpc
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -32,6 +33,13 @@ const (
 type ServerConfig struct {
 	// Logger gets handlers' panics. Nil means slog's default.
 	Logger *slog.Logger
+	// TLS, if set, is required of every connection.
+	TLS *tls.Config
+	// Authenticate, if set, is asked about each call before its payload is read.
+	Authenticate func(Caller) (Permit, error)
+	Limits       Limits
+	// Observe, if set, is told of each call that has been answered. The code of a success is zero.
+	Observe func(method string, took time.Duration, code errcode.Code)
 }
 
 // Server serves Kitex services on one listener.

@@ -941,6 +941,9 @@ var fieldIDToName_QueueRange = map[int16]string{
 type QueueRangesResponse struct {
 	// The topic's queues on this broker group.
 	Queues []*QueueRange `thrift:"queues,1" frugal:"1,default,list<QueueRange>" json:"queues"`
+	// When this leader last took a send from a producer that chooses queues without a layout epoch, and
+	// whose order a change of layout therefore does not keep. Zero if it has not.
+	LastDirectSend int64 `thrift:"last_direct_send,2" frugal:"2,default,i64" json:"last_direct_send"`
 }
 
 func NewQueueRangesResponse() *QueueRangesResponse {
@@ -953,8 +956,15 @@ func (p *QueueRangesResponse) InitDefault() {
 func (p *QueueRangesResponse) GetQueues() (v []*QueueRange) {
 	return p.Queues
 }
+
+func (p *QueueRangesResponse) GetLastDirectSend() (v int64) {
+	return p.LastDirectSend
+}
 func (p *QueueRangesResponse) SetQueues(val []*QueueRange) {
 	p.Queues = val
+}
+func (p *QueueRangesResponse) SetLastDirectSend(val int64) {
+	p.LastDirectSend = val
 }
 
 func (p *QueueRangesResponse) String() string {
@@ -966,6 +976,7 @@ func (p *QueueRangesResponse) String() string {
 
 var fieldIDToName_QueueRangesResponse = map[int16]string{
 	1: "queues",
+	2: "last_direct_send",
 }
 
 type TopicTotalsRequest struct {

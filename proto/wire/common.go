@@ -17,20 +17,24 @@ const (
 	Code_LimitReached    Code = 5
 	Code_WrongCluster    Code = 6
 	Code_Unsupported     Code = 7
-	Code_NotLeader       Code = 20
-	Code_NoMajority      Code = 21
-	Code_Busy            Code = 22
-	Code_DiskFull        Code = 23
-	Code_Stopping        Code = 24
-	Code_OutcomeUnknown  Code = 25
-	Code_Damaged         Code = 26
-	Code_NoNameServer    Code = 40
-	Code_NoBroker        Code = 41
-	Code_Unreachable     Code = 42
-	Code_NoHome          Code = 43
-	Code_NotHome         Code = 44
-	Code_TopicNotFound   Code = 60
-	Code_TopicExists     Code = 61
+	// The call has no credentials, or wrong ones.
+	Code_Unauthenticated Code = 8
+	// The caller lacks the right.
+	Code_Forbidden      Code = 9
+	Code_NotLeader      Code = 20
+	Code_NoMajority     Code = 21
+	Code_Busy           Code = 22
+	Code_DiskFull       Code = 23
+	Code_Stopping       Code = 24
+	Code_OutcomeUnknown Code = 25
+	Code_Damaged        Code = 26
+	Code_NoNameServer   Code = 40
+	Code_NoBroker       Code = 41
+	Code_Unreachable    Code = 42
+	Code_NoHome         Code = 43
+	Code_NotHome        Code = 44
+	Code_TopicNotFound  Code = 60
+	Code_TopicExists    Code = 61
 	// The broker has not yet heard of the topic or layout that the caller routed by.
 	Code_TopicNotReady Code = 62
 	// The caller routed by a layout that no longer holds.
@@ -72,6 +76,10 @@ func (p Code) String() string {
 		return "WrongCluster"
 	case Code_Unsupported:
 		return "Unsupported"
+	case Code_Unauthenticated:
+		return "Unauthenticated"
+	case Code_Forbidden:
+		return "Forbidden"
 	case Code_NotLeader:
 		return "NotLeader"
 	case Code_NoMajority:
@@ -148,6 +156,10 @@ func CodeFromString(s string) (Code, error) {
 		return Code_WrongCluster, nil
 	case "Unsupported":
 		return Code_Unsupported, nil
+	case "Unauthenticated":
+		return Code_Unauthenticated, nil
+	case "Forbidden":
+		return Code_Forbidden, nil
 	case "NotLeader":
 		return Code_NotLeader, nil
 	case "NoMajority":

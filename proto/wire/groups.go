@@ -1707,6 +1707,8 @@ type GroupDescription struct {
 	Subscriptions []*GroupSubscription `thrift:"subscriptions,8" frugal:"8,default,list<GroupSubscription>" json:"subscriptions"`
 	// The broker group that answers.
 	Host string `thrift:"host,9" frugal:"9,default,string" json:"host"`
+	// The protocol that its members speak, if it is not Perigee's own.
+	Protocol string `thrift:"protocol,10" frugal:"10,default,string" json:"protocol"`
 }
 
 func NewGroupDescription() *GroupDescription {
@@ -1751,6 +1753,10 @@ func (p *GroupDescription) GetSubscriptions() (v []*GroupSubscription) {
 func (p *GroupDescription) GetHost() (v string) {
 	return p.Host
 }
+
+func (p *GroupDescription) GetProtocol() (v string) {
+	return p.Protocol
+}
 func (p *GroupDescription) SetName(val string) {
 	p.Name = val
 }
@@ -1778,6 +1784,9 @@ func (p *GroupDescription) SetSubscriptions(val []*GroupSubscription) {
 func (p *GroupDescription) SetHost(val string) {
 	p.Host = val
 }
+func (p *GroupDescription) SetProtocol(val string) {
+	p.Protocol = val
+}
 
 func (p *GroupDescription) String() string {
 	if p == nil {
@@ -1787,15 +1796,16 @@ func (p *GroupDescription) String() string {
 }
 
 var fieldIDToName_GroupDescription = map[int16]string{
-	1: "name",
-	2: "ordered",
-	3: "broadcast",
-	4: "paused",
-	5: "allocation",
-	6: "generation",
-	7: "members",
-	8: "subscriptions",
-	9: "host",
+	1:  "name",
+	2:  "ordered",
+	3:  "broadcast",
+	4:  "paused",
+	5:  "allocation",
+	6:  "generation",
+	7:  "members",
+	8:  "subscriptions",
+	9:  "host",
+	10: "protocol",
 }
 
 type ListGroupsRequest struct {
@@ -1835,6 +1845,8 @@ type GroupSummary struct {
 	Members   int32    `thrift:"members,5" frugal:"5,default,i32" json:"members"`
 	Topics    []string `thrift:"topics,6" frugal:"6,default,list<string>" json:"topics"`
 	Lag       int64    `thrift:"lag,7" frugal:"7,default,i64" json:"lag"`
+	// As in GroupDescription.
+	Protocol string `thrift:"protocol,8" frugal:"8,default,string" json:"protocol"`
 }
 
 func NewGroupSummary() *GroupSummary {
@@ -1871,6 +1883,10 @@ func (p *GroupSummary) GetTopics() (v []string) {
 func (p *GroupSummary) GetLag() (v int64) {
 	return p.Lag
 }
+
+func (p *GroupSummary) GetProtocol() (v string) {
+	return p.Protocol
+}
 func (p *GroupSummary) SetName(val string) {
 	p.Name = val
 }
@@ -1892,6 +1908,9 @@ func (p *GroupSummary) SetTopics(val []string) {
 func (p *GroupSummary) SetLag(val int64) {
 	p.Lag = val
 }
+func (p *GroupSummary) SetProtocol(val string) {
+	p.Protocol = val
+}
 
 func (p *GroupSummary) String() string {
 	if p == nil {
@@ -1908,6 +1927,7 @@ var fieldIDToName_GroupSummary = map[int16]string{
 	5: "members",
 	6: "topics",
 	7: "lag",
+	8: "protocol",
 }
 
 type ListGroupsResponse struct {

@@ -23,6 +23,8 @@ type BrokerInfo struct {
 	AutoCreate bool  `thrift:"auto_create,9" frugal:"9,default,bool" json:"auto_create"`
 	// The NameServers it reports to. Clients learn of added ones this way.
 	NameServers []string `thrift:"name_servers,10" frugal:"10,default,list<string>" json:"name_servers"`
+	// Where it serves RocketMQ's clients; empty if it does not.
+	RocketmqAddress string `thrift:"rocketmq_address,11" frugal:"11,default,string" json:"rocketmq_address"`
 }
 
 func NewBrokerInfo() *BrokerInfo {
@@ -71,6 +73,10 @@ func (p *BrokerInfo) GetAutoCreate() (v bool) {
 func (p *BrokerInfo) GetNameServers() (v []string) {
 	return p.NameServers
 }
+
+func (p *BrokerInfo) GetRocketmqAddress() (v string) {
+	return p.RocketmqAddress
+}
 func (p *BrokerInfo) SetCluster(val string) {
 	p.Cluster = val
 }
@@ -101,6 +107,9 @@ func (p *BrokerInfo) SetAutoCreate(val bool) {
 func (p *BrokerInfo) SetNameServers(val []string) {
 	p.NameServers = val
 }
+func (p *BrokerInfo) SetRocketmqAddress(val string) {
+	p.RocketmqAddress = val
+}
 
 func (p *BrokerInfo) String() string {
 	if p == nil {
@@ -120,6 +129,7 @@ var fieldIDToName_BrokerInfo = map[int16]string{
 	8:  "max_body",
 	9:  "auto_create",
 	10: "name_servers",
+	11: "rocketmq_address",
 }
 
 // A registration, or a heartbeat that carries only what changed.
@@ -353,9 +363,10 @@ var fieldIDToName_WatchRegistrationRequest = map[int16]string{
 }
 
 type Replica struct {
-	Node        string `thrift:"node,1" frugal:"1,default,string" json:"node"`
-	Address     string `thrift:"address,2" frugal:"2,default,string" json:"address"`
-	PeerAddress string `thrift:"peer_address,3" frugal:"3,default,string" json:"peer_address"`
+	Node            string `thrift:"node,1" frugal:"1,default,string" json:"node"`
+	Address         string `thrift:"address,2" frugal:"2,default,string" json:"address"`
+	PeerAddress     string `thrift:"peer_address,3" frugal:"3,default,string" json:"peer_address"`
+	RocketmqAddress string `thrift:"rocketmq_address,4" frugal:"4,default,string" json:"rocketmq_address"`
 }
 
 func NewReplica() *Replica {
@@ -376,6 +387,10 @@ func (p *Replica) GetAddress() (v string) {
 func (p *Replica) GetPeerAddress() (v string) {
 	return p.PeerAddress
 }
+
+func (p *Replica) GetRocketmqAddress() (v string) {
+	return p.RocketmqAddress
+}
 func (p *Replica) SetNode(val string) {
 	p.Node = val
 }
@@ -384,6 +399,9 @@ func (p *Replica) SetAddress(val string) {
 }
 func (p *Replica) SetPeerAddress(val string) {
 	p.PeerAddress = val
+}
+func (p *Replica) SetRocketmqAddress(val string) {
+	p.RocketmqAddress = val
 }
 
 func (p *Replica) String() string {
@@ -397,6 +415,7 @@ var fieldIDToName_Replica = map[int16]string{
 	1: "node",
 	2: "address",
 	3: "peer_address",
+	4: "rocketmq_address",
 }
 
 type BrokerGroup struct {

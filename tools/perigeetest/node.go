@@ -44,3 +44,6 @@ func (n *Node) Wipe() {
 	n.t.Helper()
 	must(n.t, n.node.Wipe())
 }
+
+// RocketMQAddr returns the address on which the broker serves RocketMQ's clients, if Config.RocketMQ is set.
+func (n *Node) RocketMQAddr() string { return n.node.RocketMQAddr() }

@@ -29,7 +29,10 @@ type Config struct {
 	// Groups is the number of broker groups, up to 9. They are named a, b, c and so on, and a is the home.
 	Groups int
 	// Replicas is the number of brokers in each group, up to 5. They are named n1, n2, n3 and so on.
+	// A cluster has 23 brokers at most.
 	Replicas int
+	// RocketMQ makes the servers listen for RocketMQ's clients too.
+	RocketMQ bool
 	// Broker, if set, adjusts each broker's config before its first start. The config has its names,
 	// addresses and directory, which must be left alone, and a SegmentSize of 16 MiB.
 	Broker func(*broker.Config)
@@ -57,7 +60,7 @@ func Start(t testing.TB, config Config) *Cluster {
 	defer cancel()
 	var err error
 	c.cluster, err = localcluster.Start(ctx, localcluster.Config{
-		Dir: t.TempDir(), Groups: config.Groups, Replicas: config.Replicas, Logger: c.logger,
+		Dir: t.TempDir(), Groups: config.Groups, Replicas: config.Replicas, RocketMQ: config.RocketMQ, Logger: c.logger,
 		Broker: func(b *broker.Config) {
 			b.SegmentSize = 16 << 20
 			if config.Broker != nil {
@@ -84,6 +87,9 @@ func Start(t testing.TB, config Config) *Cluster {
 
 // NameServer returns the NameServer's address.
 func (c *Cluster) NameServer() string { return c.cluster.NameServer() }
+
+// RocketMQNameServer returns the address to give RocketMQ's clients, if Config.RocketMQ is set.
+func (c *Cluster) RocketMQNameServer() string { return c.cluster.RocketMQNameServer() }
 
 func (c *Cluster) clientConfig() perigee.Config {
 	return perigee.Config{NameServers: []string{c.NameServer()}, Logger: c.logger}

@@ -36,7 +36,7 @@ type follower struct {
 // catalog, until ctx ends.
 // It is work for command.WhileLeading.
 func (h *Home) Lead(ctx context.Context, _ uint64) {
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	defer pool.Close()
 	f := follower{Home: h, home: homestub.MustNewClient("home", pool.Options()...), routes: locate.NewRoutes(pool)}
 	f.log, _ = h.Log() // it has started, since it leads

@@ -79,7 +79,7 @@ func Start(config Config) *Registrar {
 	r := &Registrar{
 		config: config,
 		self:   &wire.BrokerRef{Group: config.Group, Node: config.Node, Instance: 1 + rand.Int64N(math.MaxInt64)},
-		pool:   rpc.NewPool(),
+		pool:   rpc.NewPool(rpc.ClientConfig{}),
 		names:  make(map[string]context.CancelFunc),
 	}
 	r.stub = nameserver.MustNewClient("nameserver", r.pool.Options()...) // fails only on contradictory options

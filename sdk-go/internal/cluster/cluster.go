@@ -102,7 +102,7 @@ func Connect(ctx context.Context, config Config) (*Cluster, error) {
 func newCluster(config Config) (*Cluster, error) {
 	c := &Cluster{
 		Logger:  config.Logger,
-		pool:    rpc.NewPool(),
+		pool:    rpc.NewPool(rpc.ClientConfig{}),
 		stale:   make(chan struct{}, 1),
 		topics:  make(map[string]*topicEntry),
 		groups:  make(map[string]*Group),

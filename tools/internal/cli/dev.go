@@ -25,6 +25,8 @@ const (
 	defaultPort = 7870
 	// consolePortOffset gives the console of a cluster on the default port its own default, 7875.
 	consolePortOffset = 5
+	// devRocketMQ is where RocketMQ's clients look by convention. With --port, dev keeps within its range.
+	devRocketMQ = "127.0.0.1:9876"
 	// shapeFile is where dev remembers how many brokers a directory is for.
 	shapeFile = "dev.json"
 	// devSegmentSize keeps down the disk space that a broker reserves before it has any messages.
@@ -39,12 +41,13 @@ type devShape struct {
 }
 
 func (a *app) devCommand() *cobra.Command {
-	var config localcluster.Config
+	config := localcluster.Config{RocketMQ: true}
 	cmd := &cobra.Command{
 		Use:   "dev",
 		Short: "Run a local cluster in one process",
 		Long: `Runs a NameServer, brokers and the web console on loopback ports from --port up to 99 above it,
-until interrupted. A topic is created by its first send. The directory remembers its groups and replicas.`,
+until interrupted. RocketMQ's clients are served on 9876, or with --port at 76 above it.
+A topic is created by its first send. The directory remembers its groups and replicas.`,
 		Example: "  perigee dev\n  perigee dev --dir /tmp/six --groups 2 --replicas 3",
 		Args:    arguments(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -57,6 +60,9 @@ until interrupted. A topic is created by its first send. The directory remembers
 			}
 			if !cmd.Flags().Changed("replicas") {
 				config.Replicas = cmp.Or(remembered.Replicas, 1)
+			}
+			if !cmd.Flags().Changed("port") {
+				config.RocketMQListen = devRocketMQ
 			}
 			if err := config.Check(); err != nil {
 				return usageError{err}
@@ -95,7 +101,7 @@ func (a *app) runDev(ctx context.Context, config localcluster.Config, remembered
 	defer cancel()
 	cluster, err := localcluster.Start(starting, config)
 	if errors.Is(err, syscall.EADDRINUSE) {
-		return fmt.Errorf("%w\nIs perigee dev running already? --port moves all of its ports", err)
+		return fmt.Errorf("%w\nIs perigee dev or RocketMQ running already? --port moves all of its ports", err)
 	}
 	if err != nil {
 		return err
@@ -152,13 +158,15 @@ func (a *app) printDev(cluster *localcluster.Cluster, config localcluster.Config
 	if a.json {
 		err := a.printJSON(struct {
 			NameServer string       `json:"nameserver"`
+			RocketMQ   string       `json:"rocketmq_nameserver"`
 			Console    string       `json:"console"`
 			Brokers    []brokerJSON `json:"brokers"`
-		}{cluster.NameServer(), consoleURL, brokers})
+		}{cluster.NameServer(), cluster.RocketMQNameServer(), consoleURL, brokers})
 		return cmp.Or(err, a.out.Flush())
 	}
 	t := a.table("SERVER", "ADDRESS", "DATA")
 	t.row("NameServer", cluster.NameServer(), "")
+	t.row("NameServer for RocketMQ clients", cluster.RocketMQNameServer(), "")
 	t.row("console", consoleURL, "")
 	for _, b := range brokers {
 		t.row("broker "+b.Group+"/"+b.Node, b.Address, b.Dir)

@@ -16,11 +16,14 @@ import (
 )
 
 // A cluster with a Port uses those from Port to Port+PortRange-1: the NameServer the first, and each
-// broker two, from firstBrokerPort on.
+// broker two, from firstBrokerPort on. For RocketMQ's clients the NameServer has RocketMQPort, and each
+// broker one after it.
 const (
 	PortRange       = 100
 	firstBrokerPort = 10
+	RocketMQPort    = 76
 
+	maxBrokers  = PortRange - 1 - RocketMQPort
 	MaxGroups   = 9
 	MaxReplicas = 5
 )
@@ -33,6 +36,10 @@ type Config struct {
 	Groups, Replicas int
 	// Port is the NameServer's. Zero means free ports for every server.
 	Port int
+	// RocketMQ makes every server listen for RocketMQ's clients too.
+	RocketMQ bool
+	// RocketMQListen, if set, is where the NameServer does so, whatever Port is.
+	RocketMQListen string
 	// Broker, if set, adjusts each broker's config, once.
 	Broker func(*broker.Config)
 	Logger *slog.Logger
@@ -40,11 +47,12 @@ type Config struct {
 
 // Cluster is a running cluster. Its methods may be called from any goroutine.
 type Cluster struct {
-	logger  *slog.Logger
-	address string
-	nodes   []*Node
-	ports   *portClaims
-	failed  chan error
+	logger   *slog.Logger
+	address  string
+	rocketMQ string // the NameServer's address for those clients
+	nodes    []*Node
+	ports    *portClaims
+	failed   chan error
 
 	mu         sync.Mutex
 	nameServer *nameserver.Server // nil while stopped
@@ -57,6 +65,8 @@ func (c Config) Check() error {
 		return fmt.Errorf("cannot run %d groups; choose from 1 to %d", c.Groups, MaxGroups)
 	case c.Replicas < 1 || c.Replicas > MaxReplicas:
 		return fmt.Errorf("cannot run %d replicas in a group; choose from 1 to %d", c.Replicas, MaxReplicas)
+	case c.Groups*c.Replicas > maxBrokers:
+		return fmt.Errorf("cannot run %d brokers in one process; the most is %d", c.Groups*c.Replicas, maxBrokers)
 	case c.Port < 0 || c.Port+PortRange-1 > 65535:
 		return fmt.Errorf("cannot use %d ports from %d up; choose a port from 1 to %d", PortRange, c.Port, 65536-PortRange)
 	}
@@ -90,6 +100,9 @@ func Start(ctx context.Context, config Config) (*Cluster, error) {
 // plan gives every server its addresses, which replicas must know of each other before any starts.
 func (c *Cluster) plan(config Config) error {
 	c.address = c.ports.take(0)
+	if c.rocketMQ = config.RocketMQListen; config.RocketMQ && c.rocketMQ == "" {
+		c.rocketMQ = c.ports.take(RocketMQPort)
+	}
 	for g := range config.Groups {
 		group := string(rune('a' + g))
 		var peers []string
@@ -102,6 +115,9 @@ func (c *Cluster) plan(config Config) error {
 				NameServers: []string{c.address}, Logger: c.logger,
 			}}
 			c.nodes = append(c.nodes, node)
+			if config.RocketMQ {
+				node.config.RocketMQListen = c.ports.take(RocketMQPort + len(c.nodes))
+			}
 			peers = append(peers, name+"="+node.config.PeerListen)
 		}
 		for _, node := range c.Nodes(group) {
@@ -130,6 +146,9 @@ func (c *Cluster) eachNode(do func(*Node) error) []error {
 // NameServer returns the NameServer's address.
 func (c *Cluster) NameServer() string { return c.address }
 
+// RocketMQNameServer returns the NameServer's address for RocketMQ's clients, or "".
+func (c *Cluster) RocketMQNameServer() string { return c.rocketMQ }
+
 // Nodes returns the brokers of a group, or of all groups for "", by group and name.
 func (c *Cluster) Nodes(group string) []*Node {
 	var nodes []*Node
@@ -149,7 +168,7 @@ func (c *Cluster) StartNameServer() (err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.nameServer == nil {
-		c.nameServer, err = nameserver.Start(nameserver.Config{Listen: c.address, Logger: c.logger})
+		c.nameServer, err = nameserver.Start(nameserver.Config{Listen: c.address, RocketMQListen: c.rocketMQ, Logger: c.logger})
 	}
 	return err
 }

@@ -26,6 +26,8 @@ func (n *Node) Addr() string  { return n.config.Listen }
 
 func (n *Node) PeerAddr() string { return n.config.PeerListen }
 
+func (n *Node) RocketMQAddr() string { return n.config.RocketMQListen }
+
 func (n *Node) isRunning() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -23,7 +23,7 @@ type prober struct {
 
 // waitFor calls check until it finds no fault. It fails with the last fault when ctx ends.
 func (c *Cluster) waitFor(ctx context.Context, check func(prober) error) error {
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	defer pool.Close()
 	p := prober{nameserverstub.MustNewClient("nameserver", pool.Options()...), brokerstub.MustNewClient("broker", pool.Options()...)}
 	var fault error

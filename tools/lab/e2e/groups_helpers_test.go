@@ -271,7 +271,7 @@ type bareMember struct {
 
 func (b *groupBed) bareMember() *bareMember {
 	b.Helper()
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	b.Cleanup(func() { pool.Close() })
 	routes, err := nameserver.NewClient("nameserver", pool.Options()...)
 	b.check(err)

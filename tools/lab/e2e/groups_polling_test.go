@@ -155,7 +155,7 @@ func TestConsumersReadNewQueuesFromTheirStart(t *testing.T) {
 	latest := perigee.Subscription{Topic: "u", From: perigee.Latest()}
 	consumers := []*perigee.Consumer{b.consumer(subscribed("", latest)), b.consumer(subscribed("g", latest))}
 
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	defer pool.Close()
 	stub, err := brokerstub.NewClient("broker", pool.Options()...)
 	b.check(err)

@@ -24,7 +24,7 @@ type rawSchedule struct {
 
 func (b *scheduleBench) raw() *rawSchedule {
 	b.t.Helper()
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	b.t.Cleanup(func() { pool.Close() })
 	topic, err := b.admin.DescribeTopic(b.t.Context(), "t")
 	b.must(err)

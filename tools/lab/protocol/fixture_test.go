@@ -34,7 +34,7 @@ type topic struct {
 
 func startLone(t testing.TB, config broker.Config) *lone {
 	t.Helper()
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	config.Dir, config.Listen, config.PeerListen = t.TempDir(), "127.0.0.1:0", "127.0.0.1:0"
 	config.Logger = slog.New(slog.DiscardHandler)
 	l := &lone{TB: t, config: config, stub: brokerstub.MustNewClient("broker", pool.Options()...)}

@@ -123,7 +123,7 @@ func TestSeekThatReachesTheNewQueuesFirstOpensNothing(t *testing.T) {
 	b.untilCommitted("g")
 	r.reset()
 
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	defer pool.Close()
 	cluster, err := b.admin.Identity(b.ctx)
 	b.check(err)
@@ -245,7 +245,7 @@ func TestRetiredQueuesDoNotSkewTheSharesAndVanish(t *testing.T) {
 	_, err := b.admin.ForgetQueues(b.ctx, b.topic(), "b")
 	b.check(err)
 
-	pool := rpc.NewPool()
+	pool := rpc.NewPool(rpc.ClientConfig{})
 	defer pool.Close()
 	cluster, err := b.admin.Identity(b.ctx)
 	b.check(err)

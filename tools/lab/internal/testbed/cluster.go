@@ -53,7 +53,7 @@ func Start(ctx context.Context, config Config) (*Cluster, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Cluster{config: config, ports: ports, pool: rpc.NewPool()}
+	c := &Cluster{config: config, ports: ports, pool: rpc.NewPool(rpc.ClientConfig{})}
 	c.stub = broker.MustNewClient("broker", c.pool.Options()...)
 	if err := c.start(ctx); err != nil {
 		c.Close()
