@@ -57,19 +57,49 @@ func Start(config Config) (*Broker, error) {
 	if err = errors.Join(err, b.config.check()); err != nil {
 		return nil, err
 	}
+	if err := b.openSecurity(); err != nil {
+		return nil, err
+	}
+	if err := b.start(peers); err != nil {
+		return nil, errors.Join(err, b.security.Close())
+	}
+	return b, nil
+}
+
+// openSecurity reads the certificates and users, and checks that no listener is exposed without them.
+func (b *Broker) openSecurity() (err error) {
+	c := &b.config
+	b.security, err = auth.Open(auth.Config{
+		TLSCert: c.TLSCert, TLSKey: c.TLSKey, TLSCA: c.TLSCA, AuthFile: c.AuthFile, AllowUnauthenticated: c.AllowUnauthenticated,
+		Role: auth.Broker, Logger: c.Logger,
+	})
+	if err != nil {
+		return err
+	}
+	err = cmp.Or(
+		b.security.CheckExposure("listen", c.Listen), b.security.CheckExposure("peer_listen", c.PeerListen),
+		b.security.CheckExposure("rocketmq_listen", c.RocketMQListen), b.security.CheckExposure("metrics_listen", c.MetricsListen),
+	)
+	if err != nil {
+		return errors.Join(err, b.security.Close())
+	}
+	return nil
+}
+
+func (b *Broker) start(peers []replication.Peer) error {
 	b.nameServers.Store(&b.config.NameServers)
 	b.metrics.init()
 	clientListener, peerListener, err := b.listen(peers)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if b.parts, err = b.newParts(); err != nil {
-		return nil, errors.Join(err, clientListener.Close(), peerListener.Close())
+		return errors.Join(err, clientListener.Close(), peerListener.Close())
 	}
 	log, err := replication.Start(b.logConfig(peers, peerListener), &b.parts.machine)
 	if err != nil {
 		b.parts.close()
-		return nil, errors.Join(err, clientListener.Close())
+		return errors.Join(err, clientListener.Close())
 	}
 	b.log.Store(log)
 
@@ -83,12 +113,12 @@ func Start(config Config) (*Broker, error) {
 	if b.server, err = rpc.Serve(clientListener, serving, services.register); err != nil {
 		b.registrar.Close()
 		defer b.parts.close()
-		return nil, errors.Join(err, log.Close())
+		return errors.Join(err, log.Close())
 	}
 	var ctx context.Context
 	ctx, b.stop = context.WithCancel(context.Background())
 	if err := errors.Join(b.serveRocketMQ(services), b.serveMetrics(services)); err != nil {
-		return nil, errors.Join(err, b.Close())
+		return errors.Join(err, b.Close())
 	}
 	b.workers.Go(func() { b.reportChanges(ctx, log) })
 	b.workers.Go(func() { schedule.Maintain(ctx, b.parts.parked, log, c.Logger) })
@@ -96,7 +126,7 @@ func Start(config Config) (*Broker, error) {
 		b.workers.Go(func() { command.WhileLeading(ctx, log, work) })
 	}
 	c.Logger.Info("broker started", "listen", b.address, "peer_listen", b.peerAddr, "dir", c.Dir)
-	return b, nil
+	return nil
 }
 
 // listen opens both listeners, and settles what is advertised for them.
@@ -196,7 +226,7 @@ func (b *Broker) Close() error {
 		serverErr := errors.Join(b.rocketMQ.close(), b.server.Close(), b.metrics.close())
 		b.workers.Wait()
 		failure := log.Err()
-		b.closeErr = cmp.Or(failure, log.Close(), serverErr)
+		b.closeErr = cmp.Or(failure, log.Close(), serverErr, b.security.Close())
 		b.parts.close()
 	})
 	return b.closeErr

@@ -57,6 +57,25 @@ func (c *Config) limits() rpc.Limits {
 	return rpc.Limits{Connections: c.MaxConnections, IdleTimeout: c.IdleTimeout}
 }
 
+// openSecurity reads the certificates and users, and checks that no listener is exposed without them.
+func (c *Config) openSecurity() (*auth.Security, error) {
+	security, err := auth.Open(auth.Config{
+		TLSCert: c.TLSCert, TLSKey: c.TLSKey, TLSCA: c.TLSCA, AuthFile: c.AuthFile, AllowUnauthenticated: c.AllowUnauthenticated,
+		Role: auth.NameServer, Logger: c.Logger,
+	})
+	if err != nil {
+		return nil, err
+	}
+	err = cmp.Or(
+		security.CheckExposure("listen", c.Listen), security.CheckExposure("rocketmq_listen", c.RocketMQListen),
+		security.CheckExposure("metrics_listen", c.MetricsListen),
+	)
+	if err != nil {
+		return nil, errors.Join(err, security.Close())
+	}
+	return security, nil
+}
+
 // Server is a running NameServer.
 type Server struct {
 	address  string
@@ -79,11 +98,15 @@ func Start(config Config) (*Server, error) {
 		return nil, fmt.Errorf("scan_interval (%s) and broker_expiry (%s) must be positive", config.ScanInterval, config.BrokerExpiry)
 	}
 
-	listener, err := rpc.Listen(config.Listen)
+	security, err := config.openSecurity()
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{address: listener.Addr().String()}
+	listener, err := rpc.Listen(config.Listen)
+	if err != nil {
+		return nil, errors.Join(err, security.Close())
+	}
+	s := &Server{address: listener.Addr().String(), security: security}
 	service := newService(config.Logger)
 	s.metrics.init()
 	serving := rpc.ServerConfig{Logger: config.Logger, Limits: config.limits(), Observe: s.metrics.observeCall}
@@ -91,7 +114,7 @@ func Start(config Config) (*Server, error) {
 		return stub.RegisterService(kitex, service)
 	})
 	if err != nil {
-		return nil, err
+		return nil, errors.Join(err, security.Close())
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	s.stopScan = cancel
@@ -109,5 +132,5 @@ func (s *Server) Addr() string { return s.address }
 func (s *Server) Close() error {
 	s.stopScan()
 	s.scanner.Wait()
-	return errors.Join(s.rocketMQ.close(), s.rpc.Close(), s.metrics.close())
+	return errors.Join(s.rocketMQ.close(), s.rpc.Close(), s.metrics.close(), s.security.Close())
 }
