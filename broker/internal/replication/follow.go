@@ -178,11 +178,7 @@ func (in *instance) receiveBase(request *raftwire.BaseRequest) (*raftwire.BaseRe
 	if (len(base) == 0) != (index == 0) {
 		return nil, errcode.New(errcode.InvalidArgument, "only the base of a whole log is empty")
 	}
-	state, err := engine.BaseState(base)
-	if err == nil {
-		_, err = decodeState(state)
-	}
-	if err != nil {
+	if err := CheckBase(base); err != nil {
 		return nil, errcode.New(errcode.InvalidArgument, "the base is unusable: %v", err)
 	}
 	present := in.members()

@@ -124,6 +124,9 @@ func (r *replica) openStore() (err error) {
 	if r.store, err = engine.Open(r.config.Dir, options); err != nil {
 		return err
 	}
+	if err := checkFinished(r.store, r.config.Dir); err != nil {
+		return err
+	}
 	if r.gate, err = openGate(r.store); err != nil {
 		return err
 	}

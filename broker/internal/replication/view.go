@@ -15,6 +15,7 @@ type view struct {
 	standing
 	members         members
 	leaderlessSince time.Time // zero while there is a leader
+	holds           *holds    // of the present reign's backups
 	changed         chan struct{}
 }
 
@@ -34,7 +35,7 @@ func (r *replica) refresh() {
 	r.viewMu.Lock()
 	defer r.viewMu.Unlock()
 	old := r.view.Load()
-	v := view{members: old.members, leaderlessSince: old.leaderlessSince}
+	v := view{members: old.members, leaderlessSince: old.leaderlessSince, holds: old.holds}
 	v.term, v.stopped = old.term, r.ctx.Err() != nil
 
 	if in := r.running.Load(); in != nil && in.ctx.Err() == nil && !v.stopped {
@@ -42,7 +43,7 @@ func (r *replica) refresh() {
 		if in.leads(v.term) {
 			v.reign = old.reign
 			if v.reign == nil || v.reign.instance != in || v.reign.term != v.term {
-				v.reign = newReign(in, v.term)
+				v.reign, v.holds = newReign(in, v.term), new(holds)
 			}
 			v.leader, v.leaderAddress, v.serving = r.config.Node, r.config.ClientAddress, v.reign.current.Load()
 		} else if _, id := in.raft.LeaderWithID(); id != "" && string(id) != r.config.Node && !r.leaderless.Load() {
@@ -165,15 +166,15 @@ func (r *replica) role(v *view) Role {
 	return Follower
 }
 
-// TrimLimit returns the highest index that may be trimmed without stranding a follower. One that has
-// been silent for 15 election timeouts does not count, nor does one whose disk is full: a base is what
-// will make room on it. The limit is 0 on a node that does not lead.
+// TrimLimit returns the highest index that may be trimmed without stranding a follower or a backup.
+// A follower that has been silent for 15 election timeouts does not count, nor does one whose disk is
+// full: a base is what will make room on it. The limit is 0 on a node that does not lead.
 func (r *replica) TrimLimit() uint64 {
 	v := r.view.Load()
 	if !v.serving {
 		return 0
 	}
-	limit := r.applier.progress().index
+	limit := v.holds.lower(r.applier.progress().index)
 	for _, node := range v.members.nodes() {
 		if node == r.config.Node {
 			continue

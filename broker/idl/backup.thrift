@@ -1,0 +1,50 @@
+// How a broker group's leader gives out a copy of the group, on its client listener.
+// docs/format/backup.md describes the file that is made of it.
+namespace go backupwire
+
+include "common.thrift"
+
+// What a backup holds: the base at `base_index`, and the log after it through `last_index`.
+struct Manifest {
+    1: string cluster
+    2: i32 cluster_id
+    3: string group
+    // Unix milliseconds, by the leader's clock.
+    4: i64 taken
+    // Both are zero if the log is whole.
+    5: i64 base_index
+    6: i64 base_size
+    7: i32 base_checksum
+    8: i64 last_index
+    9: i64 last_term
+    // The leader's setting; zero for the default.
+    10: i64 segment_size
+}
+
+struct BeginBackupRequest {
+    1: i32 cluster_id
+    2: string group
+    // Random. Retention waits for each reader that has called within the last minute.
+    3: i64 reader
+}
+
+struct ReadBackupRequest {
+    1: i64 reader
+    // As BeginBackup returned it, on this leader or an earlier one.
+    2: Manifest manifest
+    // An offset in the base, or an index of the log.
+    3: i64 start
+}
+
+struct BackupPiece {
+    1: binary data
+    // Retention has deleted what was asked for, so the copy must begin again.
+    2: bool overtaken
+}
+
+service Backup {
+    Manifest BeginBackup(1: BeginBackupRequest req) throws (1: common.Failure failure)
+    BackupPiece ReadBackupBase(1: ReadBackupRequest req) throws (1: common.Failure failure)
+    // Returns entries as raft.thrift's Append carries them.
+    BackupPiece ReadBackupLog(1: ReadBackupRequest req) throws (1: common.Failure failure)
+}

@@ -1,0 +1,74 @@
+package backup
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/proto/wire/broker"
+)
+
+// Present is what a running cluster knows that a backup may not. The zero value is nothing.
+type Present struct {
+	// Catalog is the newest, whole.
+	Catalog *wire.CatalogDelta
+	// Term is the highest that the NameServers have heard of in the group.
+	Term uint64
+}
+
+// Survey asks the cluster that a backup is to be restored into. It fails if the group still runs there.
+func (c Cluster) Survey(ctx context.Context, m *Manifest) (p Present, err error) {
+	routes, err := c.routes(ctx, &wire.RouteRequest{All: true})
+	if err != nil {
+		return p, err
+	}
+	var addresses []string
+	for _, route := range routes {
+		cluster := route.Cluster
+		if cluster.ID != m.ClusterID {
+			return p, errcode.New(errcode.WrongCluster, "the NameServers serve cluster %s (id %08x), and the backup is of cluster %s (id %08x); "+
+				"stop the brokers of the other cluster, or name other NameServers", cluster.Name, uint32(cluster.ID), m.Cluster, uint32(m.ClusterID))
+		}
+		if p.Catalog == nil || cluster.CatalogVersion > p.Catalog.Version {
+			// A route has no tombstones, so the floor sends every older copy the whole.
+			p.Catalog = &wire.CatalogDelta{
+				ClusterID: cluster.ID, Version: cluster.CatalogVersion, Floor: cluster.CatalogVersion, Home: cluster.Home,
+				Topics: slices.SortedFunc(slices.Values(route.Topics), func(a, b *wire.Topic) int { return cmp.Compare(a.Version, b.Version) }),
+			}
+		}
+		for _, group := range cluster.Groups {
+			if group.Name != m.Group {
+				continue
+			}
+			p.Term = max(p.Term, uint64(group.Term))
+			for _, replica := range group.Replicas {
+				addresses = append(addresses, replica.Address)
+			}
+		}
+	}
+	slices.Sort(addresses)
+	return p, c.checkStopped(ctx, m.Group, slices.Compact(addresses))
+}
+
+// checkStopped asks each registered replica, since a dead one stays registered for minutes.
+func (c Cluster) checkStopped(ctx context.Context, group string, addresses []string) error {
+	stub := broker.MustNewClient("broker", c.Pool.Options()...)
+	for _, address := range addresses {
+		call, cancel := context.WithTimeout(ctx, min(c.Patience, 3*time.Second))
+		status, err := rpc.Call(call, address, stub.Status, &wire.Empty{})
+		cancel()
+		switch code := errcode.Of(err); {
+		case err == nil && status.Group == group:
+			return fmt.Errorf("broker %s/%s is running at %s; stop every broker of the group first, or the cluster would have two groups of one name",
+				group, status.Node, address)
+		case code == errcode.Unauthenticated, code == errcode.Forbidden:
+			return fmt.Errorf("check that the broker at %s has stopped: %w", address, err)
+		}
+	}
+	return ctx.Err()
+}
