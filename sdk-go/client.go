@@ -7,16 +7,36 @@ package perigee
 
 import (
 	"context"
+	"crypto/tls"
 	"log/slog"
 
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
 
-// Config says how to reach a cluster.
+// Secret is a string that prints, logs and marshals as [redacted].
+type Secret = cluster.Secret
+
+// Config says how to reach a cluster, and any other that its topics migrate to.
 type Config struct {
 	// NameServers are HOST:PORT addresses, 32 at most. Any one is enough, and the others are learned from it.
 	// The default is the comma-separated list in PERIGEE_NAMESERVER, or else 127.0.0.1:7870.
 	NameServers []string
+
+	// TLS, if set, is used for every connection. Leave its ServerName empty, so that each server is checked
+	// against its own address. The default is plaintext, unless there is a CAFile.
+	TLS *tls.Config
+	// CAFile is a PEM file of the authorities to trust. It turns TLS on, takes the place of TLS.RootCAs, and is
+	// read again each second. If TLS is nil too, the default is PERIGEE_TLS_CA.
+	CAFile string
+	// User is a name in the servers' users file. The default is PERIGEE_USER.
+	User string
+	// Secret is the user's secret, for the life of the client. Without TLS it crosses the network in the clear.
+	// If SecretFile is empty too, the defaults are PERIGEE_SECRET and PERIGEE_SECRET_FILE.
+	Secret Secret
+	// SecretFile holds the secret instead, and is read again each second. Brokers that begin to refuse it are
+	// tried for two minutes more, in case the file is about to change.
+	SecretFile string
+
 	// Logger gets notes on what the client works around by itself. The default discards them.
 	Logger *slog.Logger
 }
@@ -27,8 +47,8 @@ type Client struct {
 	cluster *cluster.Cluster
 }
 
-// Connect returns a client, or ErrNoNameServer if no NameServer answers. A cluster that has no brokers yet
-// is no error. The context bounds only this call.
+// Connect returns a client, or ErrNoNameServer if no NameServer answers, or ErrUnauthenticated. A cluster that
+// has no brokers yet is no error. The context bounds only this call.
 func Connect(ctx context.Context, config Config) (*Client, error) {
 	c, err := cluster.Connect(ctx, cluster.Config(config))
 	if err != nil {

@@ -24,6 +24,11 @@ var (
 	// ErrBusy means that a broker stayed overloaded until the deadline.
 	ErrBusy error = errcode.Busy
 
+	// ErrUnauthenticated means that the servers need a user and a secret, or do not know those given.
+	ErrUnauthenticated error = errcode.Unauthenticated
+	// ErrForbidden means that the user lacks a right. It ends a consumer.
+	ErrForbidden error = errcode.Forbidden
+
 	// ErrTopicNotFound means that the topic does not exist, or was deleted.
 	ErrTopicNotFound error = errcode.TopicNotFound
 	// ErrTopicExists means that a topic of that name exists already.

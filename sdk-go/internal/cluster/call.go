@@ -53,7 +53,7 @@ func CallWith[Request, Response any](ctx context.Context, g *Group, policy Polic
 		passing := code == errcode.OutcomeUnknown && !policy.Once ||
 			code.Retriable() && code != errcode.StaleLayout && code != errcode.NotHome && code != errcode.DiskFull
 		if !passing {
-			if uncertain && code.Retriable() {
+			if uncertain && (code.Retriable() || isRefusal(err)) {
 				err = Uncertain(err)
 			}
 			return response, err
@@ -104,6 +104,8 @@ func (g *Group) explain(err error, address string, aborted error) error {
 		}
 		return errcode.Wrap(code, fmt.Errorf("the advertised address of a broker of group %q is unreachable (%w); "+
 			"check that the broker is running, and that its advertise setting is an address that this machine can reach", g.Name, err))
+	case code == errcode.Unauthenticated:
+		return g.outwait(err)
 	case code == errcode.OutcomeUnknown && aborted != nil:
 		return errcode.Wrap(code, fmt.Errorf("no reply from %s of broker group %q: %w", address, g.Name, aborted))
 	}

@@ -12,6 +12,7 @@ package cluster
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"log/slog"
 	"sync"
@@ -45,6 +46,11 @@ var ErrClosed = errors.New("perigee: closed")
 // Config configures Connect. Zero values mean the defaults of perigee.Config.
 type Config struct {
 	NameServers []string
+	TLS         *tls.Config
+	CAFile      string
+	User        string
+	Secret      Secret
+	SecretFile  string
 	Logger      *slog.Logger
 }
 
@@ -54,12 +60,14 @@ type Cluster struct {
 	Broker broker.Client
 	Logger *slog.Logger
 
-	pool       *rpc.Pool
-	nameServer nameserver.Client
-	life       context.Context
-	end        context.CancelFunc
-	stale      chan struct{} // holds a token while a refresh is wanted
-	lookups    singleflight.Group
+	credentials *credentials
+	pool        *rpc.Pool
+	prober      broker.Client
+	nameServer  nameserver.Client
+	life        context.Context
+	end         context.CancelFunc
+	stale       chan struct{} // holds a token while a refresh is wanted
+	lookups     singleflight.Group
 	// parent is set on a cluster that a topic has migrated to, and pinned is then the only id it may have.
 	parent *Cluster
 	pinned int32
@@ -87,7 +95,11 @@ type refresh struct {
 
 // Connect asks the NameServers once, and fails if none answers. A cluster without brokers is no error.
 func Connect(ctx context.Context, config Config) (*Cluster, error) {
-	c, err := newCluster(config)
+	credentials, err := newCredentials(&config)
+	if err != nil {
+		return nil, err
+	}
+	c, err := newCluster(config.NameServers, credentials, config.Logger)
 	if err != nil {
 		return nil, err
 	}
@@ -96,32 +108,37 @@ func Connect(ctx context.Context, config Config) (*Cluster, error) {
 		return nil, err
 	}
 	c.start()
+	if credentials.secretFile != "" || credentials.caFile != "" {
+		c.spawn(c.rereadFiles)
+	}
 	return c, nil
 }
 
-func newCluster(config Config) (*Cluster, error) {
+func newCluster(nameServers []string, credentials *credentials, logger *slog.Logger) (*Cluster, error) {
 	c := &Cluster{
-		Logger:  config.Logger,
-		pool:    rpc.NewPool(rpc.ClientConfig{}),
-		stale:   make(chan struct{}, 1),
-		topics:  make(map[string]*topicEntry),
-		groups:  make(map[string]*Group),
-		changed: make(chan struct{}),
-		next:    &refresh{done: make(chan struct{})},
+		Logger:      logger,
+		credentials: credentials,
+		pool:        rpc.NewPool(credentials.clientConfig()),
+		stale:       make(chan struct{}, 1),
+		topics:      make(map[string]*topicEntry),
+		groups:      make(map[string]*Group),
+		changed:     make(chan struct{}),
+		next:        &refresh{done: make(chan struct{})},
 	}
 	if c.Logger == nil {
 		c.Logger = slog.New(slog.DiscardHandler)
 	}
-	if len(config.NameServers) == 0 {
-		config.NameServers = defaultNameServers()
+	if len(nameServers) == 0 {
+		nameServers = defaultNameServers()
 	}
-	err := c.SetNameServers(config.NameServers)
+	err := c.SetNameServers(nameServers)
 	if err != nil {
 		return nil, err
 	}
-	if c.Broker, err = broker.NewClient("broker", c.Options()...); err != nil {
+	if c.prober, err = broker.NewClient("broker", c.Options()...); err != nil {
 		return nil, err
 	}
+	c.Broker = wholeStatus{c.prober}
 	if c.nameServer, err = nameserver.NewClient("nameserver", c.Options()...); err != nil {
 		return nil, err
 	}
@@ -217,7 +234,7 @@ func (c *Cluster) keepFresh() {
 
 		for more := true; more; more = round.err == nil && len(topics) > 0 {
 			n := min(len(topics), topicsPerRequest)
-			_, round.err = c.ask(c.life, &wire.RouteRequest{Topics: topics[:n]}, nil)
+			round.err = c.refreshTopics(topics[:n])
 			topics = topics[n:]
 		}
 		close(round.done)

@@ -46,6 +46,8 @@ type Group struct {
 	calls    map[*call]struct{}
 	probing  map[string]bool
 	watching bool
+	// refusedSince is when the brokers began to answer Unauthenticated; zero after a success.
+	refusedSince time.Time
 }
 
 type replica struct {
@@ -150,6 +152,9 @@ func (g *Group) finish(c *call, err error, blame bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	delete(g.calls, c)
+	if err == nil {
+		g.refusedSince = time.Time{}
+	}
 	if !blame {
 		return
 	}
@@ -225,7 +230,7 @@ func (g *Group) inspect() bool {
 func (g *Group) probe(address string) {
 	ctx, cancel := context.WithTimeout(g.cluster.life, probeTimeout)
 	defer cancel()
-	status, err := rpc.Call(ctx, address, g.cluster.Broker.Status, &wire.Empty{})
+	status, err := rpc.Call(ctx, address, g.cluster.prober.Status, &wire.Empty{})
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	delete(g.probing, address)

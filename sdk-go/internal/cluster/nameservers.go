@@ -114,7 +114,7 @@ func (c *Cluster) ask(ctx context.Context, request *wire.RouteRequest, enough fu
 			} else if replies = append(replies, a.reply); enough != nil && enough(a.reply) {
 				return replies, nil
 			}
-			if grace == nil && (a.err == nil || errors.Is(a.err, errcode.NoBroker)) {
+			if grace == nil && (a.err == nil || errors.Is(a.err, errcode.NoBroker) || isRefusal(a.err)) {
 				grace = time.After(askGrace)
 			}
 		case <-grace:
@@ -178,6 +178,10 @@ func (c *Cluster) askOne(s *server, request *wire.RouteRequest) answer {
 	if errors.Is(err, errcode.NoBroker) {
 		err = errcode.New(errcode.NoBroker, "no broker is registered with the NameServer at %s; start one that reports to it (perigee-broker), or run `perigee dev`", s.address)
 	}
+	if errors.Is(err, errcode.Unauthenticated) {
+		err = errcode.Wrap(errcode.Unauthenticated, fmt.Errorf("the NameServer at %s refuses this client: %w; check the user (--user or PERIGEE_USER) "+
+			"and its secret (--secret-file, PERIGEE_SECRET_FILE or PERIGEE_SECRET)", s.address, err))
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	s.slow, s.clusterID = ctx.Err() != nil, 0
@@ -197,6 +201,9 @@ func noRoutes(failures []error) error {
 			return err
 		}
 		causes[i] = err.Error()
+	}
+	if i := slices.IndexFunc(failures, isRefusal); i >= 0 {
+		return failures[i]
 	}
 	slices.Sort(causes)
 	return errcode.New(errcode.NoNameServer, "no NameServer answers (%s); check the address (--nameserver or PERIGEE_NAMESERVER), or start a cluster with `perigee dev`",

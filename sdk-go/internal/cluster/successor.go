@@ -47,7 +47,7 @@ func (c *Cluster) linked(link *wire.TopicLink) (*Cluster, error) {
 		next.addNameServers(link.NameServers)
 		return next, nil
 	}
-	next, err := newCluster(Config{NameServers: link.NameServers, Logger: c.Logger})
+	next, err := newCluster(link.NameServers, c.credentials, c.Logger)
 	if err != nil {
 		return nil, err
 	}

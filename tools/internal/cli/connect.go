@@ -2,6 +2,8 @@ package cli
 
 import (
 	"context"
+	"crypto/tls"
+	"os"
 
 	"github.com/spf13/cobra"
 
@@ -10,7 +12,11 @@ import (
 )
 
 func (a *app) clientConfig() perigee.Config {
-	return perigee.Config{NameServers: a.nameServers, Logger: a.logger}
+	config := perigee.Config{NameServers: a.nameServers, CAFile: a.tlsCA, User: a.user, SecretFile: a.secretFile, Logger: a.logger}
+	if a.tls && os.Getenv("PERIGEE_TLS_CA") == "" {
+		config.TLS = &tls.Config{}
+	}
+	return config
 }
 
 // bounded returns a context for one request, which ends after --timeout.

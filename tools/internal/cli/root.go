@@ -37,6 +37,10 @@ type app struct {
 	logger *slog.Logger
 
 	nameServers []string
+	user        string
+	secretFile  string
+	tls         bool
+	tlsCA       string
 	json        bool
 	timeout     time.Duration
 	verbose     bool
@@ -54,8 +58,13 @@ func Main() int {
 	accepted := false
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
 		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups(), a.prepare())
-		if err == nil && cmd.Flags().Changed("nameserver") && len(a.nameServers) == 0 {
-			err = errors.New("--nameserver is empty") // an unset shell variable must not mean the default cluster
+		// An unset shell variable must not mean the default cluster, another user, or plaintext.
+		for name, empty := range map[string]bool{
+			"nameserver": len(a.nameServers) == 0, "user": a.user == "", "secret-file": a.secretFile == "", "tls-ca": a.tlsCA == "",
+		} {
+			if err == nil && empty && root.PersistentFlags().Changed(name) {
+				err = fmt.Errorf("--%s is empty", name)
+			}
 		}
 		accepted = err == nil
 		return err
@@ -108,6 +117,10 @@ func (a *app) root() *cobra.Command {
 	})
 	flags := root.PersistentFlags()
 	flags.StringSliceVar(&a.nameServers, "nameserver", nil, "NameServers, as `HOST:PORT[,...]` (default $PERIGEE_NAMESERVER, else 127.0.0.1:7870)")
+	flags.StringVar(&a.user, "user", "", "the `NAME` to call the cluster as (default $PERIGEE_USER)")
+	flags.StringVar(&a.secretFile, "secret-file", "", "the `FILE` that holds the user's secret (default $PERIGEE_SECRET_FILE, else the secret in $PERIGEE_SECRET)")
+	flags.BoolVar(&a.tls, "tls", false, "connect with TLS, trusting the system's authorities")
+	flags.StringVar(&a.tlsCA, "tls-ca", "", "connect with TLS, trusting the authorities in this PEM `FILE` (default $PERIGEE_TLS_CA)")
 	flags.BoolVar(&a.json, "json", false, "print JSON; messages come one object a line")
 	durationFlag(flags, &a.timeout, "timeout", 10*time.Second, "how long to keep trying a request")
 	flags.BoolVar(&a.verbose, "verbose", false, "log what happens on the way to standard error")
