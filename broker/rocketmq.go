@@ -1,11 +1,69 @@
 package broker
 
+import (
+	"cmp"
+	"errors"
+	"sync/atomic"
+
+	"github.com/perigeemq/perigee/broker/internal/rocketmq"
+	"github.com/perigeemq/perigee/internal/remoting"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/rpc"
+)
+
 // rocketMQEdge is the listener for RocketMQ's clients. Its zero value is one that is off.
-type rocketMQEdge struct{}
+type rocketMQEdge struct {
+	address atomic.Pointer[string]
+	adapter *rocketmq.Adapter
+	server  *remoting.Server
+}
 
 // advertised may be called at any time, from any goroutine.
-func (e *rocketMQEdge) advertised() string { return "" }
+func (e *rocketMQEdge) advertised() string {
+	if address := e.address.Load(); address != nil {
+		return *address
+	}
+	return ""
+}
 
-func (e *rocketMQEdge) close() error { return nil }
+func (e *rocketMQEdge) close() (err error) {
+	if e.server != nil {
+		err = e.server.Close()
+	}
+	if e.adapter != nil {
+		e.adapter.Close()
+	}
+	return err
+}
 
-func (b *Broker) serveRocketMQ(*services) error { return nil }
+func (b *Broker) serveRocketMQ(s *services) error {
+	c, e := &b.config, &b.rocketMQ
+	if c.RocketMQListen == "" {
+		return nil
+	}
+	if err := b.security.CheckExposure("rocketmq_listen", c.RocketMQListen); err != nil {
+		return err
+	}
+	listener, err := rpc.Listen(c.RocketMQListen)
+	if err != nil {
+		return err
+	}
+	address := cmp.Or(c.RocketMQAdvertise, listener.Addr().String())
+	if err := names.CheckAddress("rocketmq_advertise", address); err != nil {
+		return errors.Join(err, listener.Close())
+	}
+	host := rocketmq.HostOf(address, c.Logger)
+	consumers, err := b.rocketMQConsumers(s, host)
+	if err != nil {
+		return errors.Join(err, listener.Close())
+	}
+	e.adapter = rocketmq.New(rocketmq.Config{
+		Core: s.core, Scheduler: s.scheduler, Consumers: consumers, Host: host, Client: b.security.Client(), Logger: c.Logger,
+	})
+	e.server, err = remoting.Serve(listener, remoting.Config{
+		Routes: e.adapter.Routes(), TLS: b.security.ServerTLS(), Users: b.security.Users(), Limits: c.limits(),
+		Observe: b.metrics.observeCall, Logger: c.Logger,
+	})
+	e.address.Store(&address)
+	return err
+}

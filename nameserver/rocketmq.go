@@ -1,8 +1,123 @@
 package nameserver
 
+import (
+	"context"
+	"encoding/json"
+	"errors"
+
+	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/internal/remoting"
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
 // rocketMQEdge is the listener for RocketMQ's clients. Its zero value is one that is off.
-type rocketMQEdge struct{}
+type rocketMQEdge struct{ server *remoting.Server }
 
-func (e *rocketMQEdge) close() error { return nil }
+func (e *rocketMQEdge) close() error {
+	if e.server == nil {
+		return nil
+	}
+	return e.server.Close()
+}
 
-func (s *Server) serveRocketMQ(*Config, *service) error { return nil }
+func (s *Server) serveRocketMQ(config *Config, service *service) error {
+	if config.RocketMQListen == "" {
+		return nil
+	}
+	if err := s.security.CheckExposure("rocketmq_listen", config.RocketMQListen); err != nil {
+		return err
+	}
+	listener, err := rpc.Listen(config.RocketMQListen)
+	if err != nil {
+		return err
+	}
+	r := rocketMQRoutes{service}
+	s.rocketMQ.server, err = remoting.Serve(listener, remoting.Config{
+		TLS: s.security.ServerTLS(), Users: s.security.Users(), Limits: config.limits(), Observe: s.metrics.observeCall, Logger: config.Logger,
+		Routes: []remoting.Route{
+			{Code: remoting.GetRouteInfoByTopic, Needs: mayRoute, Handle: r.route},
+			{Code: remoting.GetBrokerClusterInfo, Needs: remoting.AnyUser, Handle: r.clusterInfo},
+			{Code: remoting.GetAllTopicList, Needs: remoting.AnyUser, Handle: r.topicList},
+			{Code: remoting.DeleteTopicInNameServer, Needs: remoting.OnTopic(auth.Admin, "topic"), Handle: r.confirmDeleted, GoIgnoresStatus: true},
+		},
+	})
+	return err
+}
+
+// mayRoute lets any user have the default topic, which every Java client asks for. It names only brokers.
+func mayRoute(r *remoting.Request) error {
+	if r.Text("topic") == remoting.DefaultTopic {
+		return nil
+	}
+	return remoting.OnTopic(auth.Monitor, "topic")(r)
+}
+
+type rocketMQRoutes struct{ service *service }
+
+func (r rocketMQRoutes) route(ctx context.Context, req *remoting.Request) (remoting.Response, error) {
+	name := req.Text("topic")
+	ask := &wire.RouteRequest{}
+	if names.Topic.Check(name) == nil {
+		ask.Topics = []string{name}
+	}
+	known, err := r.service.Route(ctx, ask)
+	if err != nil {
+		return remoting.Response{}, err
+	}
+	var queues []queueData
+	if _, ok := remoting.GroupOfTopic(name); ok {
+		queues = groupTopicQueues(known.Cluster, name)
+	} else if len(known.Topics) > 0 {
+		queues = topicQueues(known.Cluster, known.Topics[0])
+	} else if name == remoting.DefaultTopic && known.Cluster.AutoCreate {
+		queues = onEachGroup(known.Cluster, remoting.DefaultTopicQueues)
+	}
+	route := routeOf(known.Cluster, queues)
+	switch {
+	case len(route.Queues) > 0:
+		return jsonResponse(route)
+	case len(known.Topics) > 0 || len(queues) > 0:
+		return remoting.Response{}, errcode.New(errcode.NoBroker, "no registered broker of topic %q has rocketmq_listen set", name)
+	}
+	return remoting.Response{}, errcode.New(errcode.TopicNotFound, "no such topic: %.130q", name)
+}
+
+func (r rocketMQRoutes) clusterInfo(ctx context.Context, _ *remoting.Request) (remoting.Response, error) {
+	known, err := r.service.Route(ctx, &wire.RouteRequest{})
+	if err != nil {
+		return remoting.Response{}, err
+	}
+	return jsonResponse(clusterInfoOf(known.Cluster))
+}
+
+// topicList has the topics on which the caller has any right.
+func (r rocketMQRoutes) topicList(ctx context.Context, req *remoting.Request) (remoting.Response, error) {
+	known, err := r.service.Route(ctx, &wire.RouteRequest{All: true})
+	if err != nil {
+		return remoting.Response{}, err
+	}
+	list := topicList{Topics: []string{}}
+	for _, topic := range known.Topics {
+		if req.User.MayTopic(auth.Monitor, topic.Name) {
+			list.Topics = append(list.Topics, topic.Name)
+		}
+	}
+	return jsonResponse(list)
+}
+
+// confirmDeleted is the second half of a client's deletion. The first, at a broker, did all the work.
+func (r rocketMQRoutes) confirmDeleted(ctx context.Context, req *remoting.Request) (remoting.Response, error) {
+	known, err := r.service.Route(ctx, &wire.RouteRequest{Topics: []string{req.Text("topic")}})
+	if err == nil && len(known.Topics) > 0 {
+		err = errors.New("the topic still exists; delete it at a broker, which tells the NameServers")
+	}
+	return remoting.Response{}, err
+}
+
+func jsonResponse[Body topicRoute | clusterInfo | topicList](body Body) (remoting.Response, error) {
+	data, err := json.Marshal(body)
+	return remoting.Response{Body: data}, err
+}

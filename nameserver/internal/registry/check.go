@@ -50,6 +50,9 @@ func checkInfo(info *wire.BrokerInfo) error {
 	if info.PeerAddress != "" {
 		err = cmp.Or(err, checkAddress(info.PeerAddress))
 	}
+	if info.RocketmqAddress != "" {
+		err = cmp.Or(err, checkAddress(info.RocketmqAddress))
+	}
 	for _, address := range info.NameServers {
 		err = cmp.Or(err, checkAddress(address))
 	}

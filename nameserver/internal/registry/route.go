@@ -55,7 +55,9 @@ func (r *Registry) cluster() (*wire.Cluster, error) {
 			group = &wire.BrokerGroup{Name: name.group}
 			cluster.Groups = append(cluster.Groups, group)
 		}
-		group.Replicas = append(group.Replicas, &wire.Replica{Node: name.node, Address: b.info.Address, PeerAddress: b.info.PeerAddress})
+		group.Replicas = append(group.Replicas, &wire.Replica{
+			Node: name.node, Address: b.info.Address, PeerAddress: b.info.PeerAddress, RocketmqAddress: b.info.RocketmqAddress,
+		})
 		leads := b.info.Leader && (group.Leader == "" || b.info.Term > group.Term)
 		if leads {
 			group.Leader, group.Term = name.node, b.info.Term

@@ -1,0 +1,111 @@
+// Package rocketmq serves RocketMQ's clients from the broker's core, which knows nothing of them. Package
+// consuming has the consumers' side, and package record the translation of messages.
+package rocketmq
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/perigeemq/perigee/broker/internal/rocketmq/record"
+	"github.com/perigeemq/perigee/broker/internal/schedule"
+	"github.com/perigeemq/perigee/broker/internal/service"
+	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/internal/remoting"
+	"github.com/perigeemq/perigee/proto/rpc"
+)
+
+// Consumers is the side that serves consumers. Its functions are called concurrently, and may block.
+type Consumers struct {
+	Routes []remoting.Route
+	// Heartbeat gets every heartbeat. The user may consume as each of its consumer groups; the rights to
+	// topics have not been checked.
+	Heartbeat func(context.Context, *remoting.Request, *remoting.Heartbeat) error
+	// Unregister gets those that name a consumer group, as which the user may consume.
+	Unregister func(*remoting.Conn, remoting.Unregister)
+	// SendToRetry takes a plain send to a group's retry or dead-letter topic, from a user who may consume as
+	// that group. It returns once the message is safe.
+	SendToRetry func(context.Context, *remoting.Request, *record.Retry) error
+	// Close is called once no request is being served.
+	Close func()
+}
+
+// Config joins an Adapter to its broker.
+type Config struct {
+	Core      *service.Service
+	Scheduler *schedule.Service
+	Consumers Consumers
+	Host      record.Host
+	// Client is how this broker calls others.
+	Client rpc.ClientConfig
+	Logger *slog.Logger
+}
+
+// Adapter is the handlers of a broker's listener for RocketMQ's clients.
+type Adapter struct {
+	Config
+}
+
+// New starts an adapter, which owns config.Consumers.
+func New(config Config) *Adapter { return &Adapter{Config: config} }
+
+// Routes returns every request that is served.
+func (a *Adapter) Routes() []remoting.Route {
+	return slices.Concat(a.Consumers.Routes, []remoting.Route{
+		{Code: remoting.HeartbeatRequest, Needs: remoting.AnyUser, Handle: a.heartbeat},
+		{Code: remoting.UnregisterClient, Needs: remoting.AnyUser, Handle: a.unregister},
+	})
+}
+
+// Close is called once the listener has closed.
+func (a *Adapter) Close() {
+	if a.Consumers.Close != nil {
+		a.Consumers.Close()
+	}
+}
+
+func (a *Adapter) heartbeat(ctx context.Context, r *remoting.Request) (remoting.Response, error) {
+	h, err := remoting.ParseHeartbeat(r.Body)
+	if err != nil {
+		return remoting.Response{}, err
+	}
+	for _, consumer := range h.Consumers {
+		if err := r.User.Group(auth.Consume, consumer.Group); err != nil {
+			return remoting.Response{}, err
+		}
+	}
+	if a.Consumers.Heartbeat != nil {
+		err = a.Consumers.Heartbeat(ctx, r, h)
+	}
+	return remoting.Response{}, err
+}
+
+func (a *Adapter) unregister(_ context.Context, r *remoting.Request) (remoting.Response, error) {
+	u := remoting.ParseUnregister(&r.Frame)
+	if u.ConsumerGroup != "" && a.Consumers.Unregister != nil {
+		if err := r.User.Group(auth.Consume, u.ConsumerGroup); err != nil {
+			return remoting.Response{}, err
+		}
+		a.Consumers.Unregister(r.Conn, u)
+	}
+	return remoting.Response{}, nil
+}
+
+// HostOf resolves an advertised address, since a message's id has room only for an IP address.
+func HostOf(address string, logger *slog.Logger) record.Host {
+	name, portText, _ := net.SplitHostPort(address)
+	port, _ := strconv.ParseUint(portText, 10, 16)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+	defer cancel()
+	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", name)
+	if err != nil {
+		logger.Warn("rocketmq_advertise does not resolve, so RocketMQ's clients cannot look messages up by offset id", "error", err)
+		return record.Host{}
+	}
+	ip := ips[max(slices.IndexFunc(ips, func(ip netip.Addr) bool { return ip.Unmap().Is4() }), 0)]
+	return record.Host{AddrPort: netip.AddrPortFrom(ip.Unmap(), uint16(port))}
+}

@@ -1,0 +1,73 @@
+package remoting
+
+import "encoding/json"
+
+const (
+	// maxHeartbeat bounds a heartbeat's body, and so what decoding it allocates.
+	maxHeartbeat = 1 << 20
+	// MaxClientID is in bytes.
+	MaxClientID = 255
+	// MaxClientGroups bounds the producer groups of one client, and apart from them its consumer groups.
+	MaxClientGroups = 1024
+)
+
+// Heartbeat is how a client says, every 30 s, which groups it is in.
+type Heartbeat struct {
+	ClientID  string         `json:"clientID"`
+	Producers []ProducerData `json:"producerDataSet"`
+	Consumers []ConsumerData `json:"consumerDataSet"`
+}
+
+type ProducerData struct {
+	Group string `json:"groupName"`
+}
+
+type ConsumerData struct {
+	Group string `json:"groupName"`
+	// ConsumeType is CONSUME_ACTIVELY (pull), CONSUME_PASSIVELY (push) or CONSUME_POP.
+	ConsumeType string `json:"consumeType"`
+	// MessageModel is CLUSTERING or BROADCASTING, in either case.
+	MessageModel string `json:"messageModel"`
+	// From is CONSUME_FROM_LAST_OFFSET, CONSUME_FROM_FIRST_OFFSET or CONSUME_FROM_TIMESTAMP.
+	From          string         `json:"consumeFromWhere"`
+	Subscriptions []Subscription `json:"subscriptionDataSet"`
+}
+
+// Subscription leaves out the tags' hashes, which the Go and Java clients compute differently.
+type Subscription struct {
+	Topic      string `json:"topic"`
+	Expression string `json:"subString"`
+	// Type is TAG, SQL92 or empty.
+	Type string `json:"expressionType"`
+	// Version is a time: in milliseconds from Java, and in nanoseconds from Go.
+	Version int64 `json:"subVersion"`
+}
+
+// ParseHeartbeat reads the body of a HeartbeatRequest.
+func ParseHeartbeat(body []byte) (*Heartbeat, error) {
+	if len(body) > maxHeartbeat {
+		return nil, Errorf(SystemError, "a heartbeat of %d bytes is over the limit of %d", len(body), maxHeartbeat)
+	}
+	h := new(Heartbeat)
+	switch err := json.Unmarshal(body, h); {
+	case err != nil:
+		return nil, Errorf(SystemError, "malformed heartbeat: %v", err)
+	case h.ClientID == "" || len(h.ClientID) > MaxClientID:
+		return nil, Errorf(SystemError, "a client's id has from 1 to %d bytes, not %d", MaxClientID, len(h.ClientID))
+	case max(len(h.Producers), len(h.Consumers)) > MaxClientGroups:
+		return nil, Errorf(SystemError, "a client may be in %d groups of each kind at most", MaxClientGroups)
+	}
+	return h, nil
+}
+
+// Unregister is how the Java client leaves a group. The Go client only closes its connection.
+type Unregister struct {
+	ClientID string
+	// Either may be empty.
+	ProducerGroup, ConsumerGroup string
+}
+
+// ParseUnregister reads an UnregisterClient.
+func ParseUnregister(f *Frame) Unregister {
+	return Unregister{f.Text("clientID"), f.Text("producerGroup"), f.Text("consumerGroup")}
+}

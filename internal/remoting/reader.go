@@ -1,0 +1,224 @@
+package remoting
+
+import (
+	"fmt"
+	"runtime/debug"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+const (
+	// What a request costs beyond its bytes: a place in a list, or a goroutine.
+	inlineCost = 256
+	handleCost = 8 << 10
+	// smallFrame is read however short of memory the server is, so that it can be refused by its opaque.
+	smallFrame = 2 << 10
+)
+
+// reader is what a connection has of the frame that it is reading. One goroutine uses it at a time.
+type reader struct {
+	// partial is the start of a frame. Its capacity is counted in the server's bytes: it grows with what has
+	// arrived, so that claiming a size costs the server nothing.
+	partial []byte
+	// skip is what is still to come of a frame that has been refused.
+	skip    int
+	request Request
+}
+
+// feed serves the requests that data completes, and keeps nothing that aliases it. A fault closes the connection.
+func (c *Conn) feed(data []byte) {
+	s := c.server
+	defer c.survive(nil)
+	for len(data) > 0 {
+		n, err := c.step(data)
+		if err != nil {
+			s.warn(&s.malformed, c, "closed a RocketMQ client's connection: cannot read its frame", "error", err)
+			c.Close()
+			return
+		}
+		data = data[n:]
+	}
+	f := &c.reader.request.Frame
+	clear(f.fields)
+	if f.Body, f.Remark = nil, nil; cap(f.unescaped) > smallFrame {
+		f.unescaped = nil
+	}
+}
+
+// step takes some of data, and returns how much.
+func (c *Conn) step(data []byte) (int, error) {
+	r := &c.reader
+	if r.skip > 0 {
+		n := min(r.skip, len(data))
+		if r.skip -= n; r.skip == 0 {
+			c.reading.set(0)
+		}
+		return n, nil
+	}
+	if len(r.partial) == 0 {
+		if len(data) >= prefixSize {
+			headerEnd, end, err := sizes(data)
+			if err != nil {
+				return 0, err
+			}
+			if end <= len(data) {
+				return end, c.dispatch(data[:end], headerEnd, nil)
+			}
+		}
+		c.reading.set(c.server.now())
+	}
+	if len(r.partial) < prefixSize {
+		n := min(prefixSize-len(r.partial), len(data))
+		c.keep(data[:n], prefixSize)
+		if len(r.partial) < prefixSize {
+			return n, nil
+		}
+		// Its rest may be empty, so the prefix is looked at now.
+		_, err := c.gather(nil)
+		return n, err
+	}
+	return c.gather(data)
+}
+
+// gather adds to a partial frame that has its prefix, and serves it once it is whole.
+func (c *Conn) gather(data []byte) (int, error) {
+	r := &c.reader
+	headerEnd, end, err := sizes(r.partial)
+	if err != nil {
+		return 0, err
+	}
+	goal := end
+	if len(r.partial) < headerEnd {
+		goal = headerEnd
+	}
+	n := min(goal-len(r.partial), len(data))
+	switch kept := c.keep(data[:n], goal); {
+	case !kept && len(r.partial) < headerEnd:
+		return 0, errBusy
+	case !kept:
+		r.skip, n = end-len(r.partial), 0
+		err = c.dispatch(r.partial, headerEnd, errBusy)
+	case len(r.partial) == end:
+		c.reading.set(0)
+		// The frame is counted again as a request.
+		frame := r.partial
+		c.dropPartial()
+		return n, c.dispatch(frame, headerEnd, nil)
+	default:
+		return n, nil
+	}
+	c.dropPartial()
+	return n, err
+}
+
+// keep appends to the partial frame, which will not outgrow goal, and returns false if there is no room.
+func (c *Conn) keep(data []byte, goal int) bool {
+	r := &c.reader
+	if needed := len(r.partial) + len(data); needed > cap(r.partial) {
+		size := max(min(2*needed, goal), smallFrame)
+		if size == smallFrame {
+			c.server.used.Add(smallFrame)
+		} else if !c.server.reserve(size - cap(r.partial)) {
+			return false
+		}
+		r.partial = append(make([]byte, 0, size), r.partial...)
+	}
+	r.partial = append(r.partial, data...)
+	return true
+}
+
+func (c *Conn) dropPartial() {
+	c.server.used.Add(-int64(cap(c.reader.partial)))
+	c.reader.partial = nil
+}
+
+// dispatch serves a frame, or answers it with refusal if that is set. It fails only if the frame is malformed.
+func (c *Conn) dispatch(frame []byte, headerEnd int, refusal error) error {
+	s, request := c.server, &c.reader.request
+	if err := request.parse(frame, headerEnd); err != nil {
+		return err
+	}
+	if request.IsResponse() {
+		return nil // the server's own requests are one-way, which some clients overlook
+	}
+	route := s.routes[RequestCode(request.Code)]
+	reply := Reply{
+		conn: c, route: route, began: s.now(), opaque: request.Opaque, encoded: request.Encoding,
+		oneWay: request.flag&flagOneWay != 0, fromGo: request.Language == Go,
+	}
+	if route == nil {
+		reply.route = s.unsupported
+	}
+	if request.Language == Java {
+		// It reads either encoding whichever it writes, and JSON costs it more.
+		reply.encoded = Binary
+	}
+	c.encoding.Store(uint32(reply.encoded))
+	if refusal == nil {
+		refusal = c.admit(request, &reply, len(frame))
+	}
+	switch {
+	case refusal != nil:
+		reply.Fail(refusal)
+	case route.Inline != nil:
+		route.Inline(request, reply)
+	default:
+		c.handle(&Request{Frame: request.clone(), Conn: c, User: request.User}, reply)
+	}
+	return nil
+}
+
+// admit returns why a request is not served, or counts it against the limits.
+func (c *Conn) admit(request *Request, reply *Reply, size int) (err error) {
+	s, route, code := c.server, reply.route, RequestCode(request.Code)
+	if users := s.config.Users; users != nil {
+		if request.User, err = authenticate(users, &request.Frame); err == nil && route != s.unsupported {
+			err = route.Needs(request)
+		}
+		if err != nil {
+			s.warn(&s.refused, c, "refused a RocketMQ request", "request", code.String(), "error", err)
+			return err
+		}
+	}
+	// Only now, so that a stranger cannot keep a connection open.
+	c.quiet.set(reply.began)
+	switch {
+	case route == s.unsupported:
+		s.warn(&s.unknown, c, "a RocketMQ request is not supported", "request", code.String(), "code", request.Code)
+		return Errorf(NotSupported, "Perigee does not support %v (code %d) on this listener", code, request.Code)
+	case route.Inline != nil:
+		return reply.Grow(size + inlineCost)
+	case c.held.Load() >= MaxHeld:
+		return errcode.New(errcode.Busy, "the connection has %d requests waiting, which is the limit", MaxHeld)
+	}
+	return reply.Grow(size + handleCost)
+}
+
+func (c *Conn) handle(request *Request, reply Reply) {
+	c.held.Add(1)
+	c.server.workers.Go(func() {
+		defer c.held.Add(-1)
+		defer c.survive(&reply)
+		response, err := reply.route.Handle(c.server.ctx, request)
+		c.quiet.set(c.server.now())
+		if err != nil {
+			reply.Fail(err)
+		} else {
+			reply.Send(&response)
+		}
+	})
+}
+
+// survive is deferred, so that a panic costs one request or, without a reply, one connection.
+func (c *Conn) survive(reply *Reply) {
+	cause := recover()
+	if cause == nil {
+		return
+	}
+	c.server.config.Logger.Error("a handler panicked", "error", cause, "stack", string(debug.Stack()))
+	if reply == nil {
+		c.Close()
+	} else {
+		reply.Fail(fmt.Errorf("%v failed; see the server's log", reply.route.Code))
+	}
+}

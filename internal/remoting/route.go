@@ -1,0 +1,141 @@
+package remoting
+
+import (
+	"context"
+	"time"
+
+	"github.com/perigeemq/perigee/internal/auth"
+)
+
+// Route says how one request code is served. It has either Handle or Inline.
+type Route struct {
+	Code RequestCode
+	// Needs refuses a caller who lacks the rights. It must be set, and must not block. It is not asked while
+	// authentication is off.
+	Needs Check
+	// Handle runs on a goroutine of its own, so it may wait, as a long poll does, and may keep the request.
+	// Its context ends when the server closes. One that waits for the client's sake should also watch
+	// Conn.Context: a write must not, since clients close without waiting for one-way requests.
+	Handle func(context.Context, *Request) (Response, error)
+	// Inline runs on the connection's reader, and so in the order of the requests. It must not block, and
+	// the request is valid only during the call. It, or whoever it hands the Reply to, answers exactly once.
+	Inline func(*Request, Reply)
+	// GoIgnoresStatus is for a write to which the Go client takes any reply as a success. That client is sent
+	// no reply to a failure, so its call times out; the reason is logged.
+	GoIgnoresStatus bool
+}
+
+// Request is a request from a caller who has the rights to it.
+type Request struct {
+	Frame
+	Conn *Conn
+	// User is nil, and may do everything, while authentication is off.
+	User *auth.User
+}
+
+// Check returns why a request's user may not make it, or nil.
+type Check func(*Request) error
+
+// AnyUser is for a request whose handler checks the rights, or whose reply any user may have.
+func AnyUser(*Request) error { return nil }
+
+// OnTopic requires a right to the topic that a field names. For the retries or dead letters of a consumer
+// group it requires the right to consume as that group, or else to administer it.
+func OnTopic(right auth.Right, field string) Check {
+	return func(r *Request) error {
+		topic := r.Text(field)
+		group, ok := GroupOfTopic(topic)
+		switch {
+		case !ok:
+			return r.User.Topic(right, topic)
+		case right == auth.Send:
+			return r.User.Group(auth.Consume, group)
+		}
+		return r.User.Group(right, group)
+	}
+}
+
+// OnGroup requires a right to the group that a field names.
+func OnGroup(right auth.Right, field string) Check {
+	return func(r *Request) error { return r.User.Group(right, r.Text(field)) }
+}
+
+// OnCluster requires a right to the whole cluster.
+func OnCluster(right auth.Right) Check {
+	return func(r *Request) error { return r.User.Cluster(right) }
+}
+
+// All requires every one of checks.
+func All(checks ...Check) Check {
+	return func(r *Request) error {
+		for _, check := range checks {
+			if err := check(r); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+// route is a Route in a server's table.
+type route struct {
+	Route
+	method string // for metrics
+}
+
+// Reply is the duty to answer one request. Until it is done, the request counts against the server's limits.
+// Any goroutine may answer.
+type Reply struct {
+	conn    *Conn
+	route   *route
+	began   time.Duration // on the server's clock
+	cost    int32
+	opaque  int32
+	oneWay  bool
+	fromGo  bool
+	encoded Encoding
+}
+
+// Conn returns the connection that the request came on.
+func (r *Reply) Conn() *Conn { return r.conn }
+
+// Grow counts more bytes against the server's limit until the request is answered, or returns an error if
+// they do not fit.
+func (r *Reply) Grow(bytes int) error {
+	if !r.conn.server.reserve(bytes) {
+		return errBusy
+	}
+	r.cost += int32(bytes)
+	return nil
+}
+
+// Send answers. It does not block, and does not keep the response.
+func (r *Reply) Send(response *Response) {
+	r.Queue(response)
+	r.conn.Flush()
+}
+
+// Queue is Send for one of many replies, which leave together at the connection's next Flush.
+func (r *Reply) Queue(response *Response) {
+	r.write(response)
+	r.conn.server.finish(r, nil)
+}
+
+// Fail answers with the StatusOf err.
+func (r *Reply) Fail(err error) {
+	s := r.conn.server
+	if r.oneWay || r.fromGo && r.route.GoIgnoresStatus {
+		s.warn(&s.unheard, r.conn, "a RocketMQ request failed, and its client cannot be told", "request", r.route.Code.String(), "error", err)
+	} else {
+		r.write(&Response{Status: StatusOf(err), Remark: err.Error()})
+		r.conn.Flush()
+	}
+	s.finish(r, err)
+}
+
+func (r *Reply) write(response *Response) {
+	if !r.oneWay {
+		head := outgoing{encoding: r.encoded, code: int32(response.Status), opaque: r.opaque, flag: flagResponse}
+		r.conn.enqueue(head, response.Remark, response.Fields, response.Body)
+	}
+}

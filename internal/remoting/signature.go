@@ -1,0 +1,44 @@
+package remoting
+
+import (
+	"bytes"
+	"crypto/hmac"
+	"crypto/sha1"
+	"encoding/base64"
+	"slices"
+
+	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+const (
+	accessKeyField = "AccessKey"
+	signatureField = "Signature"
+	tokenField     = "SecurityToken"
+)
+
+// authenticate returns the user who signed f. The access key is a user's name, and the secret key its secret.
+func authenticate(users *auth.Users, f *Frame) (*auth.User, error) {
+	claimed, err := base64.StdEncoding.AppendDecode(make([]byte, 0, sha1.Size), f.Bytes(signatureField))
+	if err != nil || len(claimed) == 0 {
+		return nil, errcode.New(errcode.Unauthenticated, "the request is not signed; give the client an access key and a secret key")
+	}
+	// Stable, so that of two fields with one name the first still counts.
+	slices.SortStableFunc(f.fields, func(a, b rawField) int { return bytes.Compare(a.name, b.name) })
+	return users.VerifySignature(f.Text(accessKeyField), func(secret []byte) bool {
+		// The Java client signs a security token, and the Go client does not.
+		return hmac.Equal(claimed, f.signature(secret, true)) || f.Bytes(tokenField) != nil && hmac.Equal(claimed, f.signature(secret, false))
+	})
+}
+
+// signature covers the values of the fields, which are sorted by name, and then the body.
+func (f *Frame) signature(secret []byte, withToken bool) []byte {
+	mac := hmac.New(sha1.New, secret)
+	for _, field := range f.fields {
+		if name := string(field.name); name != signatureField && (withToken || name != tokenField) {
+			mac.Write(field.value)
+		}
+	}
+	mac.Write(f.Body)
+	return mac.Sum(nil)
+}

@@ -1,0 +1,16 @@
+package nameserver
+
+import (
+	"strings"
+
+	"github.com/perigeemq/perigee/internal/remoting"
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// groupTopicQueues returns the queues of a consumer group's retry or dead-letter topic, or nil if it has none.
+func groupTopicQueues(cluster *wire.Cluster, topic string) []queueData {
+	if !strings.HasPrefix(topic, remoting.RetryPrefix) {
+		return nil
+	}
+	return onEachGroup(cluster, 1)
+}
