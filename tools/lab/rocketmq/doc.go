@@ -1,0 +1,2 @@
+// Package rocketmq tests Perigee through RocketMQ's own clients, unmodified.
+package rocketmq
