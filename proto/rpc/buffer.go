@@ -17,7 +17,7 @@ var buffers [maxBufferShift + 1]sync.Pool
 
 // GetBuffer returns an empty slice with room for size bytes, from a pool. Its spare room is not zeroed.
 func GetBuffer(size int) []byte {
-	shift := max(bits.Len(uint(max(size, 1)-1)), minBufferShift)
+	shift := bufferShift(size)
 	if shift > maxBufferShift {
 		return dirtmake.Bytes(0, size)
 	}
@@ -35,3 +35,6 @@ func PutBuffer(b []byte) {
 		buffers[shift].Put(&b)
 	}
 }
+
+// bufferShift returns the power of two that GetBuffer rounds size up to.
+func bufferShift(size int) int { return max(bits.Len(uint(max(size, 1)-1)), minBufferShift) }

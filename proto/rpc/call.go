@@ -20,7 +20,8 @@ type Method[Request, Response any] = func(context.Context, Request, ...callopt.O
 //
 // It runs on the caller's goroutine. When ctx ends the connection is closed and Call returns, so no
 // buffer of the request is in use afterwards. Every error is an *errcode.Error: the server's own,
-// Unreachable if nothing was sent, or OutcomeUnknown if no reply came. Those two wrap their cause.
+// Unauthenticated if the two could not agree on TLS, Unreachable if the request was not sent whole, or
+// OutcomeUnknown if no reply came. The last two wrap their cause.
 func Call[Request, Response any](ctx context.Context, address string, method Method[Request, Response], request Request) (Response, error) {
 	// Given a context that can end, Kitex runs the call on another goroutine and abandons it there.
 	call := &outgoing{Context: context.WithoutCancel(ctx), caller: ctx, address: address}
@@ -37,9 +38,18 @@ type outgoing struct {
 	caller  context.Context
 	address string
 	conn    *conn // nil until it is connected
+
+	user, secret string
+	sent         bool           // the whole request was written
+	refusal      *errcode.Error // why it was certainly not served
 }
 
 type outgoingKey struct{}
+
+func outgoingCall(ctx context.Context) *outgoing {
+	call, _ := ctx.Value(outgoingKey{}).(*outgoing)
+	return call
+}
 
 func (c *outgoing) Value(key any) any {
 	if key == (outgoingKey{}) {
@@ -52,8 +62,8 @@ func (c *outgoing) explain(err error) *errcode.Error {
 	if failure, ok := errors.AsType[*wire.Failure](err); ok {
 		return errcode.From(failure)
 	}
-	if refusal, ok := errors.AsType[*errcode.Error](err); ok && refusal.Code == errcode.TooLarge {
-		return refusal
+	if c.refusal != nil {
+		return c.refusal
 	}
 	if trans, ok := errors.AsType[*remote.TransError](err); ok && trans.TypeID() == remote.UnknownService {
 		return errcode.New(errcode.Unsupported, "the server at %s does not offer this call; check that the address is of the right kind of server (%s)",
@@ -65,7 +75,7 @@ func (c *outgoing) explain(err error) *errcode.Error {
 	if c.caller.Err() != nil {
 		err = c.caller.Err()
 	}
-	if c.conn == nil {
+	if !c.sent {
 		return errcode.Wrap(errcode.Unreachable, fmt.Errorf("cannot reach %s: %w", c.address, err))
 	}
 	return errcode.Wrap(errcode.OutcomeUnknown, fmt.Errorf("no reply from %s: %w", c.address, err))

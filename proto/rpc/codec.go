@@ -1,5 +1,5 @@
-// Package rpc is how Perigee uses Kitex: bounded frames, few copies, typed errors, and calls that stop
-// when their context does.
+// Package rpc is how Perigee uses Kitex: bounded frames, bounded memory, TLS, few copies, typed errors,
+// and calls that stop when their context does.
 //
 // A server is Listen and Serve. A client is a Pool, a generated stub made with its Options, and Call.
 // In a decoded message, binary fields alias the received frame, which belongs to the garbage collector
@@ -8,83 +8,51 @@ package rpc
 
 import (
 	"context"
-	"encoding/binary"
 	"fmt"
 
-	"github.com/bytedance/gopkg/lang/dirtmake"
 	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/kitex/pkg/remote"
 	"github.com/cloudwego/kitex/pkg/remote/codec"
-	kitexthrift "github.com/cloudwego/kitex/pkg/remote/codec/thrift"
-	"github.com/cloudwego/kitex/pkg/rpcinfo"
-	"github.com/cloudwego/kitex/transport"
-	"github.com/cloudwego/netpoll"
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
 )
 
-// MaxFrame is the size of the largest request or reply, in bytes.
-const MaxFrame = 16 << 20
-
-// headerRoom is what a frame may need beside its message.
-const headerRoom = 1 << 10
-
-// frameCodec takes only TTHeader frames within MaxFrame, and decides so from their first eight bytes.
-type frameCodec struct{ remote.Codec }
-
-func newFrameCodec() remote.Codec { return frameCodec{codec.NewDefaultCodecWithSizeLimit(MaxFrame)} }
-
-func (c frameCodec) Decode(ctx context.Context, msg remote.Message, in remote.ByteBuffer) error {
-	head, err := in.Peek(8)
-	if err != nil {
-		return err
-	}
-	if !codec.IsTTHeader(head) {
-		return protocolError(errcode.New(errcode.InvalidArgument, "the peer does not speak Perigee's protocol (Thrift in TTHeader frames)"))
-	}
-	if size := binary.BigEndian.Uint32(head); size > MaxFrame {
-		_ = rpcinfo.AsMutableRPCConfig(msg.RPCInfo().Config()).SetTransportProtocol(transport.TTHeader) // for the refusal
-		return protocolError(errFrameSize(int(size)))
-	}
-	return c.Codec.Decode(ctx, msg, in)
-}
-
-func errFrameSize(size int) error {
-	return errcode.New(errcode.TooLarge, "a frame of %d bytes is over the limit of %d", size, MaxFrame)
-}
-
-// protocolError makes Kitex send err to the peer before it closes the connection.
+// protocolError makes Kitex answer with err as an exception. The connection is then closed.
 func protocolError(err error) error { return remote.NewTransError(remote.ProtocolError, err) }
 
-// payloadCodec is Kitex's Thrift codec with one copy less in each direction, and with lengths checked
-// before anything is allocated for them.
-type payloadCodec struct{ remote.PayloadCodec }
-
-func newPayloadCodec() remote.PayloadCodec { return payloadCodec{kitexthrift.NewThriftCodec()} }
-
-func (c payloadCodec) Marshal(ctx context.Context, msg remote.Message, out remote.ByteBuffer) error {
-	call := msg.RPCInfo().Invocation()
-	data, ok := msg.Data().(frame.Struct)
-	if !ok || msg.MessageType() == remote.Exception {
-		// A bad frame may be refused before its method is known, and Kitex sends no reply without one.
-		if setter, ok := call.(rpcinfo.InvocationSetter); ok && call.MethodName() == "" {
-			setter.SetMethodName("unknown")
-		}
-		return c.PayloadCodec.Marshal(ctx, msg, out)
-	}
-	size := thrift.Binary.MessageBeginLength(call.MethodName()) + data.BLength()
-	if size > MaxFrame-headerRoom {
-		return errFrameSize(size)
-	}
-	w := gatherWriter{scratch: GetBuffer(size)[:size]}
-	defer PutBuffer(w.scratch)
-	n := thrift.Binary.WriteMessageBegin(w.scratch, call.MethodName(), thrift.TMessageType(msg.MessageType()), call.SeqID())
-	return w.flush(out, n+data.FastWriteNocopy(w.scratch[n:], &w))
+// message is a Thrift message to be encoded.
+type message struct {
+	method string
+	kind   thrift.TMessageType
+	seq    int32
+	data   frame.Struct
 }
 
-// gatherWriter passes large fields to the connection by reference, and copies what lies between them.
-type gatherWriter struct {
+func messageOf(msg remote.Message, data frame.Struct) message {
+	call := msg.RPCInfo().Invocation()
+	return message{call.MethodName(), thrift.TMessageType(msg.MessageType()), call.SeqID(), data}
+}
+
+func (m message) size() (int, *errcode.Error) {
+	size := thrift.Binary.MessageBeginLength(m.method) + m.data.BLength()
+	if size > MaxFrame-maxHeader {
+		return 0, errFrameSize(int64(size))
+	}
+	return size, nil
+}
+
+// encode leaves room bytes free before the message. The scratch of the result is from GetBuffer.
+func (m message) encode(room, size int) *gathered {
+	g := &gathered{scratch: GetBuffer(room + size)[:room+size]}
+	n := room + thrift.Binary.WriteMessageBegin(g.scratch[room:], m.method, m.kind, m.seq)
+	n += m.data.FastWriteNocopy(g.scratch[n:], g)
+	g.scratch = g.scratch[:n]
+	return g
+}
+
+// gathered is an encoding that has its large fields by reference.
+type gathered struct {
 	scratch []byte // the encoding, less the large fields
 	fields  []largeField
 }
@@ -96,38 +64,27 @@ type largeField struct {
 
 // WriteDirect implements thrift.NocopyWriter. It only takes a note, because generated code goes back to
 // fill in a list's length.
-func (w *gatherWriter) WriteDirect(field []byte, scratchLeft int) error {
+func (g *gathered) WriteDirect(field []byte, scratchLeft int) error {
 	// Without spare capacity, the connection cannot append to the caller's buffer.
-	w.fields = append(w.fields, largeField{len(w.scratch) - scratchLeft, field[:len(field):len(field)]})
+	g.fields = append(g.fields, largeField{len(g.scratch) - scratchLeft, field[:len(field):len(field)]})
 	return nil
 }
 
-func (w *gatherWriter) flush(out remote.ByteBuffer, end int) error {
-	copied := 0
-	for _, field := range append(w.fields, largeField{at: end}) {
-		between, err := out.Malloc(field.at - copied)
-		if err != nil {
-			return err
+// pieces yields the encoding in order: a stretch of scratch, and the large field after it, which is nil at the end.
+func (g *gathered) pieces(yield func(between, field []byte) bool) {
+	done := 0
+	for _, field := range g.fields {
+		if !yield(g.scratch[done:field.at], field.data) {
+			return
 		}
-		copied += copy(between, w.scratch[copied:field.at])
-		if field.data != nil {
-			if _, err := out.WriteBinary(field.data); err != nil {
-				return err
-			}
-		}
+		done = field.at
 	}
-	return nil
+	yield(g.scratch[done:], nil)
 }
 
-func (c payloadCodec) Unmarshal(ctx context.Context, msg remote.Message, in remote.ByteBuffer) error {
-	size := msg.PayloadLen()
-	if size <= 0 || size > MaxFrame {
-		return protocolError(fmt.Errorf("%w: a payload of %d bytes", frame.ErrMalformed, size))
-	}
-	payload, err := readPayload(ctx, in, size)
-	if err != nil {
-		return err
-	}
+// decode is Kitex's Thrift decoding with one copy less, and with lengths checked before anything is
+// allocated for them.
+func decode(ctx context.Context, msg remote.Message, payload []byte) error {
 	method, kind, seq, n, err := thrift.Binary.ReadMessageBegin(payload)
 	if err == nil {
 		err = frame.Check(payload[n:], frame.MaxElements)
@@ -144,6 +101,9 @@ func (c payloadCodec) Unmarshal(ctx context.Context, msg remote.Message, in remo
 			return protocolError(err)
 		}
 		return remote.NewTransErrorWithMsg(exception.TypeID(), exception.Msg())
+	}
+	if len(method) > maxMethod { // an error would quote it
+		return protocolError(fmt.Errorf("%w: a method's name of %d bytes", frame.ErrMalformed, len(method)))
 	}
 	if err := codec.SetOrCheckSeqID(seq, msg); err != nil {
 		return err
@@ -162,34 +122,4 @@ func (c payloadCodec) Unmarshal(ctx context.Context, msg remote.Message, in remo
 		return protocolError(err)
 	}
 	return nil
-}
-
-// readPayload returns the next size bytes in a buffer that outlives the connection's own.
-func readPayload(ctx context.Context, in remote.ByteBuffer, size int) ([]byte, error) {
-	conn, ok := in.(interface{ NetpollReader() netpoll.Reader })
-	if !ok {
-		payload := dirtmake.Bytes(size, size)
-		_, err := in.ReadBinary(payload)
-		return payload, err
-	}
-	reader := conn.NetpollReader()
-	// Slice waits until the bytes have come, so a mere claim allocates nothing.
-	blocks, err := reader.Slice(size)
-	if err != nil {
-		return nil, err
-	}
-	// Next joins netpoll's blocks with a copy of its own when a read spans two. Short reads seldom do.
-	const step = 4 << 10
-	payload := GetBuffer(size)
-	for len(payload) < size {
-		piece, err := blocks.Next(min(step, size-len(payload)))
-		if err != nil {
-			return nil, err
-		}
-		payload = append(payload, piece...)
-	}
-	if call := servedCall(ctx); call != nil {
-		call.frame = payload
-	}
-	return payload, blocks.Release()
 }

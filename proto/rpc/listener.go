@@ -1,14 +1,16 @@
-//go:build unix
-
 package rpc
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"sync"
 	"syscall"
+	"time"
+
+	"github.com/cloudwego/kitex/pkg/remote"
+	"github.com/cloudwego/kitex/pkg/utils"
 )
 
 // Listen listens on a TCP address, and says in plain words why it cannot.
@@ -23,89 +25,135 @@ func Listen(address string) (net.Listener, error) {
 	return ln, nil
 }
 
-// pollListener is a netpoll.Listener. Netpoll's own closes its descriptor twice for each Close, and Kitex
-// calls Close twice, so it would close whatever file or socket took that number in between.
-type pollListener struct {
-	file    *os.File
-	fd      int
-	address net.Addr
+// acceptor is Kitex's transport server: it accepts connections, and owns a goroutine for each.
+//
+// It stands in for both of Kitex's own. Netpoll reads all that a peer sends, asked or not, so no limit on
+// memory can hold there. The gonet server ends at the first failed accept, leaves connections open when
+// it stops, and gives an idle connection a buffer as large as its recent requests.
+type acceptor struct {
+	server   *Server
+	listener net.Listener
+	kitex    remote.ServerTransHandler
 
-	polled chan struct{} // closed once netpoll has asked for the descriptor
-	once   sync.Once
+	// Each link has a token in one of these: it is being served, or being told that there is no room.
+	admitted, turnedAway chan struct{}
 
-	mu       sync.Mutex
-	released bool
+	started chan struct{}
+	quit    chan struct{}
+	loops   sync.WaitGroup
+	serving sync.WaitGroup
+
+	mu    sync.Mutex // taken before a link's
+	links map[*link]struct{}
 }
 
-func newPollListener(ln net.Listener) (*pollListener, error) {
-	defer ln.Close()
-	tcp, ok := ln.(*net.TCPListener)
-	if !ok {
-		return nil, fmt.Errorf("cannot serve on a %T", ln)
+func newAcceptor(s *Server, ln net.Listener) *acceptor {
+	return &acceptor{
+		server: s, listener: ln, links: make(map[*link]struct{}),
+		admitted: make(chan struct{}, s.config.Limits.Connections), turnedAway: make(chan struct{}, maxTurnedAway),
+		started: make(chan struct{}), quit: make(chan struct{}),
 	}
-	file, err := tcp.File()
-	if err != nil {
-		return nil, err
-	}
-	l := &pollListener{file: file, fd: int(file.Fd()), address: ln.Addr(), polled: make(chan struct{})}
-	if err := syscall.SetNonblock(l.fd, true); err != nil {
-		l.release()
-		return nil, err
-	}
-	return l, nil
 }
 
-func (l *pollListener) Addr() net.Addr { return l.address }
-
-func (l *pollListener) Fd() int {
-	l.once.Do(func() { close(l.polled) })
-	return l.fd
+func (a *acceptor) NewTransServer(_ *remote.ServerOption, handler remote.ServerTransHandler) remote.TransServer {
+	a.kitex = handler
+	return a
 }
 
-// Close does nothing, because netpoll still uses the descriptor after Kitex calls it. See release.
-func (l *pollListener) Close() error { return nil }
+func (a *acceptor) CreateListener(net.Addr) (net.Listener, error) { return a.listener, nil }
 
-func (l *pollListener) release() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.released = true
-	l.file.Close()
+func (a *acceptor) ConnCount() utils.AtomicInt { return utils.AtomicInt(len(a.admitted)) }
+
+func (a *acceptor) BootstrapServer(net.Listener) error {
+	a.loops.Go(a.accept)
+	a.loops.Go(a.sweep)
+	close(a.started)
+	a.loops.Wait()
+	return nil
 }
 
-// Accept returns nil, nil when nobody is waiting, as netpoll expects.
-func (l *pollListener) Accept() (net.Conn, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.released {
-		return nil, nil
+func (a *acceptor) accept() {
+	for failing := false; ; {
+		conn, err := a.listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil { // out of descriptors, most likely, which passes
+			if !failing {
+				a.server.config.Logger.Warn("cannot accept connections; trying again", "error", err)
+			}
+			failing = true
+			select {
+			case <-time.After(50 * time.Millisecond):
+				continue
+			case <-a.quit:
+				return
+			}
+		}
+		failing = false
+		a.start(conn)
 	}
-	fd, peer, err := syscall.Accept(l.fd)
-	if errors.Is(err, syscall.EAGAIN) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	syscall.CloseOnExec(fd)
-	_ = syscall.SetsockoptInt(fd, syscall.IPPROTO_TCP, syscall.TCP_NODELAY, 1) // fails only if the peer has gone
-	conn := &acceptedConn{fd: fd, local: l.address}
-	switch peer := peer.(type) {
-	case *syscall.SockaddrInet4:
-		conn.remote = net.TCPAddr{IP: peer.Addr[:], Port: peer.Port}
-	case *syscall.SockaddrInet6:
-		conn.remote = net.TCPAddr{IP: peer.Addr[:], Port: peer.Port}
-	}
-	return conn, nil
 }
 
-// acceptedConn hands a descriptor to netpoll, which calls only these three methods and then owns it.
-type acceptedConn struct {
-	net.Conn
-	fd     int
-	local  net.Addr
-	remote net.TCPAddr
+func (a *acceptor) start(conn net.Conn) {
+	tokens := a.admitted
+	select {
+	case a.admitted <- struct{}{}:
+	default:
+		select {
+		case a.admitted <- struct{}{}:
+		case a.turnedAway <- struct{}{}:
+			tokens = a.turnedAway
+		case <-a.quit:
+			conn.Close()
+			return
+		}
+	}
+	l := newLink(a.server, conn)
+	a.mu.Lock()
+	a.links[l] = struct{}{}
+	a.mu.Unlock()
+	a.serving.Go(func() {
+		l.run(context.Background(), a.kitex, tokens == a.admitted)
+		a.mu.Lock()
+		delete(a.links, l)
+		a.mu.Unlock()
+		<-tokens
+		conn.Close()
+	})
 }
 
-func (c *acceptedConn) Fd() int              { return c.fd }
-func (c *acceptedConn) LocalAddr() net.Addr  { return c.local }
-func (c *acceptedConn) RemoteAddr() net.Addr { return &c.remote }
+// sweep ends the waits that have lasted too long. One clock for all costs a call less than deadlines of its own would.
+func (a *acceptor) sweep() {
+	ticker := time.NewTicker(min(sweepEvery, max(a.server.config.Limits.IdleTimeout/4, time.Millisecond)))
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			now := time.Now()
+			a.each(func(l *link) { l.watch.check(now) })
+		case <-a.quit:
+			return
+		}
+	}
+}
+
+func (a *acceptor) each(fn func(*link)) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for l := range a.links {
+		fn(l)
+	}
+}
+
+// Shutdown gives the replies that are being written stopTimeout, and closes every connection.
+func (a *acceptor) Shutdown() error {
+	close(a.quit)
+	err := a.listener.Close()
+	a.loops.Wait()
+	a.each(func(l *link) { l.watch.stop() })
+	timer := time.AfterFunc(stopTimeout, func() { a.each(func(l *link) { l.socket.Close() }) })
+	defer timer.Stop()
+	a.serving.Wait()
+	return err
+}

@@ -15,9 +15,12 @@ import (
 	"github.com/cloudwego/kitex/pkg/remote/trans/gonet"
 	"github.com/cloudwego/kitex/pkg/stats"
 	"github.com/cloudwego/kitex/transport"
+
+	"github.com/perigeemq/perigee/proto/errcode"
 )
 
 const (
+	// dialTimeout is for connecting, and again for the TLS handshake.
 	dialTimeout = 3 * time.Second
 	// maxIdle is how many connections to one address are kept between calls.
 	maxIdle = 32
@@ -40,7 +43,8 @@ type Pool struct {
 
 // ClientConfig says how a Pool connects. The zero value is plaintext without credentials.
 type ClientConfig struct {
-	// TLS, if set, is asked for each new connection.
+	// TLS, if set, is asked for each new connection; nil means plaintext. The version is 1.3, and an empty
+	// ServerName means the host of the call's address.
 	TLS func() *tls.Config
 	// Credentials, if set, is asked for each call.
 	Credentials func() (user, secret string)
@@ -57,8 +61,7 @@ func (p *Pool) Options() []client.Option {
 		client.WithTransHandlerFactory(gonet.NewCliTransHandlerFactory()),
 		client.WithConnPool(callConn{}),
 		client.WithMiddleware(p.connect),
-		client.WithCodec(newFrameCodec()),
-		client.WithPayloadCodec(newPayloadCodec()),
+		client.WithCodec(clientCodec{}),
 		client.WithStatsLevel(stats.LevelDisabled),
 	}
 }
@@ -89,18 +92,30 @@ func (p *Pool) get(ctx context.Context, address string) (*conn, error) {
 		if c == nil {
 			break
 		}
-		if time.Since(c.lastUsed) < probeAfter || stillOpen(c.TCPConn) {
+		if time.Since(c.lastUsed) < probeAfter || stillOpen(c.socket) {
 			return c, nil
 		}
 		c.Close()
 	}
+	return p.dial(ctx, address)
+}
+
+func (p *Pool) dial(ctx context.Context, address string) (*conn, error) {
 	dialer := net.Dialer{Timeout: dialTimeout}
-	raw, err := dialer.DialContext(ctx, "tcp", address)
+	stream, err := dialer.DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, err
 	}
-	tcp := raw.(*net.TCPConn)
-	return &conn{TCPConn: tcp, address: address, reader: bufiox.NewDefaultReader(tcp), writer: bufiox.NewDefaultWriter(tcp)}, nil
+	socket := stream.(*net.TCPConn)
+	if p.config.TLS != nil {
+		if config := p.config.TLS(); config != nil {
+			if stream, err = clientHandshake(ctx, socket, config, address); err != nil {
+				socket.Close()
+				return nil, err
+			}
+		}
+	}
+	return &conn{Conn: stream, socket: socket, address: address, reader: bufiox.NewDefaultReader(stream), writer: bufiox.NewDefaultWriter(stream)}, nil
 }
 
 func (p *Pool) takeIdle(address string) (*conn, error) {
@@ -131,32 +146,42 @@ func (p *Pool) put(c *conn) {
 
 // conn is a connection as the gonet transport wants it.
 type conn struct {
-	*net.TCPConn
+	net.Conn // the socket, or TLS over it
+	socket   *net.TCPConn
 	address  string
 	reader   *bufiox.DefaultReader
 	writer   *bufiox.DefaultWriter
-	lastUsed time.Time
-	reusable bool // its last call ended cleanly
+	lastUsed time.Time // zero during its first call
+	reusable bool      // its last call ended cleanly
 }
 
 func (c *conn) Reader() *bufiox.DefaultReader { return c.reader }
 func (c *conn) Writer() *bufiox.DefaultWriter { return c.writer }
 
+// Close sends no TLS alert, which could block. A frame carries its length, so one cut short is noticed anyway.
+func (c *conn) Close() error { return c.socket.Close() }
+
 // connect is the middleware that gives a call its connection. Left to Kitex, a failed dial would be tried
 // six times over, each with a line in the application's log.
 func (p *Pool) connect(next endpoint.Endpoint) endpoint.Endpoint {
 	return func(ctx context.Context, request, response any) error {
-		call, ok := ctx.Value(outgoingKey{}).(*outgoing)
-		if !ok {
+		call := outgoingCall(ctx)
+		if call == nil {
 			return errors.New("a stub was called without rpc.Call")
+		}
+		if p.config.Credentials != nil {
+			call.user, call.secret = p.config.Credentials()
 		}
 		c, err := p.get(call.caller, call.address)
 		if err != nil {
+			call.refusal = explainHandshake(call.address, err)
 			return err
 		}
 		call.conn = c
 		unwatch := context.AfterFunc(call.caller, func() { c.Close() })
-		err = next(ctx, request, response)
+		if err = next(ctx, request, response); err != nil && call.refusal == nil {
+			call.refusal = c.lastWord(call.sent, err)
+		}
 		if unwatch() && c.reusable {
 			p.put(c)
 		} else {
@@ -166,11 +191,27 @@ func (p *Pool) connect(next endpoint.Endpoint) endpoint.Endpoint {
 	}
 }
 
+// lastWord returns the server's reason for closing a connection under a call that it did not serve, or nil.
+func (c *conn) lastWord(sent bool, err error) *errcode.Error {
+	if !sent { // the write failed, and the reason may be waiting to be read
+		_ = c.SetReadDeadline(time.Now().Add(100 * time.Millisecond))
+		var reply received
+		if reply, err = readReply(c.reader); err == nil {
+			return reply.refusal()
+		}
+	}
+	if c.lastUsed.IsZero() {
+		// In TLS 1.3 the client's handshake ends before the server has judged its certificate.
+		return explainHandshake(c.address, err)
+	}
+	return nil
+}
+
 // callConn is what Kitex takes for its pool. It hands over the connection that connect chose.
 type callConn struct{}
 
 func (callConn) Get(ctx context.Context, _, _ string, _ remote.ConnOption) (net.Conn, error) {
-	c := ctx.Value(outgoingKey{}).(*outgoing).conn
+	c := outgoingCall(ctx).conn
 	c.reusable = false
 	return c, nil
 }

@@ -9,6 +9,7 @@ import (
 )
 
 // stillOpen reports whether an idle connection has heard nothing from its peer, not even a close.
+// It serves under TLS too: what a server sends after the handshake is read along with the first reply.
 func stillOpen(c *net.TCPConn) bool {
 	raw, err := c.SyscallConn()
 	if err != nil {

@@ -4,6 +4,7 @@ package rpc
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -14,6 +15,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/cloudwego/kitex/server"
 
@@ -47,22 +49,57 @@ type fixture struct {
 
 func serve(t *testing.T, address string, handler *echo) *fixture {
 	t.Helper()
+	return setup{}.serve(t, address, handler)
+}
+
+// setup is how the two ends of a fixture are configured.
+type setup struct {
+	server   ServerConfig
+	client   ClientConfig
+	timeouts timeouts
+}
+
+func (s setup) serve(t testing.TB, address string, handler wire.Broker) *fixture {
+	t.Helper()
 	ln, err := Listen(address)
 	if err != nil {
 		t.Fatal(err)
 	}
-	f := &fixture{address: ln.Addr().String(), pool: NewPool(ClientConfig{})}
-	f.server, err = Serve(ln, ServerConfig{Logger: slog.New(slog.DiscardHandler)}, func(s server.Server) error { return broker.RegisterService(s, handler) })
+	f := &fixture{address: ln.Addr().String()}
+	s.server.Logger = cmp.Or(s.server.Logger, slog.New(slog.DiscardHandler))
+	f.server, err = serveWith(ln, s.server, cmp.Or(s.timeouts, defaultTimeouts), func(s server.Server) error { return broker.RegisterService(s, handler) })
 	if err != nil {
 		t.Fatal(err)
 	}
-	f.stub = broker.MustNewClient("broker", f.pool.Options()...)
 	t.Cleanup(func() {
-		if err := errors.Join(f.pool.Close(), f.server.Close()); err != nil {
+		if err := f.server.Close(); err != nil {
 			t.Error(err)
 		}
 	})
-	return f
+	return f.with(t, s.client)
+}
+
+// with returns the fixture as another client sees it.
+func (f *fixture) with(t testing.TB, config ClientConfig) *fixture {
+	pool := NewPool(config)
+	t.Cleanup(func() { pool.Close() })
+	return &fixture{f.address, f.server, pool, broker.MustNewClient("broker", pool.Options()...)}
+}
+
+// onBoth runs a test in plaintext and over TLS.
+func onBoth(t *testing.T, test func(*testing.T, setup)) {
+	t.Parallel()
+	t.Run("plaintext", func(t *testing.T) { t.Parallel(); test(t, setup{}) })
+	t.Run("tls", func(t *testing.T) { t.Parallel(); test(t, secured(t)) })
+}
+
+func eventually(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(2 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("it never came about that %s", what)
+		}
+	}
 }
 
 func (f *fixture) send(ctx context.Context, data []byte) error {
@@ -72,7 +109,9 @@ func (f *fixture) send(ctx context.Context, data []byte) error {
 
 func accept(context.Context, *wire.SendRequest) error { return nil }
 
-func TestBinaryFieldsOfEverySizeArriveWhole(t *testing.T) {
+func TestBinaryFieldsOfEverySizeArriveWhole(t *testing.T) { onBoth(t, binaryFieldsArriveWhole) }
+
+func binaryFieldsArriveWhole(t *testing.T, s setup) {
 	noise := make([]byte, 5<<20)
 	rand.NewChaCha8([32]byte{}).Read(noise) //nolint:errcheck // it cannot fail
 	sizes := []int{0, 1, 4095, 4096, 4097, 3, 70_000, len(noise), 2}
@@ -87,7 +126,7 @@ func TestBinaryFieldsOfEverySizeArriveWhole(t *testing.T) {
 		}
 		return nil
 	}
-	f := serve(t, "127.0.0.1:0", handler)
+	f := s.serve(t, "127.0.0.1:0", handler)
 	pulled, err := Call(t.Context(), f.address, f.stub.Pull, &wire.PullRequest{})
 	if err != nil || pulled.Queues[0].End != 9 {
 		t.Fatal(err)
@@ -161,6 +200,8 @@ func TestBadFramesCloseOnlyTheirConnection(t *testing.T) {
 	f := serve(t, "127.0.0.1:0", &echo{send: accept})
 	for says, data := range map[string][]byte{
 		"over the limit of 16777216": []byte("\x7f\xff\xff\xff\x10\x00\x00\x00"),
+		"over the limit of 2048":     []byte("\x00\x10\x00\x00\x10\x00\x00\x00\x00\x00\x00\x01\xff\xff"),
+		"ends within its header":     []byte("\x00\x00\x00\x0a\x10\x00\x00\x00\x00\x00\x00\x01\x00\x01"),
 		"does not speak":             []byte("GET / HTTP/1.1\r\n\r\n"),
 		"a count of 2147483647":      rawCall("\x0c\x00\x01" + "\x0f\x00\x02\x0c\x7f\xff\xff\xff" + "\x00\x00"),
 		"a length of 2147483647":     rawCall("\x0c\x00\x01" + "\x0b\x00\x09\x7f\xff\xff\xff" + "\x00\x00"),

@@ -1,55 +1,58 @@
-//go:build unix
-
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/cloudwego/kitex/pkg/endpoint"
 	"github.com/cloudwego/kitex/pkg/kerrors"
+	"github.com/cloudwego/kitex/pkg/remote/trans/gonet"
 	"github.com/cloudwego/kitex/pkg/rpcinfo"
 	"github.com/cloudwego/kitex/pkg/stats"
+	"github.com/cloudwego/kitex/pkg/utils"
 	"github.com/cloudwego/kitex/server"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/wire"
-)
-
-const (
-	// frameTimeout is how long a peer may take over a frame that it has begun.
-	frameTimeout = 30 * time.Second
-	// stopTimeout is how long Close waits for replies to be written.
-	stopTimeout = 2 * time.Second
 )
 
 // ServerConfig configures Serve.
 type ServerConfig struct {
-	// Logger gets handlers' panics. Nil means slog's default.
+	// Logger gets handlers' panics and, at the debug level, why a connection was closed. Nil means slog's default.
 	Logger *slog.Logger
-	// TLS, if set, is required of every connection.
+	// TLS, if set, is required of every connection, at version 1.3.
 	TLS *tls.Config
-	// Authenticate, if set, is asked about each call before its payload is read.
+	// Authenticate, if set, is asked about each call before its payload is read. The caller gets its error
+	// as Unauthenticated, unless that has another code. A nil Permit allows everything.
 	Authenticate func(Caller) (Permit, error)
 	Limits       Limits
-	// Observe, if set, is told of each call that has been answered. The code of a success is zero.
+	// Observe, if set, is told of each call once its answer is ready. The code of a success is zero. The method
+	// is one that the server offers, or "unknown", as it is for a caller that Authenticate refused.
 	Observe func(method string, took time.Duration, code errcode.Code)
 }
 
 // Server serves Kitex services on one listener.
 type Server struct {
-	listener *pollListener
-	logger   *slog.Logger
-	exit     chan error
-	stopped  chan struct{} // closed when Kitex has returned
-	runErr   error
-	close    sync.Once
+	config   ServerConfig
+	timeouts timeouts
+	acceptor *acceptor
+	budget   *budget
+	counts   counts
+
+	exit    chan error
+	stopped chan struct{} // closed when Kitex has returned
+	runErr  error
+	close   sync.Once
 
 	// handlers is held for reading by each running handler, and guards closed.
 	handlers sync.RWMutex
@@ -58,43 +61,54 @@ type Server struct {
 	stop     context.CancelFunc
 }
 
-// Serve serves what register adds, until Close. It owns ln, which must be a TCP listener.
+// Serve serves what register adds, until Close. It owns ln.
 //
 // A handler's context ends when the server closes, and its error reaches the caller as an *errcode.Error.
 func Serve(ln net.Listener, config ServerConfig, register func(server.Server) error) (*Server, error) {
-	listener, err := newPollListener(ln)
-	if err != nil {
+	return serveWith(ln, config, defaultTimeouts, register)
+}
+
+func serveWith(ln net.Listener, config ServerConfig, timeouts timeouts, register func(server.Server) error) (_ *Server, err error) {
+	defer func() {
+		if err != nil {
+			ln.Close()
+		}
+	}()
+	config.Logger = cmp.Or(config.Logger, slog.Default())
+	if config.Limits, err = config.Limits.resolve(config.Logger); err != nil {
 		return nil, err
 	}
-	s := &Server{listener: listener, logger: config.Logger, exit: make(chan error), stopped: make(chan struct{})}
-	if s.logger == nil {
-		s.logger = slog.Default()
+	if config.TLS != nil {
+		config.TLS = modern(config.TLS)
 	}
-	s.stopping, s.stop = context.WithCancel(context.Background())
+	s := &Server{config: config, timeouts: timeouts, exit: make(chan error), stopped: make(chan struct{})}
+	s.acceptor = newAcceptor(s, ln)
 	kitex := server.NewServer(
-		server.WithListener(listener),
-		server.WithCodec(newFrameCodec()),
-		server.WithPayloadCodec(newPayloadCodec()),
-		server.WithTracer(callTracer{}),
+		server.WithListener(ln),
+		server.WithTransServerFactory(s.acceptor),
+		server.WithTransHandlerFactory(dispatch{gonet.NewGonetExtension()}),
+		server.WithCodec(serverCodec{}),
 		server.WithStatsLevel(stats.LevelDisabled),
 		server.WithMiddleware(s.guard),
-		server.WithReadWriteTimeout(frameTimeout),
-		server.WithExitWaitTime(stopTimeout),
 		server.WithExitSignal(func() <-chan error { return s.exit }),
 	)
 	if err := register(kitex); err != nil {
-		listener.release()
 		return nil, err
 	}
+	var methods []string
+	for _, service := range kitex.GetServiceInfos() {
+		methods = slices.AppendSeq(methods, maps.Keys(service.Methods))
+	}
+	s.budget = newBudget(config.Limits.BytesInFlight, methods)
+	s.stopping, s.stop = context.WithCancel(context.Background())
 	go func() {
 		defer close(s.stopped)
 		s.runErr = kitex.Run()
 	}()
 	select {
-	case <-listener.polled:
+	case <-s.acceptor.started:
 		return s, nil
 	case <-s.stopped:
-		listener.release()
 		return nil, fmt.Errorf("serve on %s: %w", ln.Addr(), s.runErr)
 	}
 }
@@ -108,11 +122,7 @@ func (s *Server) Close() error {
 		s.handlers.Unlock()
 		close(s.exit)
 		<-s.stopped
-		s.listener.release()
 	})
-	if errors.Is(s.runErr, context.DeadlineExceeded) {
-		return nil // a peer had not finished its frame or read its reply
-	}
 	return s.runErr
 }
 
@@ -140,7 +150,7 @@ func (s *Server) guard(next endpoint.Endpoint) endpoint.Endpoint {
 		var detailed *kerrors.DetailedError
 		if errors.As(err, &detailed) {
 			if detailed.Stack() != "" {
-				s.logger.Error("a handler panicked", "method", rpcinfo.GetRPCInfo(ctx).Invocation().MethodName(),
+				s.config.Logger.Error("a handler panicked", "method", rpcinfo.GetRPCInfo(ctx).Invocation().MethodName(),
 					"error", err, "stack", detailed.Stack())
 			}
 			err = detailed.Unwrap()
@@ -148,6 +158,7 @@ func (s *Server) guard(next endpoint.Endpoint) endpoint.Endpoint {
 		if s.stopping.Err() != nil && errors.Is(err, context.Canceled) && errcode.Of(err) == errcode.Internal {
 			err = errcode.New(errcode.OutcomeUnknown, "the server stopped during the call")
 		}
+		servedCall(ctx).code = errcode.Of(err)
 		result.SetFailure(errcode.ToWire(err))
 		return nil
 	}
@@ -157,10 +168,22 @@ func (s *Server) handle(ctx context.Context, next endpoint.Endpoint, request, re
 	s.handlers.RLock()
 	defer s.handlers.RUnlock()
 	if s.closed {
-		return errcode.New(errcode.Stopping, "the server is stopping")
+		return errStopping()
 	}
 	if args, ok := request.(interface{ IsSetReq() bool }); ok && !args.IsSetReq() {
 		return errcode.New(errcode.InvalidArgument, "the call carries no request")
 	}
+	if call := servedCall(ctx); call.permit != nil {
+		var argument frame.Struct
+		if args, ok := request.(utils.KitexArgs); ok {
+			argument, _ = args.GetFirstArgument().(frame.Struct)
+		}
+		var err error
+		if ctx, err = call.permit.Authorize(ctx, rpcinfo.GetRPCInfo(ctx).Invocation().MethodName(), argument); err != nil {
+			return err
+		}
+	}
 	return next(ctx, request, response)
 }
+
+func errStopping() *errcode.Error { return errcode.New(errcode.Stopping, "the server is stopping") }

@@ -1,0 +1,93 @@
+package rpc
+
+import (
+	"context"
+	"encoding/binary"
+
+	"github.com/cloudwego/gopkg/protocol/ttheader"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+// MaxFrame is the size of the largest request or reply, in bytes.
+const MaxFrame = 16 << 20
+
+const (
+	// maxHeader bounds what comes before a frame's message, all of which is read from a caller not yet known.
+	maxHeader = 2 << 10
+	// maxCredentials is what that leaves for a user's name and secret together.
+	maxCredentials = maxHeader - 48
+	// plainHeader is the size of a header without keys, as every reply has.
+	plainHeader = ttheader.TTHeaderMetaSize + 4
+
+	userKey, secretKey = "user", "secret"
+
+	// flagClosing, on a reply, says that the server closes the connection after it.
+	flagClosing = 0x0100
+	// refusalBase plus an error's code is the type of the exception that refuses a call unread.
+	refusalBase = 1000
+)
+
+// header is the fixed part of a TTHeader.
+type header struct {
+	size    int // of the whole header, keys included
+	payload int
+	flags   uint16
+	seq     int32
+}
+
+type peeker interface{ Peek(n int) ([]byte, error) }
+
+// peekHeader checks a frame's lengths. It tells another protocol from eight bytes, which may be all that comes.
+// What is wrong with the frame is an *errcode.Error; what is wrong with the connection is not.
+func peekHeader(in peeker) (header, error) {
+	b, err := in.Peek(8)
+	if err != nil {
+		return header{}, err
+	}
+	if !ttheader.IsTTHeader(b) {
+		return header{}, errcode.New(errcode.InvalidArgument, "the peer does not speak Perigee's protocol (Thrift in TTHeader frames)")
+	}
+	length := binary.BigEndian.Uint32(b)
+	if length > MaxFrame {
+		return header{}, errFrameSize(int64(length))
+	}
+	if b, err = in.Peek(ttheader.TTHeaderMetaSize); err != nil {
+		return header{}, err
+	}
+	h := header{
+		flags: binary.BigEndian.Uint16(b[6:]),
+		seq:   int32(binary.BigEndian.Uint32(b[8:])),
+		size:  ttheader.TTHeaderMetaSize + 4*int(binary.BigEndian.Uint16(b[12:])),
+	}
+	h.payload = 4 + int(length) - h.size
+	if h.size > maxHeader {
+		return header{}, errcode.New(errcode.TooLarge, "a header of %d bytes is over the limit of %d", h.size, maxHeader)
+	}
+	if h.payload <= 0 {
+		return header{}, errcode.New(errcode.InvalidArgument, "a frame ends within its header")
+	}
+	return h, nil
+}
+
+func errFrameSize(size int64) *errcode.Error {
+	return errcode.New(errcode.TooLarge, "a frame of %d bytes is over the limit of %d", size, MaxFrame)
+}
+
+// credentials returns the user and the secret in a whole header.
+func credentials(header []byte) (user, secret string, err error) {
+	decoded, err := ttheader.DecodeFromBytes(context.Background(), header)
+	if err != nil { // which quotes the header, secret and all
+		return "", "", errcode.New(errcode.InvalidArgument, "a frame's header is malformed")
+	}
+	return decoded.StrInfo[userKey], decoded.StrInfo[secretKey], nil
+}
+
+// putReplyHeader fills the first plainHeader bytes of b.
+func putReplyHeader(b []byte, payload int, flags uint16, seq int32) {
+	binary.BigEndian.PutUint32(b, uint32(plainHeader-4+payload))
+	binary.BigEndian.PutUint32(b[4:], ttheader.TTHeaderMagic|uint32(flags))
+	binary.BigEndian.PutUint32(b[8:], uint32(seq))
+	binary.BigEndian.PutUint16(b[12:], 1) // one word follows: Thrift's binary protocol, no transforms, padding
+	clear(b[ttheader.TTHeaderMetaSize:plainHeader])
+}
