@@ -106,10 +106,13 @@ func (b *Broker) start(peers []replication.Peer) error {
 	c := &b.config
 	b.registrar = registrar.Start(registrar.Config{
 		Group: c.Group, Node: c.Node, NameServers: c.NameServers, Interval: c.HeartbeatInterval,
-		Info: b.info, Catalog: b.parts.topics.Since, Logger: c.Logger,
+		Info: b.info, Catalog: b.parts.topics.Since, Client: b.security.Client(), Logger: c.Logger,
 	})
 	services := b.newServices(log)
-	serving := rpc.ServerConfig{Logger: c.Logger, Limits: c.limits(), Observe: b.metrics.observeCall}
+	serving := rpc.ServerConfig{
+		Logger: c.Logger, TLS: b.security.SharedTLS(), Authenticate: b.security.Guard(services.rules),
+		Limits: c.limits(), Observe: b.metrics.observeCall,
+	}
 	if b.server, err = rpc.Serve(clientListener, serving, services.register); err != nil {
 		b.registrar.Close()
 		defer b.parts.close()
@@ -156,6 +159,7 @@ func (b *Broker) logConfig(peers []replication.Peer, listener net.Listener) repl
 			Identity: engine.Identity{Cluster: c.Cluster, Group: c.Group, Node: c.Node}, Logger: c.Logger,
 		},
 		Node: c.Node, ClientAddress: c.Advertise, Listener: listener, PeerAddress: c.PeerAdvertise, Peers: peers, Join: c.Join,
+		TLS: b.security.PeerTLS(), Authenticate: b.security.GuardPeers(), Client: b.security.Client(),
 		AlsoServe: b.parts.servePeers, ElectionTimeout: c.ElectionTimeout, CheckpointInterval: c.CheckpointInterval, Logger: c.Logger,
 	}
 }

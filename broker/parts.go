@@ -6,6 +6,7 @@ import (
 
 	"github.com/cloudwego/kitex/server"
 
+	"github.com/perigeemq/perigee/broker/internal/access"
 	"github.com/perigeemq/perigee/broker/internal/command"
 	gatestub "github.com/perigeemq/perigee/broker/internal/gatewire/gates"
 	"github.com/perigeemq/perigee/broker/internal/groups"
@@ -19,6 +20,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/sessions"
 	"github.com/perigeemq/perigee/broker/internal/state"
 	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/internal/auth"
 	brokerstub "github.com/perigeemq/perigee/proto/wire/broker"
 	groupsstub "github.com/perigeemq/perigee/proto/wire/groups"
 	schedulestub "github.com/perigeemq/perigee/proto/wire/schedule"
@@ -80,39 +82,42 @@ type services struct {
 	core       *service.Service
 	consumers  *groups.Service
 	scheduler  *schedule.Service
+	rules      auth.Rules
 	register   func(server.Server) error
 	leaderWork []leaderWork
 }
 
 func (b *Broker) newServices(log *command.Log) *services {
 	c, p := &b.config, b.parts
+	client := b.security.Client()
 	disk := janitor.NewDisk(c.Node, c.DiskReserve, p.topics.Store)
 	reader := &reading.Reader{Log: log, Topics: p.topics, Cache: p.cache}
 	core := &service.Service{Node: c.Node, MaxBody: c.MaxBody, Log: log, Topics: p.topics, Reader: reader, Home: p.home, Disk: disk}
 	scheduler := &schedule.Service{
 		Log: log, Topics: p.topics, Store: p.parked, Reader: reader, Disk: disk, Logger: c.Logger, NameServers: p.home.NameServers,
-		CheckReader: p.groups.CheckReader,
+		CheckReader: p.groups.CheckReader, Client: client,
 		Settings: schedule.Settings{
 			MaxBody: c.MaxBody, MaxParked: c.MaxParked, DeadLetterRetention: c.DeadLetterRetention,
 			CheckAfter: c.TransactionCheckAfter, CheckInterval: c.TransactionCheckInterval, Checks: c.TransactionChecks,
 		},
 	}
 	consumers := &groups.Service{Table: p.groups, Log: log, Reader: reader, DeadLetter: scheduler.DeadLetter, Lease: c.ConsumerLease, Logger: c.Logger}
-	keeper := &groups.Keeper{Table: p.groups, Topics: p.topics, Log: log, NameServers: p.home.NameServers, Logger: c.Logger}
+	keeper := &groups.Keeper{Table: p.groups, Topics: p.topics, Log: log, NameServers: p.home.NameServers, Client: client, Logger: c.Logger}
 	sweeper := &janitor.Janitor{
 		Log: log, Trimmer: &p.trimmer, Sessions: p.sessions, Disk: disk, Carry: scheduler.Carry, Carried: p.parked.CopiedBytes,
 		Retention: c.Retention, RetentionBytes: c.RetentionBytes, SessionTimeout: c.ProducerTimeout, Logger: c.Logger,
 	}
+	policy := &access.Policy{Reader: reader, Parked: p.parked}
 	register := func(s server.Server) error {
 		return errors.Join(
-			brokerstub.RegisterService(s, core),
-			groupsstub.RegisterService(s, consumers),
-			schedulestub.RegisterService(s, scheduler),
+			brokerstub.RegisterService(s, policy.Broker(core)),
+			groupsstub.RegisterService(s, access.Groups(consumers)),
+			schedulestub.RegisterService(s, policy.Schedule(scheduler)),
 			b.registerBackup(s, log),
 		)
 	}
 	return &services{
-		log: log, core: core, consumers: consumers, scheduler: scheduler, register: register,
-		leaderWork: []leaderWork{p.home.Lead, sweeper.Lead, consumers.Lead, keeper.Lead, scheduler.Lead},
+		log: log, core: core, consumers: consumers, scheduler: scheduler, rules: policy.Rules(), register: register,
+		leaderWork: []leaderWork{p.home.Leader(client), sweeper.Lead, consumers.Lead, keeper.Lead, scheduler.Lead},
 	}
 }

@@ -109,7 +109,10 @@ func Start(config Config) (*Server, error) {
 	s := &Server{address: listener.Addr().String(), security: security}
 	service := newService(config.Logger)
 	s.metrics.init()
-	serving := rpc.ServerConfig{Logger: config.Logger, Limits: config.limits(), Observe: s.metrics.observeCall}
+	serving := rpc.ServerConfig{
+		Logger: config.Logger, TLS: security.SharedTLS(), Authenticate: security.Guard(rules),
+		Limits: config.limits(), Observe: s.metrics.observeCall,
+	}
 	s.rpc, err = rpc.Serve(listener, serving, func(kitex server.Server) error {
 		return stub.RegisterService(kitex, service)
 	})

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/nameserver/internal/registry"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -61,10 +62,14 @@ func (s *service) Unregister(_ context.Context, req *wire.BrokerRef) (*wire.Empt
 	return &wire.Empty{}, s.registry.Unregister(req, time.Now())
 }
 
-func (s *service) Route(_ context.Context, req *wire.RouteRequest) (*wire.RouteResponse, error) {
+func (s *service) Route(ctx context.Context, req *wire.RouteRequest) (*wire.RouteResponse, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.registry.Route(req)
+	response, err := s.registry.Route(req)
+	if err == nil && req.All {
+		response.Topics = visibleTopics(auth.UserOf(ctx), response.Topics)
+	}
+	return response, err
 }
 
 // scan drops silent brokers until ctx ends.

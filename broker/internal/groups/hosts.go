@@ -40,7 +40,7 @@ type host struct {
 }
 
 func newHosts(k *Keeper) *hosts {
-	pool := rpc.NewPool(rpc.ClientConfig{})
+	pool := rpc.NewPool(k.Client)
 	return &hosts{
 		Keeper: k, pool: pool, byName: make(map[string]*host),
 		gates: gates.MustNewClient("gates", pool.Options()...), routes: locate.NewRoutes(pool),

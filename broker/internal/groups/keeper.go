@@ -11,6 +11,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/gatewire"
 	"github.com/perigeemq/perigee/broker/internal/groupstate"
 	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/proto/rpc"
 )
 
 const (
@@ -31,6 +32,7 @@ type Keeper struct {
 	Log    *command.Log
 	// NameServers returns the present list.
 	NameServers func() []string
+	Client      rpc.ClientConfig
 	Logger      *slog.Logger
 }
 

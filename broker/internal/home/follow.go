@@ -32,11 +32,14 @@ type follower struct {
 	leader locate.Leader // of the home group
 }
 
-// Lead founds the cluster and drives layout changes if this is the home group, and otherwise follows the
-// catalog, until ctx ends.
-// It is work for command.WhileLeading.
-func (h *Home) Lead(ctx context.Context, _ uint64) {
-	pool := rpc.NewPool(rpc.ClientConfig{})
+// Leader returns work for command.WhileLeading. It founds the cluster and drives layout changes if this is
+// the home group, and otherwise follows the catalog.
+func (h *Home) Leader(client rpc.ClientConfig) func(ctx context.Context, term uint64) {
+	return func(ctx context.Context, _ uint64) { h.lead(ctx, client) }
+}
+
+func (h *Home) lead(ctx context.Context, client rpc.ClientConfig) {
+	pool := rpc.NewPool(client)
 	defer pool.Close()
 	f := follower{Home: h, home: homestub.MustNewClient("home", pool.Options()...), routes: locate.NewRoutes(pool)}
 	f.log, _ = h.Log() // it has started, since it leads

@@ -52,7 +52,7 @@ type layout struct {
 
 // NewDirectory returns a directory that works until life ends. Own returns this cluster's NameServers.
 func NewDirectory(life context.Context, own func() []string) *Directory {
-	pool := rpc.NewPool(rpc.ClientConfig{})
+	pool := rpc.NewPool(clientOf(life))
 	return &Directory{
 		life: life, own: own, pool: pool, layouts: make(map[topicKey]*layout),
 		routes: locate.NewRoutes(pool), schedule: schedule.MustNewClient("broker", pool.Options()...),

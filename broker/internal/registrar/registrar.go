@@ -21,7 +21,6 @@ import (
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/nameserver"
 )
 
 // Config describes the broker and where it reports.
@@ -36,6 +35,8 @@ type Config struct {
 	// Catalog returns the changes after a version, or nil if there are none or there is no catalog yet.
 	// It is called from several goroutines.
 	Catalog func(since int64) *wire.CatalogDelta
+	// Client is how NameServers are called.
+	Client rpc.ClientConfig
 	// Logger defaults to one that discards.
 	Logger *slog.Logger
 
@@ -49,8 +50,6 @@ var errClosed = errors.New("the broker is stopping")
 type Registrar struct {
 	config Config
 	self   *wire.BrokerRef
-	pool   *rpc.Pool
-	stub   nameserver.Client
 
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
@@ -79,10 +78,8 @@ func Start(config Config) *Registrar {
 	r := &Registrar{
 		config: config,
 		self:   &wire.BrokerRef{Group: config.Group, Node: config.Node, Instance: 1 + rand.Int64N(math.MaxInt64)},
-		pool:   rpc.NewPool(rpc.ClientConfig{}),
 		names:  make(map[string]context.CancelFunc),
 	}
-	r.stub = nameserver.MustNewClient("nameserver", r.pool.Options()...) // fails only on contradictory options
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 	r.changed.Store(new(make(chan struct{})))
 	r.SetNameServers(config.NameServers)
@@ -123,7 +120,6 @@ func (r *Registrar) Close() {
 	r.cancel(errClosed)
 	r.mu.Unlock()
 	r.running.Wait()
-	r.pool.Close()
 }
 
 // current returns the broker's state, and a revision that rises whenever the state differs.

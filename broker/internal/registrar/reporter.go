@@ -9,6 +9,7 @@ import (
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/proto/wire/nameserver"
 )
 
 const (
@@ -25,6 +26,7 @@ const (
 // reporter reports to one NameServer.
 type reporter struct {
 	*Registrar
+	stub    nameserver.Client
 	address string
 	logger  *slog.Logger
 

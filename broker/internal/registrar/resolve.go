@@ -2,9 +2,14 @@ package registrar
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 	"slices"
+	"sync"
 	"time"
+
+	"github.com/perigeemq/perigee/proto/rpc"
+	"github.com/perigeemq/perigee/proto/wire/nameserver"
 )
 
 const (
@@ -16,13 +21,19 @@ const (
 
 // follow keeps a reporter running for each address of name, until ctx ends.
 func (r *Registrar) follow(ctx context.Context, name string) {
-	reporters := make(map[string]context.CancelFunc)
+	pool := rpc.NewPool(verifying(name, r.config.Client))
+	defer pool.Close()
+	reporters := &reporters{
+		Registrar: r, stop: make(map[string]context.CancelFunc),
+		stub: nameserver.MustNewClient("nameserver", pool.Options()...), // fails only on contradictory options
+	}
+	defer reporters.started.Wait() // they unregister over the pool
 	failing := false
 	for {
 		wait := min(resolveInterval, r.config.Interval)
 		addresses, err := r.resolve(ctx, name)
 		if err == nil {
-			r.reconcile(ctx, reporters, addresses)
+			reporters.reconcile(ctx, addresses)
 		} else {
 			// The addresses found earlier stay in use: a resolver that is down says nothing of them.
 			if !failing && ctx.Err() == nil {
@@ -37,19 +48,41 @@ func (r *Registrar) follow(ctx context.Context, name string) {
 	}
 }
 
-func (r *Registrar) reconcile(ctx context.Context, reporters map[string]context.CancelFunc, addresses []string) {
-	for address, stop := range reporters {
+// verifying has certificates checked against the configured name, rather than the address that it resolved
+// to. Otherwise they would have to list addresses, and whoever answers for the name would choose among them.
+func verifying(name string, client rpc.ClientConfig) rpc.ClientConfig {
+	host, _, _ := net.SplitHostPort(name) // resolve reports a faulty one
+	if current := client.TLS; current != nil {
+		client.TLS = func() *tls.Config {
+			config := current().Clone()
+			config.ServerName = host
+			return config
+		}
+	}
+	return client
+}
+
+// reporters is those of one name, by address.
+type reporters struct {
+	*Registrar
+	stub    nameserver.Client
+	stop    map[string]context.CancelFunc
+	started sync.WaitGroup
+}
+
+func (r *reporters) reconcile(ctx context.Context, addresses []string) {
+	for address, stop := range r.stop {
 		if !slices.Contains(addresses, address) {
 			stop()
-			delete(reporters, address)
+			delete(r.stop, address)
 		}
 	}
 	for _, address := range addresses {
-		if reporters[address] == nil {
+		if r.stop[address] == nil {
 			ctx, stop := context.WithCancel(ctx)
-			reporters[address] = stop
-			p := &reporter{Registrar: r, address: address, logger: r.config.Logger.With("nameserver", address)}
-			r.running.Go(func() { p.run(ctx) })
+			r.stop[address] = stop
+			p := &reporter{Registrar: r.Registrar, stub: r.stub, address: address, logger: r.config.Logger.With("nameserver", address)}
+			r.started.Go(func() { p.run(ctx) })
 		}
 	}
 }

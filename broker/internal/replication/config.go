@@ -2,6 +2,7 @@ package replication
 
 import (
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/cloudwego/kitex/server"
 
+	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -28,6 +30,10 @@ type Config struct {
 	ClientAddress string
 	// Listener accepts peers. Start takes it over, and closes it even if it fails.
 	Listener net.Listener
+	// TLS and Authenticate guard Listener, as in rpc.ServerConfig. Client is how peers are called.
+	TLS          *tls.Config
+	Authenticate func(rpc.Caller) (rpc.Permit, error)
+	Client       rpc.ClientConfig
 	// PeerAddress is where peers reach Listener. Default: this node's address in Peers, or else
 	// the listener's own.
 	PeerAddress string

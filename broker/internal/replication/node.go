@@ -136,7 +136,8 @@ func (r *replica) start(m stateMachine) (err error) {
 		return err
 	}
 	// Serving comes first: a leader's heartbeat tells a replica that must mend its log whom to ask.
-	r.server, err = rpc.Serve(r.config.Listener, rpc.ServerConfig{Logger: r.log}, func(s server.Server) error {
+	serving := rpc.ServerConfig{Logger: r.log, TLS: r.config.TLS, Authenticate: r.config.Authenticate}
+	r.server, err = rpc.Serve(r.config.Listener, serving, func(s server.Server) error {
 		if err := raftservice.RegisterService(s, &service{r}); err != nil || r.config.AlsoServe == nil {
 			return err
 		}

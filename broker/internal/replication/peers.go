@@ -31,7 +31,7 @@ type directory struct {
 }
 
 func newDirectory(c Config) (*directory, error) {
-	d := &directory{pools: [2]*rpc.Pool{rpc.NewPool(rpc.ClientConfig{}), rpc.NewPool(rpc.ClientConfig{})}, peers: make(map[string]*peer)}
+	d := &directory{pools: [2]*rpc.Pool{rpc.NewPool(c.Client), rpc.NewPool(c.Client)}, peers: make(map[string]*peer)}
 	for _, p := range c.Peers {
 		if p.Node != c.Node {
 			d.get(p.Node).configured = p.Address

@@ -25,11 +25,13 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/command"
 	"github.com/perigeemq/perigee/broker/internal/janitor"
+	"github.com/perigeemq/perigee/broker/internal/outbox"
 	"github.com/perigeemq/perigee/broker/internal/reading"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 	"github.com/perigeemq/perigee/broker/internal/topics"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -67,6 +69,8 @@ type Service struct {
 	Logger *slog.Logger
 	// NameServers returns those of this cluster.
 	NameServers func() []string
+	// Client is how other servers are called, those of a cluster that a topic has migrated to included.
+	Client rpc.ClientConfig
 	// CheckReader, if set, refuses a consumer group that would not read its lanes of a topic.
 	CheckReader func(group string, topicID int64) error
 
@@ -91,7 +95,7 @@ func Maintain(ctx context.Context, store *parked.Store, log *command.Log, logger
 
 // Lead fires timers, runs the outbox and ends check-backs until ctx ends. It is work for command.WhileLeading.
 func (s *Service) Lead(ctx context.Context, term uint64) {
-	d := s.startDispatcher(ctx, term)
+	d := s.startDispatcher(outbox.WithClient(ctx, s.Client), term)
 	defer d.close()
 	s.dispatcher.Store(d)
 	defer s.dispatcher.Store(nil)
