@@ -36,6 +36,8 @@ type Config struct {
 	// SecretFile holds the secret instead, and is read again each second. Brokers that begin to refuse it are
 	// tried for two minutes more, in case the file is about to change.
 	SecretFile string
+	// IgnoreEnv takes no default from the environment, for a program that uses more than one cluster.
+	IgnoreEnv bool
 
 	// Logger gets notes on what the client works around by itself. The default discards them.
 	Logger *slog.Logger

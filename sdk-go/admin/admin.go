@@ -27,6 +27,16 @@ func Connect(ctx context.Context, config perigee.Config) (*Client, error) {
 	return &Client{cluster: c}, nil
 }
 
+// ConnectTo returns a client of another cluster, such as the target of a migration, with the TLS settings, user
+// and secret of c.
+func (c *Client) ConnectTo(ctx context.Context, nameServers []string) (*Client, error) {
+	other, err := c.cluster.ConnectTo(ctx, nameServers)
+	if err != nil {
+		return nil, err
+	}
+	return &Client{cluster: other}, nil
+}
+
 // Close ends the calls under way and closes the connections.
 func (c *Client) Close() error {
 	if c.shared {

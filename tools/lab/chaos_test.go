@@ -9,10 +9,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/perigeemq/perigee/internal/auth/authtest"
+	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/storelib/storetest"
 	"github.com/perigeemq/perigee/tools/lab/internal/faults"
 	"github.com/perigeemq/perigee/tools/lab/internal/history"
 	"github.com/perigeemq/perigee/tools/lab/internal/links"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 	"github.com/perigeemq/perigee/tools/lab/internal/trial"
 )
 
@@ -27,6 +30,20 @@ func TestShortRun(t *testing.T) {
 				t.Errorf("a part of the run did nothing: faults %v, %+v", result.Faults, n)
 			}
 		})
+	}
+}
+
+func TestSecureShortRun(t *testing.T) {
+	shape := trial.Shape{Groups: 1, Replicas: 3, Features: true, Secure: true}
+	result := survive(t, trial.Config{Seed: 1, Shape: shape}, func(ctx context.Context, tr *trial.Trial) error {
+		stranger := testbed.Login{CAFile: tr.Cluster.Login(authtest.Admin).CAFile}
+		if _, err := perigee.Connect(ctx, stranger.Config(tr.Cluster.Addresses())); !errors.Is(err, perigee.ErrUnauthenticated) {
+			t.Errorf("a client with TLS and no user got %v", err)
+		}
+		return trial.Random(8, faults.Kinds())(ctx, tr)
+	})
+	if n := result.Tally; result.FaultCount() == 0 || min(n.Timers, n.Transactions, n.Handlings, n.Commits) == 0 {
+		t.Errorf("a part of the run did nothing: faults %v, %+v", result.Faults, n)
 	}
 }
 

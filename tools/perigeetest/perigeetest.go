@@ -92,7 +92,7 @@ func (c *Cluster) NameServer() string { return c.cluster.NameServer() }
 func (c *Cluster) RocketMQNameServer() string { return c.cluster.RocketMQNameServer() }
 
 func (c *Cluster) clientConfig() perigee.Config {
-	return perigee.Config{NameServers: []string{c.NameServer()}, Logger: c.logger}
+	return perigee.Config{NameServers: []string{c.NameServer()}, IgnoreEnv: true, Logger: c.logger}
 }
 
 // Connect returns a new client, which is closed when t ends.

@@ -98,6 +98,9 @@ func (f *Files) SetUsers(users ...User) error {
 		if len(user.Secrets) == 0 {
 			user.Secrets = []string{rand.Text()}
 		}
+		if err := Replace(f.SecretFile(user.Name), []byte(user.Secrets[0]+"\n")); err != nil {
+			return err
+		}
 		if at := f.index(user.Name); at >= 0 {
 			f.users[at] = user
 		} else {
@@ -125,6 +128,11 @@ func (f *Files) Secret(name string) string {
 		return f.users[at].Secrets[0]
 	}
 	return ""
+}
+
+// SecretFile returns the path of a file that holds what Secret returns.
+func (f *Files) SecretFile(name string) string {
+	return filepath.Join(filepath.Dir(f.Users), name+".secret")
 }
 
 // Config names all the files.

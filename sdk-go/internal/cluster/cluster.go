@@ -15,6 +15,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"log/slog"
+	"os"
 	"sync"
 	"time"
 
@@ -51,7 +52,15 @@ type Config struct {
 	User        string
 	Secret      Secret
 	SecretFile  string
+	IgnoreEnv   bool
 	Logger      *slog.Logger
+}
+
+func (c *Config) getenv(name string) string {
+	if c.IgnoreEnv {
+		return ""
+	}
+	return os.Getenv(name)
 }
 
 // Cluster is the route cache and the connections of one client.
@@ -99,7 +108,19 @@ func Connect(ctx context.Context, config Config) (*Cluster, error) {
 	if err != nil {
 		return nil, err
 	}
-	c, err := newCluster(config.NameServers, credentials, config.Logger)
+	if len(config.NameServers) == 0 {
+		config.NameServers = defaultNameServers(config.getenv("PERIGEE_NAMESERVER"))
+	}
+	return connect(ctx, config.NameServers, credentials, config.Logger)
+}
+
+// ConnectTo is Connect for another cluster, with the credentials of c. Each is closed by itself.
+func (c *Cluster) ConnectTo(ctx context.Context, nameServers []string) (*Cluster, error) {
+	return connect(ctx, nameServers, c.credentials, c.Logger)
+}
+
+func connect(ctx context.Context, nameServers []string, credentials *credentials, logger *slog.Logger) (*Cluster, error) {
+	c, err := newCluster(nameServers, credentials, logger)
 	if err != nil {
 		return nil, err
 	}
@@ -127,9 +148,6 @@ func newCluster(nameServers []string, credentials *credentials, logger *slog.Log
 	}
 	if c.Logger == nil {
 		c.Logger = slog.New(slog.DiscardHandler)
-	}
-	if len(nameServers) == 0 {
-		nameServers = defaultNameServers()
 	}
 	err := c.SetNameServers(nameServers)
 	if err != nil {

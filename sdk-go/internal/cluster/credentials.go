@@ -52,13 +52,13 @@ type credentials struct {
 }
 
 func newCredentials(config *Config) (*credentials, error) {
-	c := &credentials{user: cmp.Or(config.User, os.Getenv("PERIGEE_USER")), secretFile: config.SecretFile, caFile: config.CAFile, base: config.TLS}
+	c := &credentials{user: cmp.Or(config.User, config.getenv("PERIGEE_USER")), secretFile: config.SecretFile, caFile: config.CAFile, base: config.TLS}
 	secret := string(config.Secret)
 	if secret == "" && c.secretFile == "" {
-		secret, c.secretFile = strings.TrimSpace(os.Getenv("PERIGEE_SECRET")), os.Getenv("PERIGEE_SECRET_FILE")
+		secret, c.secretFile = strings.TrimSpace(config.getenv("PERIGEE_SECRET")), config.getenv("PERIGEE_SECRET_FILE")
 	}
 	if c.base == nil && c.caFile == "" {
-		c.caFile = os.Getenv("PERIGEE_TLS_CA")
+		c.caFile = config.getenv("PERIGEE_TLS_CA")
 	}
 	var err error
 	switch hasSecret := secret != "" || c.secretFile != ""; {

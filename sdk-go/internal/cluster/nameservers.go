@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -35,8 +34,8 @@ type server struct {
 	clusterID int32
 }
 
-func defaultNameServers() []string {
-	if list := strings.FieldsFunc(os.Getenv("PERIGEE_NAMESERVER"), func(r rune) bool { return r == ',' || r == ' ' }); len(list) > 0 {
+func defaultNameServers(fromEnv string) []string {
+	if list := strings.FieldsFunc(fromEnv, func(r rune) bool { return r == ',' || r == ' ' }); len(list) > 0 {
 		return list
 	}
 	return []string{"127.0.0.1:7870"}

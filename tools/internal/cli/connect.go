@@ -12,11 +12,20 @@ import (
 )
 
 func (a *app) clientConfig() perigee.Config {
+	if a.ownCluster {
+		return perigee.Config{NameServers: a.nameServers, IgnoreEnv: true, Logger: a.logger}
+	}
 	config := perigee.Config{NameServers: a.nameServers, CAFile: a.tlsCA, User: a.user, SecretFile: a.secretFile, Logger: a.logger}
 	if a.tls && os.Getenv("PERIGEE_TLS_CA") == "" {
 		config.TLS = &tls.Config{}
 	}
 	return config
+}
+
+// onOwnCluster marks a command that starts the cluster that it calls. The credentials of another do not apply.
+func (a *app) onOwnCluster(cmd *cobra.Command) *cobra.Command {
+	cmd.PreRun = func(*cobra.Command, []string) { a.ownCluster = true }
+	return cmd
 }
 
 // bounded returns a context for one request, which ends after --timeout.

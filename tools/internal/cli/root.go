@@ -34,7 +34,8 @@ type app struct {
 	// terminal is set if standard output is one.
 	terminal bool
 	// logger gets the SDK's notes. It discards them without --verbose.
-	logger *slog.Logger
+	logger     *slog.Logger
+	ownCluster bool
 
 	nameServers []string
 	user        string
@@ -92,7 +93,7 @@ func (a *app) root() *cobra.Command {
 	cobra.EnableCommandSorting = false
 	root := noun("perigee", "Run, use and inspect Perigee message queues",
 		a.devCommand(),
-		a.demoCommand(),
+		a.onOwnCluster(a.demoCommand()),
 		a.sendCommand(),
 		a.consumeCommand(),
 		a.topicCommand(),

@@ -34,6 +34,7 @@ func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
 	blackouts := flags.Bool("blackouts", false, "with every seed, flush late and let whole groups lose power")
 	plain := flags.Bool("plain", false, "leave out consumer groups, timers and transactions")
 	reshape := flags.Bool("reshape", false, "expand, move and migrate the topics, killing leaders and the perigee command at each step; -faults then follow on the new cluster")
+	secure := flags.Bool("secure", false, "turn on TLS and authentication for every server and client")
 	kinds := faults.Kinds()
 	flags.Func("only", fmt.Sprintf("comma-separated kinds of fault, out of %v (default all)", kinds), func(text string) error {
 		kinds = nil
@@ -70,6 +71,7 @@ func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
 				config.Shape = trial.Shape{Groups: 2, Replicas: 3, Sync: config.Shape.Sync, Features: !*plain, Reshaping: true}
 				script = trial.Reshape(script)
 			}
+			config.Shape.Secure = *secure
 			slots <- struct{}{}
 			running.Go(func() {
 				defer func() { <-slots }()

@@ -19,8 +19,11 @@ type Broker struct {
 	Group, Node string
 	// Address and PeerAddress are advertised. Forwarders listen there, for as long as the process lives.
 	Address, PeerAddress string
+	// RocketMQAddress is like them, and empty without Config.RocketMQ.
+	RocketMQAddress string
 
 	listen, peerListen string
+	rocketMQListen     string
 	peers              []string // empty for one that joined later
 	retired            bool     // guarded by the cluster's mu
 	flipped            []string
@@ -40,8 +43,13 @@ func (c *Cluster) newBroker(group string) (*Broker, error) {
 	if err := c.ports.Assign(&b.listen, &b.peerListen, &b.Address, &b.PeerAddress); err != nil {
 		return nil, err
 	}
+	if c.config.RocketMQ {
+		if err := c.ports.Assign(&b.rocketMQListen, &b.RocketMQAddress); err != nil {
+			return nil, err
+		}
+	}
 	if c.config.Direct {
-		b.Address, b.PeerAddress = b.listen, b.peerListen
+		b.Address, b.PeerAddress, b.RocketMQAddress = b.listen, b.peerListen, b.rocketMQListen
 	}
 	c.brokers = append(c.brokers, b)
 	return b, nil
@@ -87,30 +95,36 @@ func (b *Broker) flags() []string {
 	if len(b.peers) > 0 {
 		founding = "--peers=" + strings.Join(b.peers, ",")
 	}
+	var rocketMQ []string
+	if b.rocketMQListen != "" {
+		rocketMQ = []string{"--rocketmq-listen=" + b.rocketMQListen, "--rocketmq-advertise=" + b.RocketMQAddress}
+	}
 	return slices.Concat([]string{
 		"--dir=" + b.Dir(), "--group=" + b.Group, "--node=" + b.Node, founding,
 		"--listen=" + b.listen, "--advertise=" + b.Address, "--peer-listen=" + b.peerListen, "--peer-advertise=" + b.PeerAddress,
 		"--nameserver=" + strings.Join(b.cluster.Addresses(), ","),
-	}, b.cluster.config.Flags)
+	}, rocketMQ, b.cluster.config.securityFlags(), b.cluster.config.Flags)
 }
 
 func (b *Broker) forward() (closeAll func(), err error) {
-	if b.cluster.config.Direct {
-		return func() {}, nil
+	var closers []func()
+	closeAll = func() {
+		for _, closeOne := range slices.Backward(closers) {
+			closeOne()
+		}
 	}
-	clients, err := b.cluster.Network.Forward(b.Host(), b.Address, b.listen)
-	if err != nil {
-		return nil, err
+	for _, pair := range [][2]string{{b.Address, b.listen}, {b.PeerAddress, b.peerListen}, {b.RocketMQAddress, b.rocketMQListen}} {
+		if pair[0] == pair[1] { // direct, or a listener that is off
+			continue
+		}
+		forwarder, err := b.cluster.Network.Forward(b.Host(), pair[0], pair[1])
+		if err != nil {
+			closeAll()
+			return nil, err
+		}
+		closers = append(closers, func() { forwarder.Close() })
 	}
-	peers, err := b.cluster.Network.Forward(b.Host(), b.PeerAddress, b.peerListen)
-	if err != nil {
-		clients.Close()
-		return nil, err
-	}
-	return func() {
-		peers.Close()
-		clients.Close()
-	}, nil
+	return closeAll, nil
 }
 
 // Hosts returns the names of brokers in the Network.

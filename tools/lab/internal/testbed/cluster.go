@@ -11,6 +11,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire/broker"
 	"github.com/perigeemq/perigee/tools/lab/internal/links"
@@ -27,6 +28,10 @@ type Config struct {
 	Direct bool
 	// Flags and Env are given to every broker.
 	Flags, Env []string
+	// Security, if set, gives every server TLS and users.
+	Security *authtest.Files
+	// RocketMQ makes every server listen for RocketMQ's clients too.
+	RocketMQ bool
 }
 
 // Cluster is safe for concurrent use, but each of its servers must be started and stopped by one goroutine at a time.
@@ -53,7 +58,7 @@ func Start(ctx context.Context, config Config) (*Cluster, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Cluster{config: config, ports: ports, pool: rpc.NewPool(rpc.ClientConfig{})}
+	c := &Cluster{config: config, ports: ports, pool: rpc.NewPool(config.client())}
 	c.stub = broker.MustNewClient("broker", c.pool.Options()...)
 	if err := c.start(ctx); err != nil {
 		c.Close()
@@ -132,6 +137,15 @@ func (c *Cluster) Addresses() []string {
 	return addresses
 }
 
+// RocketMQAddresses returns those of the NameServers for RocketMQ's clients, if Config.RocketMQ is set.
+func (c *Cluster) RocketMQAddresses() []string {
+	var addresses []string
+	for _, ns := range c.NameServers {
+		addresses = append(addresses, ns.RocketMQAddress)
+	}
+	return addresses
+}
+
 func (c *Cluster) noteCrash(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -196,20 +210,29 @@ func (c *Cluster) Close() {
 type NameServer struct {
 	server
 	Address string
+	// RocketMQAddress is empty without Config.RocketMQ.
+	RocketMQAddress string
 }
 
 func (c *Cluster) newNameServer(number int) (*NameServer, error) {
 	ns := &NameServer{server: server{Name: fmt.Sprintf("nameserver%d", number), cluster: c}}
+	if c.config.RocketMQ {
+		return ns, c.ports.Assign(&ns.Address, &ns.RocketMQAddress)
+	}
 	return ns, c.ports.Assign(&ns.Address)
 }
 
 // Start returns once the NameServer listens.
 func (ns *NameServer) Start(ctx context.Context) error {
-	p, err := ns.spawn(procs.Spec{Path: ns.cluster.config.Servers.NameServer, Args: []string{"--listen=" + ns.Address}}, func() {})
+	args, last := append(ns.cluster.config.securityFlags(), "--listen="+ns.Address), ns.Address
+	if ns.RocketMQAddress != "" {
+		args, last = append(args, "--rocketmq-listen="+ns.RocketMQAddress), ns.RocketMQAddress
+	}
+	p, err := ns.spawn(procs.Spec{Path: ns.cluster.config.Servers.NameServer, Args: args}, func() {})
 	if err != nil {
 		return err
 	}
-	return p.AwaitListening(ctx, ns.Address)
+	return p.AwaitListening(ctx, last)
 }
 
 // AssignAddress sets address to one of the cluster's reserved ports, for another process.

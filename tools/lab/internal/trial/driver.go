@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
@@ -63,7 +64,9 @@ func (t *Trial) push(ctx context.Context, c *change, now step) (err error) {
 func (t *Trial) startDriver(c *change, path string, args []string) (err error) {
 	program := filepath.Base(path)
 	t.Note("%s %s", program, strings.Join(args, " "))
-	c.driver, err = procs.Start(procs.Spec{Path: path, Args: args, Log: filepath.Join(t.config.Dir, program+".log")})
+	c.driver, err = procs.Start(procs.Spec{
+		Path: path, Args: args, Env: t.Cluster.Login(authtest.Admin).Env(), Log: filepath.Join(t.config.Dir, program+".log"),
+	})
 	return err
 }
 

@@ -29,6 +29,8 @@ type Shape struct {
 	Features bool `json:"features"`
 	// Reshaping is for the script Reshape. It needs two groups, and excludes Blackouts and Expiring.
 	Reshaping bool `json:"reshaping,omitempty"`
+	// Secure turns on TLS and authentication.
+	Secure bool `json:"secure,omitempty"`
 }
 
 var shapes = []Shape{
@@ -54,7 +56,10 @@ func (s Shape) String() string {
 	for _, option := range []struct {
 		set  bool
 		name string
-	}{{s.Sync, "sync"}, {s.Blackouts, "blackouts"}, {s.Expiring, "expiring"}, {s.Features, "features"}, {s.Reshaping, "reshaping"}} {
+	}{
+		{s.Sync, "sync"}, {s.Blackouts, "blackouts"}, {s.Expiring, "expiring"}, {s.Features, "features"}, {s.Reshaping, "reshaping"},
+		{s.Secure, "secure"},
+	} {
 		if option.set {
 			text += " " + option.name
 		}

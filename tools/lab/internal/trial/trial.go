@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/tools/lab/internal/faults"
 	"github.com/perigeemq/perigee/tools/lab/internal/history"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
@@ -27,6 +28,9 @@ const minThreads = 8
 
 const journalName = "schedule.log"
 
+// appUser is the workload's in a secure cluster.
+const appUser = "app"
+
 // Config describes a trial.
 type Config struct {
 	// Servers must have been built with the tag "faults".
@@ -39,6 +43,8 @@ type Config struct {
 	Burst int
 	// Flags and Env are given to every broker, after the shape's own.
 	Flags, Env []string
+
+	security *authtest.Files // of both clusters; nil unless the shape is Secure
 }
 
 // Trial is what a script acts on.
@@ -101,12 +107,20 @@ func Run(ctx context.Context, config Config, script Script) (*Result, error) {
 func (t *Trial) start(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
+	if t.config.Shape.Secure {
+		// Patterns rather than a cluster right, so that each item of each request is judged.
+		rights := authtest.Rights{Send: []string{"*"}, Consume: []string{"*"}}
+		if t.config.security, err = authtest.Write(filepath.Join(t.config.Dir, "security"), authtest.User{Name: appUser, Topics: rights, Groups: rights}); err != nil {
+			return err
+		}
+	}
 	c := t.config
 	if t.Cluster, err = c.startCluster(ctx, c.Dir); err != nil {
 		return err
 	}
 	t.Load, err = workload.Start(ctx, workload.Config{
 		NameServers: t.Cluster.Addresses(), BrokerGroups: t.Cluster.Groups, Dir: c.Dir, Seed: c.Seed,
+		App: t.Cluster.Login(appUser), Operator: t.Cluster.Login(authtest.Admin),
 		Burst: c.Burst, Features: c.Shape.Features, Expiring: c.Shape.Expiring, Reshaping: c.Shape.Reshaping,
 	})
 	return err
@@ -115,7 +129,7 @@ func (t *Trial) start(ctx context.Context) (err error) {
 func (c Config) startCluster(ctx context.Context, dir string) (*testbed.Cluster, error) {
 	return testbed.Start(ctx, testbed.Config{
 		Servers: c.Servers, Dir: dir, Groups: c.Shape.Groups, Replicas: c.Shape.Replicas, NameServers: 2,
-		Flags: append(c.Shape.flags(), c.Flags...), Env: c.Env,
+		Flags: append(c.Shape.flags(), c.Flags...), Env: c.Env, Security: c.security,
 	})
 }
 

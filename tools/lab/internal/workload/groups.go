@@ -70,7 +70,8 @@ func (m *Member) Start() error {
 		return err
 	}
 	log := filepath.Join(w.config.Dir, m.String()+".log")
-	if r.Process, err = procs.Start(procs.Spec{Path: "/proc/self/exe", Env: []string{memberVariable + "=" + string(config)}, Log: log}); err != nil {
+	env := append(w.config.App.Env(), memberVariable+"="+string(config))
+	if r.Process, err = procs.Start(procs.Spec{Path: "/proc/self/exe", Env: env, Log: log}); err != nil {
 		return err
 	}
 	m.runs = append(m.runs, r)

@@ -17,6 +17,7 @@ import (
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 	"github.com/perigeemq/perigee/tools/lab/internal/history"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 )
 
 const (
@@ -30,6 +31,8 @@ const (
 // Config describes a workload.
 type Config struct {
 	NameServers []string
+	// App sends and consumes, and Operator is for Admin.
+	App, Operator testbed.Login
 	// BrokerGroups share the queues.
 	BrokerGroups []string
 	// Dir takes the clients' logs.
@@ -102,12 +105,17 @@ func Start(ctx context.Context, config Config) (*Workload, error) {
 	return w, nil
 }
 
+func (w *Workload) clientConfig(login testbed.Login, nameServers []string) perigee.Config {
+	config := login.Config(nameServers)
+	config.Logger = slog.New(slog.NewTextHandler(w.log, nil))
+	return config
+}
+
 func (w *Workload) connect(ctx context.Context) (err error) {
-	config := perigee.Config{NameServers: w.config.NameServers, Logger: slog.New(slog.NewTextHandler(w.log, nil))}
-	if w.client, err = perigee.Connect(ctx, config); err != nil {
+	if w.client, err = perigee.Connect(ctx, w.clientConfig(w.config.App, w.config.NameServers)); err != nil {
 		return err
 	}
-	if w.Admin, err = admin.Connect(ctx, config); err != nil {
+	if w.Admin, err = admin.Connect(ctx, w.clientConfig(w.config.Operator, w.config.NameServers)); err != nil {
 		return err
 	}
 	if w.config.Features {
@@ -155,7 +163,7 @@ func (w *Workload) ReadFromNewCluster() error {
 // SwitchCluster is for when every topic has migrated. It gives the new cluster's NameServers to Admin, and to
 // members that start from now on. The clients that are running are left to follow by themselves.
 func (w *Workload) SwitchCluster(ctx context.Context, nameServers []string) error {
-	client, err := admin.Connect(ctx, perigee.Config{NameServers: nameServers, Logger: slog.New(slog.NewTextHandler(w.log, nil))})
+	client, err := admin.Connect(ctx, w.clientConfig(w.config.Operator, nameServers))
 	if err != nil {
 		return err
 	}
