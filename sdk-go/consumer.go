@@ -14,7 +14,8 @@ import (
 // When a queue is to move to another member, Poll stops returning its messages at once, and the queue moves
 // as soon as those that Poll did return are committed. So a loop of Poll, work and Commit repeats nothing.
 type Consumer struct {
-	inner *consumer.Consumer
+	inner  *consumer.Consumer
+	onPoll func(context.Context, []Received, error)
 }
 
 // NewConsumer subscribes, and returns once the start positions are fixed: with Latest, whatever is sent
@@ -29,7 +30,7 @@ func (c *Client) NewConsumer(ctx context.Context, config ConsumerConfig) (*Consu
 	if err != nil {
 		return nil, err
 	}
-	return &Consumer{inner}, nil
+	return &Consumer{inner, config.Hooks.OnPoll}, nil
 }
 
 // Poll waits for at least one message, and returns at most limit. With a limit of 0 it returns whole
@@ -42,7 +43,11 @@ func (c *Consumer) Poll(ctx context.Context, limit int) ([]Received, error) {
 	if limit < 0 {
 		return nil, invalidConfig("Poll's limit is %d; give a positive one, or 0 for none", limit)
 	}
-	return c.inner.Poll(ctx, limit)
+	messages, err := c.inner.Poll(ctx, limit)
+	if c.onPoll != nil {
+		c.onPoll(ctx, messages, err)
+	}
+	return messages, err
 }
 
 // Commit marks everything that Poll has returned as finished, and returns once the brokers have stored

@@ -113,6 +113,8 @@ type ConsumerConfig struct {
 	// of the consumer's, which they hold up, so it must not call Close. The default logs a warning: to the
 	// client's Logger, or to slog.Default if that would drop it.
 	OnGap func(Gap)
+	// Hooks are called around each call of a handler, and after each Poll.
+	Hooks ConsumerHooks
 }
 
 const maxSubscriptions = 256

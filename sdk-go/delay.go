@@ -29,7 +29,7 @@ func ParseTimerID(text string) (TimerID, error) {
 // Concurrent calls share requests, and a retry is stored once. A message that fails will not be delivered,
 // unless the error matches ErrOutcomeUnknown.
 func (p *Producer) SendAt(ctx context.Context, m *Message, at time.Time) (TimerID, error) {
-	id, err := p.parking.ParkOne(ctx, parking.Item{Message: m, Due: at})
+	id, err := p.hooks.parkOne(ctx, p.parking, parking.Item{Message: m, Due: at})
 	return TimerID{id}, err
 }
 
@@ -53,8 +53,7 @@ func (p *Producer) SendBatchAt(ctx context.Context, messages []DelayedMessage) (
 		failed  int
 		first   error
 	)
-	item := func(i int) parking.Item { return parking.Item{Message: &messages[i].Message, Due: messages[i].At} }
-	for i, result := range p.parking.Park(ctx, len(messages), item) {
+	for i, result := range p.hooks.park(ctx, p.parking, messages) {
 		if results[i] = (TimerResult{TimerID{result.ID}, result.Err}); result.Err != nil {
 			if failed++; failed == 1 {
 				first = result.Err

@@ -92,9 +92,10 @@ func (c *Client) Handle(ctx context.Context, config HandlerConfig, handler func(
 	if err != nil {
 		return nil, err
 	}
-	if handling.Handler = handler; handler == nil {
+	if handler == nil {
 		return nil, invalidConfig("the handler is nil")
 	}
+	handling.Handler = config.Hooks.wrap(handler)
 	inner, err := consumer.Handle(ctx, c.cluster, resolved, handling)
 	if err != nil {
 		return nil, err

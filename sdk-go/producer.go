@@ -3,6 +3,7 @@ package perigee
 import (
 	"cmp"
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/perigeemq/perigee/proto/batch"
@@ -46,6 +47,8 @@ type ProducerConfig struct {
 	// Selector, if set, picks the queue of every message: it returns a number from 0 to queues-1. Such a
 	// message waits for its queue as one with a key does. Selector runs on the sending goroutine.
 	Selector func(m Message, queues int) int
+	// Hooks are called before and after each send.
+	Hooks ProducerHooks
 }
 
 func (c ProducerConfig) resolve() (producer.Config, error) {
@@ -73,7 +76,10 @@ func (c ProducerConfig) resolve() (producer.Config, error) {
 	case c.PreferAvailability && c.Selector != nil:
 		return invalid("PreferAvailability has no effect with a Selector; set only one")
 	}
-	return producer.Config(c), nil
+	return producer.Config{
+		Compression: c.Compression, BufferBytes: c.BufferBytes, BatchBytes: c.BatchBytes, MaxInFlight: c.MaxInFlight,
+		DeliveryTimeout: c.DeliveryTimeout, RequestTimeout: c.RequestTimeout, PreferAvailability: c.PreferAvailability, Selector: c.Selector,
+	}, nil
 }
 
 // SendResult is what became of one message of a SendBatch.
@@ -93,6 +99,9 @@ type Producer struct {
 	client  *Client
 	core    *producer.Producer
 	parking *parking.Sender
+	hooks   ProducerHooks
+	// unheard is the first failure of a SendAsync without a callback. Hooks hide those from core.
+	unheard atomic.Pointer[error]
 }
 
 // NewProducer returns a producer. It makes no call until the first send.
@@ -110,14 +119,19 @@ func (c *Client) NewProducer(config ProducerConfig) (*Producer, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Producer{client: c, core: producer.New(c.cluster, resolved), parking: parked}, nil
+	return &Producer{client: c, core: producer.New(c.cluster, resolved), parking: parked, hooks: config.Hooks}, nil
 }
 
 // Send returns once m is stored on a majority of its broker group. Concurrent calls share requests.
 //
 // If ctx ends first, the message is withdrawn where that is still possible. Otherwise it keeps its place in
 // the order, and the error matches ErrOutcomeUnknown.
-func (p *Producer) Send(ctx context.Context, m *Message) (Receipt, error) { return p.core.Send(ctx, m) }
+func (p *Producer) Send(ctx context.Context, m *Message) (Receipt, error) {
+	if p.hooks.set() {
+		return p.sendHooked(ctx, *m)
+	}
+	return p.core.Send(ctx, m)
+}
 
 // SendAsync copies m and returns. It waits, as long as ctx allows, only for the route of a topic that is
 // new to the producer and for room in the buffer.
@@ -126,22 +140,28 @@ func (p *Producer) Send(ctx context.Context, m *Message) (Receipt, error) { retu
 // each queue, on a goroutine of the producer's. They must not wait for the producer: to send, flush or close
 // from one, start a goroutine. With a nil done, the next Flush or Close reports a failure.
 func (p *Producer) SendAsync(ctx context.Context, m *Message, done func(Receipt, error)) error {
+	if p.hooks.set() {
+		return p.sendAsyncHooked(ctx, *m, done)
+	}
 	return p.core.SendAsync(ctx, m, done)
 }
 
 // SendBatch sends messages in as few requests as it can, and waits as Send does. It is not atomic: there is
 // always a result for each message, and the error is nil only if all were stored.
 func (p *Producer) SendBatch(ctx context.Context, messages []Message) ([]SendResult, error) {
+	if p.hooks.set() {
+		return p.sendBatchHooked(ctx, messages)
+	}
 	return p.core.SendBatch(ctx, messages)
 }
 
 // Flush waits until every message accepted before it has its result and its callback has returned. It
 // returns the first failure, since the last Flush, of a message that was sent without a callback.
-func (p *Producer) Flush(ctx context.Context) error { return p.core.Flush(ctx) }
+func (p *Producer) Flush(ctx context.Context) error { return p.orUnheard(p.core.Flush(ctx)) }
 
 // Close refuses further sends and flushes. If ctx ends first, what is left fails with ErrClosed. No callback
 // runs after Close has returned.
 func (p *Producer) Close(ctx context.Context) error {
 	defer p.parking.Close(ctx)
-	return p.core.Close(ctx)
+	return p.orUnheard(p.core.Close(ctx))
 }

@@ -68,7 +68,7 @@ type TransactionConfig struct {
 	// only if it can no longer succeed. An error or a panic counts as Undecided. Calls are concurrent, and
 	// their context ends after 10 s.
 	Check func(ctx context.Context, tx *Transaction) (Verdict, error)
-	// Producer's Compression, Selector and timeouts apply.
+	// Producer's Compression, Selector, timeouts and Hooks apply. The send that hooks see is Begin's.
 	Producer ProducerConfig
 }
 
@@ -164,7 +164,7 @@ func (p *TransactionProducer) setRunning(id TransactionID, running bool) {
 // Begin stores m unseen, until Commit, Rollback or a check-back decides. Prefer Transact where the local
 // transaction fits in a function. After an error, do not run the local transaction.
 func (p *TransactionProducer) Begin(ctx context.Context, m *Message) (TransactionID, error) {
-	id, err := p.parking.ParkOne(ctx, parking.Item{Message: m, ProducerGroup: p.config.Group})
+	id, err := p.config.Producer.Hooks.parkOne(ctx, p.parking, parking.Item{Message: m, ProducerGroup: p.config.Group})
 	return TransactionID{id}, err
 }
 
