@@ -34,21 +34,24 @@ func New(w io.Writer, config Config) (*slog.Logger, error) {
 	return nil, fmt.Errorf("log_format is %.40q; use text or json", config.Format)
 }
 
+// Kitex and netpoll have one logger for the whole process, which writes plain lines to standard error. A
+// program that embeds a server gets them through slog's default instead. This is done before main, because
+// netpoll's logger cannot be changed safely later, and so that a program's own choice still wins.
+func init() {
+	klog.SetOutput(libraryWriter{"kitex"})
+	netpoll.SetLoggerOutput(libraryWriter{"netpoll"}) // netpoll.Configure also resets the pollers' balancing
+}
+
 // CaptureLibraries sends to logger what Kitex, netpoll and the log package would write to standard error.
 // It changes the whole process, so only a main function calls it, before any server starts.
 func CaptureLibraries(logger *slog.Logger) {
 	slog.SetDefault(logger)
 	klog.SetLevel(klog.LevelWarn)
-	klog.SetOutput(libraryWriter{logger, "kitex"})
-	netpoll.SetLoggerOutput(libraryWriter{logger, "netpoll"}) // netpoll.Configure also resets the pollers' balancing
 }
 
 // libraryWriter logs at the debug level, because the libraries call it an error whenever a peer hangs up or
 // sends rubbish, and anyone who can reach the port could fill the log that way.
-type libraryWriter struct {
-	logger  *slog.Logger
-	library string
-}
+type libraryWriter struct{ library string }
 
 func (w libraryWriter) Write(line []byte) (int, error) {
 	text := strings.TrimSpace(string(line))
@@ -58,6 +61,6 @@ func (w libraryWriter) Write(line []byte) (int, error) {
 			level = slog.LevelError
 		}
 	}
-	w.logger.Log(context.Background(), level, "from a library", "library", w.library, "text", text)
+	slog.Log(context.Background(), level, "from a library", "library", w.library, "text", text)
 	return len(line), nil
 }
