@@ -1,18 +1,78 @@
 package broker
 
 import (
+	"context"
+	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/internal/metrics"
 	"github.com/perigeemq/perigee/proto/errcode"
 )
 
-// brokerMetrics is what the broker tells Prometheus.
-type brokerMetrics struct{}
+// brokerMetrics is what the broker tells Prometheus. docs/monitoring.md lists it.
+//
+// Collectors read at each scrape what the broker keeps anyway. Whatever all replicas hold alike is reported
+// only by the leader, so that a sum over brokers counts it once.
+type brokerMetrics struct {
+	calls  atomic.Pointer[metrics.Calls] // nil without a listener
+	server *metrics.Server
 
-func (m *brokerMetrics) init() {}
+	stop     context.CancelFunc
+	watchers sync.WaitGroup
+}
 
-func (m *brokerMetrics) observeCall(string, time.Duration, errcode.Code) {}
+func (m *brokerMetrics) init() { m.stop = func() {} }
 
-func (m *brokerMetrics) close() error { return nil }
+func (m *brokerMetrics) observeCall(method string, took time.Duration, code errcode.Code) {
+	m.calls.Load().Observe(method, took, code)
+}
 
-func (b *Broker) serveMetrics(*services) error { return nil }
+// close runs before the log closes.
+func (m *brokerMetrics) close() error {
+	err := m.server.Close()
+	m.stop()
+	m.watchers.Wait()
+	return err
+}
+
+// MetricsAddr returns the address on which the broker serves metrics and probes, or "" without MetricsListen.
+func (b *Broker) MetricsAddr() string { return b.metrics.server.Addr() }
+
+func (b *Broker) serveMetrics(s *services) (err error) {
+	c, m := &b.config, &b.metrics
+	readiness := s.log.Readiness()
+	config := metrics.Config{
+		Listen: c.MetricsListen, Pprof: c.Pprof, Security: b.security, Logger: c.Logger,
+		Healthy: func() bool { return s.log.Err() == nil }, Ready: readiness.Ready,
+	}
+	if c.MetricsListen != "" {
+		config.Registry = metrics.NewRegistry()
+		// Not "node", which Kubernetes' own labels take.
+		registry := prometheus.WrapRegistererWith(prometheus.Labels{"broker_group": c.Group, "replica": c.Node}, config.Registry)
+		replica := &replicaMetrics{log: s.log, node: c.Node, readiness: readiness, registrar: b.registrar}
+		registry.MustRegister(
+			metrics.Listener(b.server), metrics.Collector(replica.collect), collectStore(b.parts, s.core.Disk),
+			whileLeading(s.log, b.parts.collectTopics), whileLeading(s.log, b.parts.collectGroups), whileLeading(s.log, b.parts.collectParked),
+		)
+		m.calls.Store(metrics.NewCalls(registry))
+
+		var ctx context.Context
+		ctx, m.stop = context.WithCancel(context.Background())
+		m.watchers.Go(func() { readiness.Run(ctx) })
+		m.watchers.Go(func() { replica.watch(ctx) })
+	}
+	m.server, err = metrics.Serve(config)
+	return err
+}
+
+func whileLeading(log *command.Log, collect metrics.Collector) metrics.Collector {
+	return func(s metrics.Scrape) {
+		if _, err := log.Leading(); err == nil {
+			collect(s)
+		}
+	}
+}

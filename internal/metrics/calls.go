@@ -1,18 +1,13 @@
 package metrics
 
 import (
-	"go/token"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/perigeemq/perigee/proto/errcode"
 )
-
-// maxMethods is well above what any server has. It keeps a caller who makes names up from adding series.
-const maxMethods = 128
 
 // LatencyBuckets run, in seconds, from a send on loopback to the longest poll.
 var LatencyBuckets = []float64{.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 10, 30}
@@ -23,7 +18,6 @@ type Calls struct {
 	failures  *prometheus.CounterVec
 
 	byMethod sync.Map // of prometheus.Observer; cheaper than the vector's own look-up
-	methods  atomic.Int32
 }
 
 // NewCalls registers the metrics of calls.
@@ -40,19 +34,14 @@ func NewCalls(registry prometheus.Registerer) *Calls {
 	return c
 }
 
-// Observe is an rpc.ServerConfig.Observe.
+// Observe is an rpc.ServerConfig.Observe. That names only methods that the server has, so callers cannot add series.
 func (c *Calls) Observe(method string, took time.Duration, code errcode.Code) {
 	if c == nil {
 		return
 	}
 	observer, known := c.byMethod.Load(method)
 	if !known {
-		if c.methods.Load() >= maxMethods || !token.IsIdentifier(method) || len(method) > 64 {
-			method = Other
-		}
-		if observer, known = c.byMethod.LoadOrStore(method, c.durations.WithLabelValues(method)); !known {
-			c.methods.Add(1)
-		}
+		observer, _ = c.byMethod.LoadOrStore(method, c.durations.WithLabelValues(method))
 	}
 	observer.(prometheus.Observer).Observe(took.Seconds())
 	if code != 0 {

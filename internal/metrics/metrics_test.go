@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-
-	"github.com/perigeemq/perigee/proto/errcode"
 )
 
 func TestLargestKeepsTheTopAndTheSum(t *testing.T) {
@@ -35,28 +33,6 @@ func TestLargestKeepsTheTopAndTheSum(t *testing.T) {
 	}
 	if got := len(families[0].Metric); got != MaxSeries+1 || sum != n*(n-1)/2 {
 		t.Errorf("%d series sum to %v", got, sum)
-	}
-}
-
-func TestMadeUpMethodsAddFewSeries(t *testing.T) {
-	registry := prometheus.NewRegistry()
-	calls := NewCalls(registry)
-	calls.Observe("\xff", time.Millisecond, errcode.Unsupported)
-	for i := range 1000 {
-		calls.Observe(fmt.Sprint("M", i), time.Millisecond, errcode.Unsupported)
-	}
-	families, err := registry.Gather()
-	if err != nil || len(families) != 2 {
-		t.Fatal(families, err)
-	}
-	for _, family := range families {
-		total := 0
-		for _, m := range family.Metric {
-			total += int(m.Histogram.GetSampleCount()) + int(m.Counter.GetValue())
-		}
-		if len(family.Metric) > maxMethods+1 || total != 1001 {
-			t.Errorf("%s has %d series and %d calls", family.GetName(), len(family.Metric), total)
-		}
 	}
 }
 

@@ -1,0 +1,34 @@
+package broker
+
+import (
+	"github.com/perigeemq/perigee/broker/internal/janitor"
+	"github.com/perigeemq/perigee/internal/metrics"
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+var (
+	metricLogBytes    = metrics.Gauge("perigee_log_bytes", "Size of the commit log.")
+	metricUnflushed   = metrics.Gauge("perigee_log_unflushed_bytes", "Bytes of the commit log that are not yet flushed.")
+	metricDiskSize    = metrics.Gauge("perigee_disk_size_bytes", "Size of the data directory's file system.")
+	metricDiskFree    = metrics.Gauge("perigee_disk_free_bytes", "Free space on the data directory's file system.")
+	metricDiskFull    = metrics.Gauge("perigee_disk_full", "Whether less than disk_reserve is free, so that a leader refuses sends.")
+	metricCacheHits   = metrics.Counter("perigee_read_cache_hits_total", "Look-ups of a filtered or decompressed batch that found it.")
+	metricCacheMisses = metrics.Counter("perigee_read_cache_misses_total", "Look-ups of a filtered or decompressed batch that had to make it.")
+)
+
+// collectStore reports what each replica has of its own: its disk and its cache.
+func collectStore(p *parts, disk *janitor.Disk) metrics.Collector {
+	return func(s metrics.Scrape) {
+		hits, misses := p.cache.Counts()
+		s.Put(metricCacheHits, float64(hits))
+		s.Put(metricCacheMisses, float64(misses))
+		usage, err := p.topics.Store().Usage()
+		s.Put(metricLogBytes, float64(usage.LogBytes))
+		s.Put(metricUnflushed, float64(usage.Unflushed))
+		if err == nil {
+			s.Put(metricDiskSize, float64(usage.Total))
+			s.Put(metricDiskFree, float64(usage.Free))
+			s.Flag(metricDiskFull, errcode.Of(disk.Admit(0)) == errcode.DiskFull)
+		}
+	}
+}

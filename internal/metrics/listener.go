@@ -1,0 +1,24 @@
+package metrics
+
+import "github.com/perigeemq/perigee/proto/rpc"
+
+var (
+	metricConnections = Gauge("perigee_rpc_connections", "Open connections.")
+	metricInFlight    = Gauge("perigee_rpc_in_flight_bytes", "Memory held by requests and unsent replies.")
+	metricRefusals    = Counter("perigee_rpc_refusals_total", "Connections and calls that were turned away or cut off.", "reason")
+)
+
+// Listener reports what an RPC server holds, and what it has refused.
+func Listener(server *rpc.Server) Collector {
+	return func(s Scrape) {
+		stats := server.Stats()
+		s.Put(metricConnections, float64(stats.Connections))
+		s.Put(metricInFlight, float64(stats.BytesInFlight))
+		s.Put(metricRefusals, float64(stats.RefusedConnections), "max_connections")
+		s.Put(metricRefusals, float64(stats.RefusedCalls), "max_bytes_in_flight")
+		s.Put(metricRefusals, float64(stats.Unauthenticated), "unauthenticated")
+		s.Put(metricRefusals, float64(stats.FailedHandshakes), "handshake")
+		s.Put(metricRefusals, float64(stats.IdleClosed), "idle")
+		s.Put(metricRefusals, float64(stats.SlowClosed), "slow")
+	}
+}

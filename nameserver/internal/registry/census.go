@@ -1,0 +1,49 @@
+package registry
+
+import (
+	"time"
+
+	"github.com/perigeemq/perigee/proto/wire"
+)
+
+// Census is what a registry holds. Later calls do not change it.
+type Census struct {
+	Brokers        []Registered // in no order
+	Topics         []*wire.Topic
+	Home           string // empty without a catalog
+	CatalogVersion int64
+}
+
+// Registered is one broker of a Census.
+type Registered struct {
+	Group, Node string
+	Leader      bool
+	LastHeard   time.Time
+}
+
+// Census returns what the registry holds now.
+func (r *Registry) Census() Census {
+	c := Census{Topics: r.catalog.Topics(), Home: r.catalog.Home(), CatalogVersion: r.catalog.Version()}
+	for name, b := range r.brokers {
+		c.Brokers = append(c.Brokers, Registered{name.group, name.node, b.info.Leader, b.lastHeard})
+	}
+	return c
+}
+
+// Leaders says for each broker group whether a leader of it is registered. It includes the groups that only
+// the catalog names, all of whose brokers are away.
+func (c *Census) Leaders() map[string]bool {
+	led := make(map[string]bool)
+	if c.Home != "" {
+		led[c.Home] = false
+	}
+	for _, topic := range c.Topics {
+		for _, slot := range topic.Layout.Slots {
+			led[slot.Group] = false
+		}
+	}
+	for _, b := range c.Brokers {
+		led[b.Group] = led[b.Group] || b.Leader
+	}
+	return led
+}

@@ -1,0 +1,136 @@
+# Prometheus alert rules. Scrape each cluster as one job whose name starts with "perigee".
+# The thresholds are starting points. docs/monitoring.md lists the metrics.
+groups:
+  - name: perigee-availability
+    rules:
+      - alert: PerigeeServerDown
+        expr: up{job=~"perigee.*"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped"
+          description: The server is down, or refuses Prometheus's credentials.
+      - alert: PerigeeNoLeader
+        expr: max by (job, broker_group) (perigee_replica_role{role="leader"}) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "Broker group {{ $labels.broker_group }} has no leader"
+          description: Its queues cannot be written or read. `perigee cluster status` says why.
+      - alert: PerigeeNoRoute
+        expr: max by (job, broker_group) (perigee_nameserver_has_leader) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No NameServer knows a leader of broker group {{ $labels.broker_group }}"
+          description: The whole group is down, has no majority, or cannot reach the NameServers.
+      - alert: PerigeeReplicaUnregistered
+        expr: perigee_replica_nameservers == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.broker_group }}/{{ $labels.replica }} is registered with no NameServer"
+          description: Its log says whether they are silent or refuse it.
+      - alert: PerigeeReplicaNotReady
+        expr: perigee_replica_ready == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.broker_group }}/{{ $labels.replica }} is not ready"
+          description: Do not restart another replica of the group until it is.
+      - alert: PerigeeFollowerSilent
+        expr: perigee_follower_silence_seconds > 60
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.broker_group }}/{{ $labels.follower }} does not answer its leader"
+          description: The group has one replica less to lose.
+      - alert: PerigeeFollowerBehind
+        expr: perigee_follower_lag_entries > 10000 and perigee_follower_silence_seconds < 60
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.broker_group }}/{{ $labels.follower }} is {{ $value | humanize }} entries behind"
+          description: Its disk or its link is slower than the group's traffic.
+      - alert: PerigeeLeaderFlapping
+        expr: max by (job, broker_group) (increase(perigee_replica_leader_changes_total[15m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "Broker group {{ $labels.broker_group }} keeps changing its leader"
+          description: Look for restarts, a lossy link, or pauses longer than election_timeout.
+
+  - name: perigee-capacity
+    rules:
+      - alert: PerigeeDiskFull
+        expr: perigee_disk_full == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk of {{ $labels.broker_group }}/{{ $labels.replica }} is full"
+          description: While it leads, sends are refused. Free space, or shorten retention.
+      - alert: PerigeeDiskFilling
+        expr: predict_linear(perigee_disk_free_bytes[1h], 6 * 3600) < 0 and perigee_disk_free_bytes / perigee_disk_size_bytes < 0.3
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.broker_group }}/{{ $labels.replica }} will be full within 6 hours"
+          description: Add space, or set retention_bytes.
+      - alert: PerigeeFlushBehind
+        expr: perigee_log_unflushed_bytes > 512 * 1024 * 1024
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.broker_group }}/{{ $labels.replica }} does not keep up"
+          description: A power cut would cost this replica what is unflushed, and at max_unflushed sends wait.
+      - alert: PerigeeSlowSends
+        expr: histogram_quantile(0.99, sum by (le, job, broker_group) (rate(perigee_rpc_duration_seconds_bucket{method="Send"}[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One send in a hundred to broker group {{ $labels.broker_group }} takes over a second"
+          description: Look at its disks and its followers.
+      - alert: PerigeeOverloaded
+        expr: rate(perigee_rpc_refusals_total{reason=~"max_connections|max_bytes_in_flight"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is turning clients away at {{ $labels.reason }}"
+          description: Raise the limit if there is memory for it, or add a broker group.
+      - alert: PerigeeCallsFailing
+        expr: sum by (job, instance, code) (rate(perigee_rpc_errors_total{code=~"Internal|Damaged|Busy|LimitReached|OutcomeUnknown"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps answering {{ $labels.code }}"
+          description: The clients' errors and the server's log give the cause.
+
+  - name: perigee-consumers
+    rules:
+      - alert: PerigeeLagGrowing
+        expr: >-
+          sum by (job, group, topic) (perigee_group_lag_messages) > 10000
+          and sum by (job, group, topic) (perigee_group_lag_messages) > sum by (job, group, topic) (perigee_group_lag_messages offset 10m)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} is {{ $value | humanize }} messages behind on {{ $labels.topic }}, and falling back"
+          description: "`perigee group describe {{ $labels.group }}` shows which queues, and why."
+      - alert: PerigeeGroupUnattended
+        expr: sum by (job, group) (perigee_group_unattended_messages) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "Group {{ $labels.group }} has messages waiting and no consumer"
+          description: Retention deletes them, read or not. Start a consumer, or delete the group.
+      - alert: PerigeeDeadLetters
+        expr: sum by (job, group, topic) (perigee_group_dead_letters) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} has given up on {{ $value }} messages of {{ $labels.topic }}"
+          description: Resend or drop them with `perigee dlq` before dead_letter_retention is over.
+      - alert: PerigeeUnsettledTransactions
+        expr: sum by (job, broker_group) (perigee_parked_messages{kind="unsettled_transaction"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Broker group {{ $labels.broker_group }} holds transactions that no producer has settled"
+          description: "`perigee dlq list --transactions` shows them."
