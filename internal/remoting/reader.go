@@ -4,12 +4,11 @@ import (
 	"fmt"
 	"runtime/debug"
 
-	"github.com/perigeemq/perigee/proto/errcode"
 )
 
 const (
-	// What a request costs beyond its bytes: a place in a list, or a goroutine.
-	inlineCost = 256
+	// What a request costs beyond its bytes, and what its goroutine does if it has one.
+	inlineCost = 512
 	handleCost = 8 << 10
 	// smallFrame is read however short of memory the server is, so that it can be refused by its opaque.
 	smallFrame = 2 << 10
@@ -163,7 +162,7 @@ func (c *Conn) dispatch(frame []byte, headerEnd int, refusal error) error {
 	case route.Inline != nil:
 		route.Inline(request, reply)
 	default:
-		c.handle(&Request{Frame: request.clone(), Conn: c, User: request.User}, reply)
+		request.Go(reply, route.Handle)
 	}
 	return nil
 }
@@ -172,7 +171,7 @@ func (c *Conn) dispatch(frame []byte, headerEnd int, refusal error) error {
 func (c *Conn) admit(request *Request, reply *Reply, size int) (err error) {
 	s, route, code := c.server, reply.route, RequestCode(request.Code)
 	if users := s.config.Users; users != nil {
-		if request.User, err = authenticate(users, &request.Frame); err == nil && route != s.unsupported {
+		if err = request.authenticate(users); err == nil && route != s.unsupported {
 			err = route.Needs(request)
 		}
 		if err != nil {
@@ -182,24 +181,19 @@ func (c *Conn) admit(request *Request, reply *Reply, size int) (err error) {
 	}
 	// Only now, so that a stranger cannot keep a connection open.
 	c.quiet.set(reply.began)
-	switch {
-	case route == s.unsupported:
+	if route == s.unsupported {
 		s.warn(&s.unknown, c, "a RocketMQ request is not supported", "request", code.String(), "code", request.Code)
 		return Errorf(NotSupported, "Perigee does not support %v (code %d) on this listener", code, request.Code)
-	case route.Inline != nil:
-		return reply.Grow(size + inlineCost)
-	case c.held.Load() >= MaxHeld:
-		return errcode.New(errcode.Busy, "the connection has %d requests waiting, which is the limit", MaxHeld)
 	}
-	return reply.Grow(size + handleCost)
+	return reply.Grow(size + inlineCost)
 }
 
-func (c *Conn) handle(request *Request, reply Reply) {
+func (c *Conn) handle(request *Request, reply Reply, handler Handler) {
 	c.held.Add(1)
 	c.server.workers.Go(func() {
 		defer c.held.Add(-1)
 		defer c.survive(&reply)
-		response, err := reply.route.Handle(c.server.ctx, request)
+		response, err := handler(c.server.ctx, request)
 		c.quiet.set(c.server.now())
 		if err != nil {
 			reply.Fail(err)

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/proto/errcode"
 )
 
 // Route says how one request code is served. It has either Handle or Inline.
@@ -16,7 +17,7 @@ type Route struct {
 	// Handle runs on a goroutine of its own, so it may wait, as a long poll does, and may keep the request.
 	// Its context ends when the server closes. One that waits for the client's sake should also watch
 	// Conn.Context: a write must not, since clients close without waiting for one-way requests.
-	Handle func(context.Context, *Request) (Response, error)
+	Handle Handler
 	// Inline runs on the connection's reader, and so in the order of the requests. It must not block, and
 	// the request is valid only during the call. It, or whoever it hands the Reply to, answers exactly once.
 	Inline func(*Request, Reply)
@@ -31,6 +32,29 @@ type Request struct {
 	Conn *Conn
 	// User is nil, and may do everything, while authentication is off.
 	User *auth.User
+
+	secret []byte
+}
+
+// Credentials returns those that the request was signed with, for passing it on in its user's name. Both are
+// empty while authentication is off.
+func (r *Request) Credentials() (user, secret string) { return r.User.Name(), string(r.secret) }
+
+// Handler is the Handle of a Route.
+type Handler = func(context.Context, *Request) (Response, error)
+
+// Go lets an Inline handler leave a request to one that may wait. That gets a copy, and answers.
+func (r *Request) Go(reply Reply, handler Handler) {
+	c := r.Conn
+	err := reply.Grow(handleCost)
+	if err == nil && c.held.Load() >= MaxHeld {
+		err = errcode.New(errcode.Busy, "the connection has %d requests waiting, which is the limit", MaxHeld)
+	}
+	if err != nil {
+		reply.Fail(err)
+		return
+	}
+	c.handle(&Request{Frame: r.clone(), Conn: c, User: r.User, secret: r.secret}, reply, handler)
 }
 
 // Check returns why a request's user may not make it, or nil.

@@ -17,18 +17,23 @@ const (
 	tokenField     = "SecurityToken"
 )
 
-// authenticate returns the user who signed f. The access key is a user's name, and the secret key its secret.
-func authenticate(users *auth.Users, f *Frame) (*auth.User, error) {
-	claimed, err := base64.StdEncoding.AppendDecode(make([]byte, 0, sha1.Size), f.Bytes(signatureField))
+// authenticate finds the user who signed r. The access key is a user's name, and the secret key its secret.
+func (r *Request) authenticate(users *auth.Users) error {
+	claimed, err := base64.StdEncoding.AppendDecode(make([]byte, 0, sha1.Size), r.Bytes(signatureField))
 	if err != nil || len(claimed) == 0 {
-		return nil, errcode.New(errcode.Unauthenticated, "the request is not signed; give the client an access key and a secret key")
+		return errcode.New(errcode.Unauthenticated, "the request is not signed; give the client an access key and a secret key")
 	}
 	// Stable, so that of two fields with one name the first still counts.
-	slices.SortStableFunc(f.fields, func(a, b rawField) int { return bytes.Compare(a.name, b.name) })
-	return users.VerifySignature(f.Text(accessKeyField), func(secret []byte) bool {
+	slices.SortStableFunc(r.fields, func(a, b rawField) int { return bytes.Compare(a.name, b.name) })
+	r.User, err = users.VerifySignature(r.Text(accessKeyField), func(secret []byte) bool {
 		// The Java client signs a security token, and the Go client does not.
-		return hmac.Equal(claimed, f.signature(secret, true)) || f.Bytes(tokenField) != nil && hmac.Equal(claimed, f.signature(secret, false))
+		signed := hmac.Equal(claimed, r.signature(secret, true)) || r.Bytes(tokenField) != nil && hmac.Equal(claimed, r.signature(secret, false))
+		if signed {
+			r.secret = secret
+		}
+		return signed
 	})
+	return err
 }
 
 // signature covers the values of the fields, which are sorted by name, and then the body.

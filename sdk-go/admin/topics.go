@@ -74,6 +74,9 @@ type TopicDescription struct {
 	Topic
 	// Ranges has an entry for each of Queues, in the same order, and RetiredRanges for each of Retired.
 	Ranges, RetiredRanges []QueueRange
+	// LastDirectSend is when a present leader last took a send from a producer whose order an expansion or a
+	// move does not keep, as RocketMQ's are. It is zero if none has.
+	LastDirectSend time.Time
 }
 
 // QueueRange is the offsets that a queue retains: from Start, up to but not including End.
@@ -158,11 +161,13 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 		return cluster.CallWith(ctx, c.cluster.Group(host), cluster.Policy{Patience: describePatience}, c.cluster.Broker.QueueRanges, request)
 	})
 	ranges := make(map[int]*wire.QueueRange)
+	var lastDirectSend int64
 	for i, err := range errs {
 		if errors.Is(err, errcode.TopicNotFound) {
 			return TopicDescription{}, cluster.ErrNoSuchTopic(name)
 		}
 		if err == nil {
+			lastDirectSend = max(lastDirectSend, replies[i].LastDirectSend)
 			for _, r := range replies[i].Queues {
 				ranges[int(r.Queue)] = r
 			}
@@ -180,5 +185,9 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 		}
 		return all
 	}
-	return TopicDescription{Topic: topic, Ranges: rangesOf(topic.Queues), RetiredRanges: rangesOf(topic.Retired)}, nil
+	description := TopicDescription{Topic: topic, Ranges: rangesOf(topic.Queues), RetiredRanges: rangesOf(topic.Retired)}
+	if lastDirectSend != 0 {
+		description.LastDirectSend = time.UnixMilli(lastDirectSend)
+	}
+	return description, nil
 }

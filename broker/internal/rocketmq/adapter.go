@@ -1,5 +1,15 @@
 // Package rocketmq serves RocketMQ's clients from the broker's core, which knows nothing of them. Package
 // consuming has the consumers' side, and package record the translation of messages.
+//
+//	send.go          reads a send on its connection's goroutine, and copies it into the line
+//	line.go          the sends that wait, in order, with neighbours for one queue merged
+//	commit.go        stores what waits as one entry, and answers
+//	detour.go        the sends that cannot be stored here and now
+//	peers.go         calls the leader of a broker group
+//	transactions.go  commits, rollbacks and check-backs
+//	producers.go     which connections a check-back can go to
+//	lookup.go        finds messages by key and id
+//	topics.go        creates and deletes topics
 package rocketmq
 
 import (
@@ -7,8 +17,10 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/rocketmq/record"
@@ -16,6 +28,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/service"
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/internal/remoting"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/rpc"
 )
 
@@ -48,21 +61,53 @@ type Config struct {
 // Adapter is the handlers of a broker's listener for RocketMQ's clients.
 type Adapter struct {
 	Config
+	line      line
+	detours   detours
+	peers     *peers
+	producers producers
+	// inflating has a slot for each body that may be decompressed at once.
+	inflating chan struct{}
+
+	ctx     context.Context
+	stop    context.CancelFunc
+	workers sync.WaitGroup
 }
 
 // New starts an adapter, which owns config.Consumers.
-func New(config Config) *Adapter { return &Adapter{Config: config} }
+func New(config Config) *Adapter {
+	a := &Adapter{
+		Config: config, peers: newPeers(config.Core, config.Scheduler, config.Client), inflating: make(chan struct{}, runtime.GOMAXPROCS(0)),
+		line:      line{open: make(map[laneKey]*lane), filled: make(chan struct{}, 1)},
+		detours:   detours{byTopic: make(map[string]*detour)},
+		producers: producers{byGroup: make(map[string]producerGroup), byConn: make(map[*remoting.Conn]map[string]bool)},
+	}
+	a.ctx, a.stop = context.WithCancel(context.Background())
+	a.workers.Go(a.commitSends)
+	a.workers.Go(a.checkTransactions)
+	return a
+}
 
 // Routes returns every request that is served.
 func (a *Adapter) Routes() []remoting.Route {
 	return slices.Concat(a.Consumers.Routes, []remoting.Route{
+		a.sendRoute(remoting.SendMessage, &longNames),
+		a.sendRoute(remoting.SendMessageV2, &shortNames),
+		a.sendRoute(remoting.SendBatchMessage, &shortNames),
+		{Code: remoting.EndTransaction, Needs: remoting.OnGroup(auth.Send, "producerGroup"), Handle: a.endTransaction},
+		{Code: remoting.QueryMessage, Needs: remoting.OnTopic(auth.Consume, "topic"), Handle: a.queryMessage},
+		{Code: remoting.ViewMessageByID, Needs: mayView, Handle: a.viewMessage},
+		{Code: remoting.CreateTopic, Needs: remoting.OnTopic(auth.Admin, "topic"), Handle: a.createTopic, GoIgnoresStatus: true},
+		{Code: remoting.DeleteTopicInBroker, Needs: remoting.OnTopic(auth.Admin, "topic"), Handle: a.deleteTopic, GoIgnoresStatus: true},
 		{Code: remoting.HeartbeatRequest, Needs: remoting.AnyUser, Handle: a.heartbeat},
 		{Code: remoting.UnregisterClient, Needs: remoting.AnyUser, Handle: a.unregister},
 	})
 }
 
-// Close is called once the listener has closed.
+// Close is called once the listener has closed. Sends that are not yet stored are dropped, unanswered.
 func (a *Adapter) Close() {
+	a.stop()
+	a.workers.Wait()
+	a.peers.close()
 	if a.Consumers.Close != nil {
 		a.Consumers.Close()
 	}
@@ -72,6 +117,12 @@ func (a *Adapter) heartbeat(ctx context.Context, r *remoting.Request) (remoting.
 	h, err := remoting.ParseHeartbeat(r.Body)
 	if err != nil {
 		return remoting.Response{}, err
+	}
+	for _, producer := range h.Producers {
+		// Every client names a producer group, and needs the right to it only for transactions.
+		if r.User.MayGroup(auth.Send, producer.Group) && names.ProducerGroup.Check(producer.Group) == nil {
+			a.producers.note(r.Conn, producer.Group)
+		}
 	}
 	for _, consumer := range h.Consumers {
 		if err := r.User.Group(auth.Consume, consumer.Group); err != nil {
@@ -86,13 +137,15 @@ func (a *Adapter) heartbeat(ctx context.Context, r *remoting.Request) (remoting.
 
 func (a *Adapter) unregister(_ context.Context, r *remoting.Request) (remoting.Response, error) {
 	u := remoting.ParseUnregister(&r.Frame)
-	if u.ConsumerGroup != "" && a.Consumers.Unregister != nil {
-		if err := r.User.Group(auth.Consume, u.ConsumerGroup); err != nil {
-			return remoting.Response{}, err
-		}
+	a.producers.leave(r.Conn, u.ProducerGroup)
+	if u.ConsumerGroup == "" {
+		return remoting.Response{}, nil
+	}
+	err := r.User.Group(auth.Consume, u.ConsumerGroup)
+	if err == nil && a.Consumers.Unregister != nil {
 		a.Consumers.Unregister(r.Conn, u)
 	}
-	return remoting.Response{}, nil
+	return remoting.Response{}, err
 }
 
 // HostOf resolves an advertised address, since a message's id has room only for an IP address.

@@ -3,6 +3,7 @@ package service
 import (
 	"context"
 	"math/rand/v2"
+	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
 	"github.com/perigeemq/perigee/broker/internal/replication"
@@ -79,7 +80,11 @@ func (s *Service) screen(envelopes []byte) (good []byte, results []*wire.SendOut
 		}
 		end := at + batch.EnvelopeSize + len(data)
 		// Fences and pauses are left to the state machine, which first looks for a repeat.
-		if _, err = s.Topics.Routed(&envelope); err == nil {
+		topic, err := s.Topics.Routed(&envelope)
+		if err == nil {
+			if envelope.LayoutEpoch == 0 {
+				topic.Queue(envelope.Queue).LastDirectSend.Store(time.Now().UnixMilli())
+			}
 			_, err = batch.Validate(data, s.MaxBody)
 		}
 		if err != nil {

@@ -32,7 +32,18 @@ func (s *Service) Pull(ctx context.Context, req *wire.PullRequest) (*wire.PullRe
 }
 
 func (s *Service) QueueRanges(_ context.Context, req *wire.QueueRangesRequest) (*wire.QueueRangesResponse, error) {
-	return s.Reader.QueueRanges(req)
+	response, err := s.Reader.QueueRanges(req)
+	if err != nil {
+		return nil, err
+	}
+	topic, err := s.Topics.Topic(req.TopicID)
+	if err != nil {
+		return nil, err
+	}
+	for _, q := range topic.Hosted {
+		response.LastDirectSend = max(response.LastDirectSend, q.LastDirectSend.Load())
+	}
+	return response, nil
 }
 
 func (s *Service) Find(ctx context.Context, req *wire.FindRequest) (*wire.FindResponse, error) {

@@ -22,6 +22,9 @@ type Queue struct {
 	TopicID int64
 	ID      int32
 	Stored  *engine.Queue
+	// LastDirectSend is when this broker last took a send without a layout epoch, in Unix milliseconds. It is
+	// no part of the replicated state.
+	LastDirectSend atomic.Int64
 
 	parent    *Queue        // of a lane
 	lastEpoch atomic.Uint64 // of the last batch; zero until it is known

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -37,6 +38,7 @@ func (a *app) changeCommand(kind admin.ChangeKind, queuesHelp string) *cobra.Com
 		PreRunE: func(cmd *cobra.Command, _ []string) error { return checkQueues(cmd, request.Queues) },
 		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
 			runner := workflow.New(client)
+			a.warnOfDirectSends(ctx, client, args[0])
 			if request.Topic = args[0]; dryRun {
 				plan, err := runner.Plan(ctx, request)
 				if err != nil {
@@ -66,6 +68,18 @@ func (a *app) changeCommand(kind admin.ChangeKind, queuesHelp string) *cobra.Com
 	cmd.Flags().StringSliceVar(&request.Groups, "broker-groups", nil, "broker groups for the new queues, as `A,B` (default: all)")
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "print the plan, and change nothing")
 	return cmd
+}
+
+// activeProducer is how recent a send must be for its producer to count as active.
+const activeProducer = 10 * time.Minute
+
+// warnOfDirectSends leaves any error to the change itself, which meets it too.
+func (a *app) warnOfDirectSends(ctx context.Context, client *admin.Client, topic string) {
+	d, err := client.DescribeTopic(ctx, topic)
+	if ago := time.Since(d.LastDirectSend); err == nil && ago < activeProducer {
+		a.note("Warning: a producer that chooses queues itself, as RocketMQ's do, sent to %s %s ago. The change does not keep the order of its keys.",
+			topic, max(ago, 0).Round(time.Second))
+	}
 }
 
 func checkQueues(cmd *cobra.Command, queues int) error {

@@ -1,0 +1,94 @@
+package rocketmq
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/perigeemq/perigee/internal/remoting"
+)
+
+const (
+	// maxProducers bounds the pairs of a connection and a producer group. Beyond it a client gets no check-backs.
+	maxProducers = 1 << 16
+	// producerExpiry is four heartbeats. It also ends the check-backs to a user who has lost the right.
+	producerExpiry = 2 * time.Minute
+)
+
+// producers is which connections can answer for each producer group.
+type producers struct {
+	mu      sync.Mutex
+	byGroup map[string]producerGroup
+	byConn  map[*remoting.Conn]map[string]bool
+	count   int
+}
+
+// producerGroup has when each connection was last heard from.
+type producerGroup map[*remoting.Conn]time.Time
+
+func (p *producers) note(conn *remoting.Conn, name string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if groups := p.byConn[conn]; !groups[name] {
+		if p.count == maxProducers || len(groups) == remoting.MaxClientGroups {
+			return
+		}
+		if groups == nil {
+			p.byConn[conn] = make(map[string]bool)
+			conn.OnClose(func() { p.forget(conn) })
+		}
+		if p.byGroup[name] == nil {
+			p.byGroup[name] = make(producerGroup)
+		}
+		p.byConn[conn][name] = true
+		p.count++
+	}
+	p.byGroup[name][conn] = time.Now()
+}
+
+func (p *producers) leave(conn *remoting.Conn, name string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.remove(conn, name)
+}
+
+func (p *producers) forget(conn *remoting.Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for name := range p.byConn[conn] {
+		p.remove(conn, name)
+	}
+	delete(p.byConn, conn)
+}
+
+func (p *producers) remove(conn *remoting.Conn, name string) {
+	if !p.byConn[conn][name] {
+		return
+	}
+	p.count--
+	delete(p.byConn[conn], name)
+	if delete(p.byGroup[name], conn); len(p.byGroup[name]) == 0 {
+		delete(p.byGroup, name)
+	}
+}
+
+func (p *producers) groups() []string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Keys(p.byGroup))
+}
+
+// pick returns one of a group's connections at random, so that one which never answers does not get every check.
+// It returns nil if there is none.
+func (p *producers) pick(name string) *remoting.Conn {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for conn, heard := range p.byGroup[name] {
+		if time.Since(heard) < producerExpiry {
+			return conn
+		}
+		p.remove(conn, name)
+	}
+	return nil
+}
