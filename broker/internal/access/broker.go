@@ -32,7 +32,7 @@ func (r refused) explain(item int, failure **wire.Failure) {
 }
 
 // Broker returns a service that keeps each user to its own topics.
-func (p *Policy) Broker(inner wire.Broker) wire.Broker { return broker{inner, p} }
+func (p *Policy) Broker(inner wire.Broker) wire.Broker { return &broker{inner, p} }
 
 type broker struct {
 	wire.Broker

@@ -9,7 +9,7 @@ import (
 )
 
 // Groups returns a service that shows each user only the groups and topics that it has a right on.
-func Groups(inner wire.Groups) wire.Groups { return groups{inner} }
+func Groups(inner wire.Groups) wire.Groups { return &groups{inner} }
 
 type groups struct{ wire.Groups }
 

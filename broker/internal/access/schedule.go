@@ -15,7 +15,7 @@ import (
 const noNumber = -1
 
 // Schedule returns a service that keeps each user to the parked messages of its own topics and groups.
-func (p *Policy) Schedule(inner wire.Schedule) wire.Schedule { return schedule{inner, p} }
+func (p *Policy) Schedule(inner wire.Schedule) wire.Schedule { return &schedule{inner, p} }
 
 type schedule struct {
 	wire.Schedule
