@@ -101,11 +101,3 @@ func TestOnlyATrustedCertificateMakesACallerCertified(t *testing.T) {
 		}
 	}
 }
-
-func TestAMalformedHeaderIsNotQuoted(t *testing.T) {
-	const header = "\x00\x00\x00\x40\x10\x00\x00\x00\x00\x00\x00\x01\x00\x03" + "\x00\x00\x7fsesame\x00\x00\x00"
-	_, _, err := credentials([]byte(header))
-	if err == nil || strings.Contains(err.Error(), "sesame") || strings.Contains(err.Error(), fmt.Sprintf("%x", "sesame")) {
-		t.Errorf("got %v", err)
-	}
-}

@@ -3,7 +3,8 @@
 // Build the program under test with the tag "faults", and start it with [EnvFaultDir] set to a
 // directory of its own, outside the data directory and on the same file system. The store then keeps
 // there what is needed to undo every change that no sync has covered, takes its boot id from there,
-// and obeys [SetFreeSpace] and [FailSyncs] at once. Its syncs no longer reach the real disk.
+// and obeys [SetFreeSpace], [SetWriteRate] and [FailSyncs] at once. Its syncs no longer reach the
+// real disk.
 //
 // This package itself needs no tag, and [FlipBit] works on any store.
 package storetest
@@ -36,6 +37,12 @@ func LosePower(dataDir, faultDir string, seed int64) error {
 // SetFreeSpace gives the disk so many free bytes. The store uses them up as its files grow and gets
 // more as it removes files; a restart counts from this number again. A negative one lifts the limit.
 func SetFreeSpace(faultDir string, bytes int64) error { return faultfs.SetFreeSpace(faultDir, bytes) }
+
+// SetWriteRate makes the store's writes, to all files together, wait so that they pass no more than so many
+// bytes a second. Zero lifts the limit.
+func SetWriteRate(faultDir string, bytesPerSecond int64) error {
+	return faultfs.SetWriteRate(faultDir, bytesPerSecond)
+}
 
 // FailSyncs makes every sync fail with EIO, or work again. As on Linux, what a failed sync should
 // have covered is not covered by a later one unless it is written again.

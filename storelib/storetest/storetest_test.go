@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/perigeemq/perigee/storelib/engine"
 	"github.com/perigeemq/perigee/storelib/internal/faultfs"
@@ -87,6 +89,27 @@ func TestLosePowerKeepsExactlyWhatWasSynced(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestSetWriteRatePacesWrites(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		faultDir := t.TempDir()
+		fsys, err := faultfs.New(faultDir)
+		must(t, err)
+		for _, c := range []struct {
+			rate int64
+			want time.Duration
+		}{{4096, 6 * time.Second}, {0, 0}, {8192, 3 * time.Second}} {
+			must(t, storetest.SetWriteRate(faultDir, c.rate))
+			start := time.Now()
+			for range 3 {
+				must(t, vfs.WriteAtomic(fsys, filepath.Join(t.TempDir(), "f"), block('a'), block('b')))
+			}
+			if took := time.Since(start); took != c.want {
+				t.Errorf("at %d bytes a second, six blocks took %v, want %v", c.rate, took, c.want)
+			}
+		}
+	})
 }
 
 func TestFlipBitDamagesOneRecord(t *testing.T) {

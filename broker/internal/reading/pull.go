@@ -135,13 +135,16 @@ func (p *pull) gather(ctx context.Context) error {
 		if cursor.Epoch > int64(term) {
 			return errcode.New(errcode.NotLeader, "the reader has seen term %d, and this broker led in term %d", cursor.Epoch, term)
 		}
-		news, err := p.read(cursor)
+		news, err := p.read(ctx, cursor)
 		if errors.Is(err, errConfirm) {
 			if err := command.Commit(ctx, p.Log, replication.Proposal{Command: command.Tick, Term: term}); err != nil {
 				return err
 			}
 			p.confirmed = true
 			return p.gather(ctx)
+		}
+		if errors.Is(err, errcode.Busy) {
+			return err // of the broker, and not of this queue
 		}
 		if err != nil {
 			news = &wire.Pulled{Failure: errcode.ToWire(p.Explain(err)), NextOffset: cursor.Offset, NextEpoch: cursor.Epoch}
@@ -159,7 +162,7 @@ func (p *pull) gather(ctx context.Context) error {
 }
 
 // read returns the news of one cursor, or nil.
-func (p *pull) read(cursor *wire.Cursor) (*wire.Pulled, error) {
+func (p *pull) read(ctx context.Context, cursor *wire.Cursor) (*wire.Pulled, error) {
 	q, err := p.Topics.Queue(cursor.TopicID, cursor.Queue)
 	if err != nil {
 		return nil, err
@@ -193,20 +196,20 @@ func (p *pull) read(cursor *wire.Cursor) (*wire.Pulled, error) {
 	if cursor.Lane == "" {
 		selector = p.filters[cursor.TopicID]
 	}
-	err = p.fill(news, q, selector)
+	err = p.fill(ctx, news, q, selector)
 	switch {
 	case err == nil || gap != nil || news.NextOffset > int64(from):
 		return news, nil // the next pull meets the fault first
 	case errors.Is(err, engine.ErrTrimmed):
 		if now, _ := q.Stored.Bounds(); now > start {
-			return p.read(cursor)
+			return p.read(ctx, cursor)
 		}
 	}
 	return nil, err
 }
 
 // fill adds batches to news, from its NextOffset up to its End, while there is room.
-func (p *pull) fill(news *wire.Pulled, q *topics.Queue, selector *filter.Filter) error {
+func (p *pull) fill(ctx context.Context, news *wire.Pulled, q *topics.Queue, selector *filter.Filter) error {
 	for news.NextOffset < news.End {
 		entries, err := q.Stored.Entries(uint64(news.NextOffset), p.entries[:0])
 		if err != nil || len(entries) == 0 {
@@ -217,6 +220,11 @@ func (p *pull) fill(news *wire.Pulled, q *topics.Queue, selector *filter.Filter)
 			if p.scanRoom <= 0 || p.batches > 0 && int(entry.Size) > p.room {
 				p.room = 0
 				return nil
+			}
+			if p.batches == 0 { // not sooner, or a poll would hold the room while it waits
+				if err := rpc.Reserve(ctx, max(p.room, int(entry.Size))); err != nil {
+					return err
+				}
 			}
 			b, err := p.load(entry, selector)
 			if err != nil {

@@ -17,6 +17,7 @@ const (
 	bootIDName    = "boot-id"
 	freeSpaceName = "free-space"
 	failSyncsName = "fail-syncs"
+	writeRateName = "write-rate"
 	shadowName    = "shadow"
 )
 

@@ -89,6 +89,7 @@ func (f *file) Write(off int64, parts ...[]byte) error {
 	for _, part := range parts {
 		end += int64(len(part))
 	}
+	f.fs.throttle(end - off)
 	return f.change(off, end, func(size int64) int64 { return max(end-max(size, off), 0) },
 		func() error { return f.File.Write(off, parts...) })
 }

@@ -1,4 +1,4 @@
-// Package faultfs is a file system for tests that can lose power, fill up and fail its syncs.
+// Package faultfs is a file system for tests that can lose power, fill up, slow down and fail its syncs.
 //
 // It changes the real files, and keeps in a fault directory what is needed to undo the changes that no
 // sync has covered. Its syncs never reach the disk, so it must not hold data that matters.
@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
@@ -26,6 +27,8 @@ type FS struct {
 	mu     sync.Mutex
 	saved  map[journal]map[int64]bool // for each journal in use, the blocks that this process has noted
 	budget budget
+	// busyUntil is when a throttled disk will have done the writes that it has been given.
+	busyUntil time.Time
 }
 
 // New returns a file system that keeps its state in faultDir, and goes on from what is there.

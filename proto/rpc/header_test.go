@@ -1,0 +1,53 @@
+package rpc
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/cloudwego/gopkg/bufiox"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+const (
+	goldenRequest = "\x00\x00\x00\x2b\x10\x00\x00\x00\x00\x00\x00\x07\x00\x08" + "\x00\x00\x01\x00\x02" +
+		"\x00\x04user\x00\x03ali" + "\x00\x06secret\x00\x06sesame" + "\x00"
+	goldenRefusal = "\x00\x00\x00\x32\x10\x00\x01\x00\x00\x00\x00\x07\x00\x01\x00\x00\x00\x00" +
+		"\x80\x01\x00\x03\x00\x00\x00\x07unknown\x00\x00\x00\x07" + "\x0b\x00\x01\x00\x00\x00\x02no" + "\x08\x00\x02\x00\x00\x03\xfe\x00"
+)
+
+func TestGoldenFrames(t *testing.T) {
+	if user, secret, err := credentials([]byte(goldenRequest)); user != "ali" || secret != "sesame" || err != nil {
+		t.Errorf("got %q, %q, %v", user, secret, err)
+	}
+	if got := refusalFrame(7, flagClosing, errcode.New(errcode.Busy, "no")).scratch; string(got) != goldenRefusal {
+		t.Errorf("a refusal is %q, want %q", got, goldenRefusal)
+	}
+}
+
+func TestAMalformedHeaderIsNotQuoted(t *testing.T) {
+	const header = "\x00\x00\x00\x40\x10\x00\x00\x00\x00\x00\x00\x01\x00\x03" + "\x00\x00\x7fsesame\x00\x00\x00"
+	_, _, err := credentials([]byte(header))
+	if err == nil || strings.Contains(err.Error(), "sesame") || strings.Contains(err.Error(), fmt.Sprintf("%x", "sesame")) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func FuzzFrame(f *testing.F) {
+	f.Add([]byte(goldenRequest))
+	f.Add([]byte(goldenRefusal))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		h, err := peekHeader(bufiox.NewBytesReader(data))
+		if err != nil {
+			return
+		}
+		if h.size > maxHeader || h.payload <= 0 || h.payload > MaxFrame {
+			t.Fatalf("%+v was let through", h)
+		}
+		if h.size <= len(data) {
+			_, _, _ = credentials(data[:h.size])
+			_ = received{payload: data[h.size:]}.refusal()
+		}
+	})
+}
