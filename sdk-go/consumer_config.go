@@ -103,6 +103,10 @@ type ConsumerConfig struct {
 	// Prefetch is roughly how many bytes are fetched ahead of the application: 64 KiB or more, 32 MiB by
 	// default. One reply from each broker group, about 1 MiB before it is decompressed, may go beyond it.
 	Prefetch int
+	// ReuseMemory makes the messages of a Poll, with their strings and bodies, valid only until the next
+	// Poll, which spares the garbage collector. Whatever is kept longer must be copied, or it will change.
+	// Handle does not take it.
+	ReuseMemory bool
 	// CommitInterval is how often progress is committed that needs no call of Commit: what handlers have
 	// finished, and what filters and retention have passed over. The default is 1 s.
 	CommitInterval time.Duration
@@ -128,6 +132,7 @@ func (c *ConsumerConfig) resolve() (consumer.Config, error) {
 	config := consumer.Config{
 		Group: c.Group, Name: c.Name, Ordered: c.Ordered, Broadcast: c.Broadcast, Allocation: wire.Allocation(c.Allocation),
 		Prefetch:        cmp.Or(c.Prefetch, 32<<20),
+		ReuseMemory:     c.ReuseMemory,
 		CommitInterval:  cmp.Or(c.CommitInterval, time.Second),
 		HandoverTimeout: cmp.Or(c.HandoverTimeout, 30*time.Second),
 	}

@@ -125,6 +125,12 @@ func (b *Builder) Add(m *Message) {
 	d[entry] = has
 	b.directory = d
 	b.count++
+	// Keys spread messages over more batches than the processor can follow by itself, and it would wait
+	// for memory on every one.
+	if m.Key != "" {
+		room := b.buf[len(b.buf):cap(b.buf)]
+		prefetch(room[:min(len(room), len(m.Body)+64, 1<<10)])
+	}
 }
 
 func appendSized(dst []byte, s string) []byte {

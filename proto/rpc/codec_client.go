@@ -4,8 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 
-	"github.com/bytedance/gopkg/lang/dirtmake"
-	"github.com/cloudwego/gopkg/bufiox"
 	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/gopkg/protocol/ttheader"
 	"github.com/cloudwego/kitex/pkg/remote"
@@ -57,7 +55,7 @@ func (clientCodec) Encode(ctx context.Context, msg remote.Message, out remote.By
 func (clientCodec) Decode(ctx context.Context, msg remote.Message, _ remote.ByteBuffer) error {
 	call := outgoingCall(ctx)
 	call.sent = true
-	reply, err := readReply(call.conn.reader)
+	reply, err := readReply(ctx, call.conn)
 	if err != nil {
 		return err
 	}
@@ -74,7 +72,9 @@ type received struct {
 	payload []byte
 }
 
-func readReply(in *bufiox.DefaultReader) (received, error) {
+func readReply(ctx context.Context, c *conn) (received, error) {
+	in := c.reader
+	c.atReply = true
 	h, err := peekHeader(in)
 	if err != nil {
 		return received{}, err
@@ -82,7 +82,7 @@ func readReply(in *bufiox.DefaultReader) (received, error) {
 	if _, err := in.Next(h.size); err != nil {
 		return received{}, err
 	}
-	reply := received{h.flags, dirtmake.Bytes(h.payload, h.payload)}
+	reply := received{h.flags, replyBuffer(ctx, h.payload)}
 	_, err = in.ReadBinary(reply.payload)
 	return reply, err
 }

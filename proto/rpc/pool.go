@@ -115,7 +115,9 @@ func (p *Pool) dial(ctx context.Context, address string) (*conn, error) {
 			}
 		}
 	}
-	return &conn{Conn: stream, socket: socket, address: address, reader: bufiox.NewDefaultReader(stream), writer: bufiox.NewDefaultWriter(stream)}, nil
+	c := &conn{Conn: stream, socket: socket, address: address, writer: bufiox.NewDefaultWriter(stream)}
+	c.reader = bufiox.NewDefaultReader(c)
+	return c, nil
 }
 
 func (p *Pool) takeIdle(address string) (*conn, error) {
@@ -153,6 +155,16 @@ type conn struct {
 	writer   *bufiox.DefaultWriter
 	lastUsed time.Time // zero during its first call
 	reusable bool      // its last call ended cleanly
+	atReply  bool      // the next read is the first of a reply
+}
+
+// Read takes little of a reply at first. The reader would otherwise buffer as much as the last reply had,
+// and all that would be copied to where the payload belongs.
+func (c *conn) Read(b []byte) (int, error) {
+	if c.atReply {
+		b, c.atReply = b[:min(len(b), smallFrame)], false
+	}
+	return c.Conn.Read(b)
 }
 
 func (c *conn) Reader() *bufiox.DefaultReader { return c.reader }
@@ -196,7 +208,7 @@ func (c *conn) lastWord(sent bool, err error) *errcode.Error {
 	if !sent { // the write failed, and the reason may be waiting to be read
 		_ = c.SetReadDeadline(time.Now().Add(100 * time.Millisecond))
 		var reply received
-		if reply, err = readReply(c.reader); err == nil {
+		if reply, err = readReply(context.Background(), c); err == nil {
 			return reply.refusal()
 		}
 	}

@@ -33,6 +33,7 @@ type Config struct {
 	Unnamed, Ordered, Broadcast bool
 	Allocation                  wire.Allocation
 	Prefetch                    int
+	ReuseMemory                 bool
 	CommitInterval              time.Duration
 	HandoverTimeout             time.Duration
 	// OnGap may be nil.

@@ -22,6 +22,8 @@ type poller struct {
 	out  []message.Received
 	// pieces say which stream each stretch of out came from.
 	pieces []piece
+	// spent has an item for each chunk that out has the end of.
+	spent []*loan
 	// notices are errors that Poll returns once each.
 	notices []error
 	// orphaned is what the next Commit returns, because polled messages will be delivered again.
@@ -69,6 +71,7 @@ func (c *Consumer) collect(limit int) ([]message.Received, error) {
 		goal = enough
 	}
 	out := p.out[:0]
+	p.reclaim()
 	p.pieces = slices.Delete(p.pieces, 0, len(p.pieces))
 	for len(out) < goal && c.ready.first != nil {
 		s := c.ready.pop()
@@ -101,6 +104,7 @@ func (s *stream) poll(out []message.Received, room int) ([]message.Received, err
 			if err == nil {
 				s.notePolled(ch.span, index)
 				s.release(ch.cost)
+				s.link.consumer.poller.spend(ch)
 			}
 			return out, err
 		}
@@ -115,6 +119,7 @@ func (s *stream) poll(out []message.Received, room int) ([]message.Received, err
 	} else {
 		s.head = nil
 		s.release(head.cost)
+		s.link.consumer.poller.spend(head.chunk)
 	}
 	s.notePolled(head.take(len(rest)), index)
 	return append(out, rest...), nil

@@ -2,6 +2,7 @@ package consumer
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
@@ -42,9 +44,12 @@ type link struct {
 
 	// streams are in the order of the next pull.
 	streams []*stream
+	spare   []*stream // servedGoLast's
 	wake    chan struct{}
 	// interrupt breaks off the pull in flight, if the broker may be holding it.
 	interrupt context.CancelFunc
+	// backlog is set if a reply to the last pull was large.
+	backlog bool
 	// starved is set while the puller waits for room in the whole consumer's budget.
 	starved bool
 }
@@ -53,6 +58,7 @@ type link struct {
 type pull struct {
 	request wire.PullRequest
 	streams []*stream
+	loan    *loan // nil unless the consumer reuses memory
 }
 
 // wakePuller says that the next pull would differ from the last.
@@ -63,7 +69,8 @@ func (l *link) wakePuller() {
 	signal(l.wake)
 }
 
-// keepPulling keeps one pull in flight for all the link's streams that have room.
+// keepPulling keeps a pull in flight for all the link's streams that have room. A backlog is read by two at
+// once, so that the broker's work and this side's overlap.
 func (l *link) keepPulling() {
 	c := l.consumer
 	pace := pacer{link: l, what: "pull"}
@@ -74,29 +81,72 @@ func (l *link) keepPulling() {
 		if p != nil && p.request.WaitMs > 0 {
 			l.interrupt = cancel
 		}
+		var second *pull
+		if p != nil && l.backlog {
+			second, l.backlog = p.split(), false
+		}
 		c.mu.Unlock()
 		if p == nil {
 			cancel()
 			c.await(l.wake, pause)
 			continue
 		}
-		hold := time.Duration(p.request.WaitMs) * time.Millisecond
-		reply, err := cluster.Try(ctx, l.group, cluster.Policy{Hold: hold}, c.cluster.Broker.Pull, &p.request)
-		c.mu.Lock()
-		if l.interrupt = nil; err == nil {
-			l.failingSince = 0
-		} else if ctx.Err() == nil && l.failingSince == 0 {
-			l.failingSince = now()
-		}
-		c.mu.Unlock()
-		if err == nil {
-			err = l.receive(p, reply)
+		var err error
+		if second != nil {
+			done := make(chan error, 1)
+			go func() { done <- l.fetch(ctx, second) }()
+			err = cmp.Or(l.fetch(ctx, p), <-done)
+		} else {
+			err = l.fetch(ctx, p)
 		}
 		if err == nil || ctx.Err() == nil {
 			pace.after(err)
 		}
 		cancel()
 	}
+}
+
+// fetch makes one pull, and takes in its reply.
+func (l *link) fetch(ctx context.Context, p *pull) error {
+	c := l.consumer
+	if c.config.ReuseMemory {
+		p.loan = new(loan)
+		ctx = rpc.Borrow(ctx, &p.loan.Loan)
+	}
+	hold := time.Duration(p.request.WaitMs) * time.Millisecond
+	reply, err := cluster.Try(ctx, l.group, cluster.Policy{Hold: hold}, c.cluster.Broker.Pull, &p.request)
+	c.mu.Lock()
+	if l.interrupt = nil; err == nil {
+		l.failingSince = 0
+	} else if ctx.Err() == nil && l.failingSince == 0 {
+		l.failingSince = now()
+	}
+	c.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return l.receive(p, reply)
+}
+
+// split moves every second stream that is behind to a pull of its own, if there is one.
+func (p *pull) split() *pull {
+	second := &pull{request: p.request}
+	second.request.Cursors = nil
+	streams, behind := p.streams, 0
+	p.streams, p.request.Cursors = p.streams[:0], p.request.Cursors[:0]
+	for _, s := range streams {
+		to := p
+		if s.behind {
+			if behind++; behind%2 == 0 {
+				to = second
+			}
+		}
+		to.streams, to.request.Cursors = append(to.streams, s), append(to.request.Cursors, &s.cursor)
+	}
+	if behind < 2 {
+		return nil
+	}
+	return second
 }
 
 // plan returns the next pull, or else how long to wait unless woken.
@@ -149,7 +199,7 @@ func (l *link) plan(now time.Duration) (*pull, time.Duration) {
 			p.request.Watched = append(p.request.Watched, &wire.TopicVersion{TopicID: t.id, Version: t.heard})
 		}
 	}
-	// Only this goroutine moves a cursor, so the request can point at them.
+	// Only the reply to this pull moves these cursors, so the request can point at them.
 	for i, s := range p.streams {
 		p.request.Cursors[i] = &s.cursor
 	}
@@ -192,25 +242,39 @@ func (l *link) receive(p *pull, reply *wire.PullResponse) error {
 		case pulled.Failure != nil:
 			s.failed(errcode.From(pulled.Failure))
 		default:
-			if s.bytes > 0 && storedSize(chunks[i]) < size/16 {
-				// A stream that is stuck must not keep whole replies alive for a few bytes of each.
-				for _, ch := range chunks[i] {
+			// A stream that is stuck must not keep whole replies alive for a few bytes of each.
+			copied := s.bytes > 0 && storedSize(chunks[i]) < size/16
+			for _, ch := range chunks[i] {
+				if copied {
 					ch.stored.Data = bytes.Clone(ch.stored.Data)
+				} else if ch.loan = p.loan; p.loan != nil {
+					p.loan.chunks++
 				}
 			}
+			s.served = true
 			s.admit(pulled, chunks[i])
 			c.offer(s)
 		}
 	}
 	c.openGates()
-	if len(reply.Queues) > 0 {
-		// The next pull starts behind the last stream that this one served.
-		turn := slices.Index(l.streams, p.streams[reply.Queues[len(reply.Queues)-1].Cursor]) + 1
-		slices.Reverse(l.streams[:turn])
-		slices.Reverse(l.streams[turn:])
-		slices.Reverse(l.streams)
-	}
+	l.backlog = l.backlog || size >= int(p.request.MaxBytes)/4
+	l.servedGoLast()
 	return nil
+}
+
+// servedGoLast gives the other streams the first places in the next pull.
+func (l *link) servedGoLast() {
+	waiting := l.streams[:0]
+	for _, s := range l.streams {
+		if s.served {
+			s.served, l.spare = false, append(l.spare, s)
+		} else {
+			waiting = append(waiting, s)
+		}
+	}
+	l.streams = append(waiting, l.spare...)
+	clear(l.spare)
+	l.spare = l.spare[:0]
 }
 
 // verify checks batches, and returns them as chunks that lack only their first offset.

@@ -23,6 +23,8 @@ type stream struct {
 	cursor wire.Cursor
 	// behind is set unless the last pull reached the queue's end.
 	behind bool
+	// served is set while a reply that has news of it is taken in.
+	served bool
 	// notBefore holds back the pulls of a queue that has just failed.
 	notBefore time.Duration
 	troubled  bool
@@ -52,6 +54,7 @@ type chunk struct {
 	count  int // of messages in the batch
 	cost   int
 	skip   []span
+	loan   *loan // the memory of stored, if that is to be reused
 }
 
 // opened is a chunk's messages. offsets are those in the stream, which a retry does not show.

@@ -23,7 +23,7 @@ func (c perigeeClient) Producer(_ context.Context, job traffic.Job) (traffic.Pro
 }
 
 func (c perigeeClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
-	consumer, err := c.client.NewConsumer(ctx, perigee.ConsumerConfig{Subscriptions: []perigee.Subscription{{Topic: topic.Name}}})
+	consumer, err := c.client.NewConsumer(ctx, perigee.ConsumerConfig{Subscriptions: []perigee.Subscription{{Topic: topic.Name}}, ReuseMemory: true})
 	if err != nil {
 		return err
 	}
