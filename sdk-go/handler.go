@@ -59,6 +59,8 @@ func (c *HandlerConfig) handling() (consumer.Handling, error) {
 	switch {
 	case c.Group == "":
 		return h, invalidConfig("a handler needs a Group, which keeps its offsets and retries; to read without one, use NewConsumer")
+	case c.ReuseMemory:
+		return h, invalidConfig("ReuseMemory is for Poll; a handler may keep its messages")
 	case h.Concurrency < 1 || h.Concurrency > 10_000:
 		return h, invalidConfig("Concurrency is %d; it must be from 1 to 10,000", c.Concurrency)
 	case h.Timeout < time.Millisecond:

@@ -106,6 +106,24 @@ func TestRoundTrip(t *testing.T) {
 	}
 }
 
+func TestEntriesAtTheEdgesOfTheShortForm(t *testing.T) {
+	var messages []Message
+	for _, size := range []int{0, 127, 128, 1<<14 - 1, 1 << 14} {
+		for _, late := range []int64{0, 1, -1, 63, -64, 64, -65, 1<<13 - 1, -1 << 13, 1 << 13, -1<<13 - 1} {
+			for _, key := range []int{0, 1, 127, 128} {
+				messages = append(messages, Message{Key: strings.Repeat("k", key), Time: batchTime + late, Body: bytes.Repeat([]byte{7}, size)})
+			}
+		}
+	}
+	b, err := Validate(encode(None, messages...), DefaultMaxBody)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if diff := cmp.Diff(messages, decode(t, b), cmp.Comparer(bytes.Equal)); diff != "" {
+		t.Fatal(diff)
+	}
+}
+
 func TestCompressionIsUsedOnlyWhenItShrinks(t *testing.T) {
 	noise := make([]byte, 4096)
 	rand.NewChaCha8([32]byte{}).Read(noise) //nolint:errcheck // it cannot fail

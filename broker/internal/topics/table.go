@@ -49,6 +49,16 @@ func (t *Topic) Dir() string { return fmt.Sprintf("%s@%d", t.Name, t.ID) }
 
 // Queue returns the hosted queue with that id, or nil.
 func (t *Topic) Queue(id int32) *Queue {
+	// Queues are dealt to the groups in turn, so the ids here are mostly evenly spaced. Among thousands, a
+	// search would miss the processor's cache at every step.
+	if last := len(t.Hosted) - 1; last > 0 {
+		low, high := t.Hosted[0].ID, t.Hosted[last].ID
+		if id >= low && id <= high {
+			if q := t.Hosted[int64(id-low)*int64(last)/int64(high-low)]; q.ID == id {
+				return q
+			}
+		}
+	}
 	if i, ok := slices.BinarySearchFunc(t.Hosted, id, func(q *Queue, id int32) int { return cmp.Compare(q.ID, id) }); ok {
 		return t.Hosted[i]
 	}

@@ -19,7 +19,9 @@ import (
 
 const (
 	pullBytes = 1 << 20
-	pullWait  = 15 * time.Second
+	// backlogCursors bounds a pull that will be full long before it comes to the last of many queues.
+	backlogCursors = 2048
+	pullWait       = 15 * time.Second
 	// Breaking off a long poll costs a connection, and the broker holds the call to its end. So while a
 	// stream is left out for lack of room, the puller first lingers for that room, and then polls briefly.
 	linger    = 10 * time.Millisecond
@@ -157,12 +159,15 @@ func (l *link) plan(now time.Duration) (*pull, time.Duration) {
 		return nil, pullWait
 	}
 	var (
-		p         = &pull{streams: make([]*stream, 0, len(l.streams))}
+		p         = &pull{streams: make([]*stream, 0, min(len(l.streams), backlogCursors))}
 		wait      = pullWait
 		lingerFor time.Duration
 		share     = c.share()
 	)
 	for _, s := range l.streams {
+		if l.backlog && wait == 0 && len(p.streams) == backlogCursors {
+			break
+		}
 		switch {
 		case s.gated:
 		case s.bytes >= share:
@@ -251,12 +256,16 @@ func (l *link) receive(p *pull, reply *wire.PullResponse) error {
 					p.loan.chunks++
 				}
 			}
-			s.served = true
 			s.admit(pulled, chunks[i])
 			c.offer(s)
 		}
 	}
 	c.openGates()
+	if n := len(reply.Queues); n > 0 {
+		for _, s := range p.streams[:reply.Queues[n-1].Cursor+1] {
+			s.served = true
+		}
+	}
 	l.backlog = l.backlog || size >= int(p.request.MaxBytes)/4
 	l.servedGoLast()
 	return nil

@@ -27,6 +27,8 @@ type Config struct {
 	Runs      int
 	// Volume is the bytes of bodies in a burst. Every workload's size follows from it.
 	Volume int64
+	// Backed is what the caller has given to host.KeepBacked. It is only recorded.
+	Backed int64
 	// Cap is when a sender stops short of a burst.
 	Cap time.Duration
 	// Duration is the length of the workloads that go by time.
@@ -43,7 +45,7 @@ type Config struct {
 // Run measures one cluster at a time. What fails is recorded in its series, and the rest goes on. If ctx
 // ends, it returns what it has.
 func Run(ctx context.Context, config Config) *report.Invocation {
-	in := &report.Invocation{Started: time.Now(), Machine: host.Describe(), Volume: config.Volume, CapSeconds: config.Cap.Seconds()}
+	in := &report.Invocation{Started: time.Now(), Machine: host.Describe(), Volume: config.Volume, Backed: config.Backed, CapSeconds: config.Cap.Seconds()}
 	// Everything is installed first, so that no build falls between two measurements.
 	starts := make(map[string]systems.Start)
 	for _, system := range config.Systems {

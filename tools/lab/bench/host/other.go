@@ -14,6 +14,7 @@ type Timer struct{}
 func NewTimer() (*Timer, error)                             { return nil, errNotLinux }
 func (*Timer) Sleep(time.Duration) error                    { return errNotLinux }
 func (*Timer) Close() error                                 { return errNotLinux }
+func KeepBacked(int64) (func(), error)                      { return nil, errNotLinux }
 func Sync(string) error                                     { return errNotLinux }
 func TimeDisk(string, []byte, int64) (time.Duration, error) { return 0, errNotLinux }
 func Evict(string) error                                    { return errNotLinux }

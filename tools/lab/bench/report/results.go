@@ -20,6 +20,8 @@ type Invocation struct {
 	Started time.Time `json:"started"`
 	Seconds float64   `json:"seconds"`
 	Machine string    `json:"machine"`
+	// Backed is how much free memory was kept from going back to a virtual machine's host.
+	Backed int64 `json:"backed_bytes"`
 	// Volume is the bytes of bodies in a burst, and CapSeconds is when a sender stops short of it.
 	Volume     int64     `json:"volume_bytes"`
 	CapSeconds float64   `json:"cap_seconds"`

@@ -22,7 +22,7 @@ func Perigee(profiles bool) System {
 	commit, _ := exec.Command("git", "describe", "--always", "--dirty").Output() // an archive has no version
 	return System{
 		Name: "perigee", Version: strings.TrimSpace(string(commit)),
-		Notes: "default settings in the brokers and the SDK; SendAsync, Send, Poll without a group, and Handle",
+		Notes: "default settings in the brokers and the producer; SendAsync, Send, Poll without a group and with ReuseMemory, and Handle",
 		Install: func(ctx context.Context, cache string) (Start, error) {
 			dir, tags := filepath.Join(cache, "perigee"), []string(nil)
 			if profiles {

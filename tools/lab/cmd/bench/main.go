@@ -20,15 +20,16 @@ import (
 
 	"github.com/perigeemq/perigee/internal/units"
 	"github.com/perigeemq/perigee/tools/lab/bench"
+	"github.com/perigeemq/perigee/tools/lab/bench/host"
 	"github.com/perigeemq/perigee/tools/lab/bench/report"
 	"github.com/perigeemq/perigee/tools/lab/bench/systems"
 )
 
 type options struct {
-	config             bench.Config
-	systems, workloads []string
-	volume, out        string
-	merge              []string
+	config              bench.Config
+	systems, workloads  []string
+	volume, backed, out string
+	merge               []string
 }
 
 func main() {
@@ -42,6 +43,7 @@ func main() {
 	pflag.DurationVar(&o.config.Cap, "cap", 10*time.Second, "when a sender stops short of its burst")
 	pflag.DurationVar(&o.config.Duration, "duration", 5*time.Second, "length of a run of callers and of latency, at most 10m")
 	pflag.DurationVar(&o.config.WarmUp, "warm-up", 5*time.Second, "how long a JVM runs each workload unrecorded; 0 warms nothing")
+	pflag.StringVar(&o.backed, "keep-backed", "0", "free memory to keep a virtual machine from giving back to its host, such as 12GiB; that much must be free")
 	pflag.StringVar(&o.config.Dir, "dir", "", "directory on the disk to measure (default .bin/bench in the checkout)")
 	pflag.StringVar(&o.out, "out", "", "write OUT.json, OUT.md and OUT.svg (default: named by the time, in .bin/bench)")
 	pflag.StringVar(&o.config.Profiles, "profiles", "", "write CPU profiles of Perigee's client and brokers to this directory")
@@ -82,6 +84,13 @@ func (o *options) run(ctx context.Context) error {
 		return o.publish(results)
 	}
 	o.config.Progress = os.Stderr
+	if o.config.Backed > 0 {
+		release, err := host.KeepBacked(o.config.Backed)
+		if err != nil {
+			return fmt.Errorf("--keep-backed: %w", err)
+		}
+		defer release()
+	}
 	in := bench.Run(ctx, o.config)
 	if len(in.Series) == 0 {
 		return errors.Join(ctx.Err(), errors.New("nothing was measured; see which systems and replicas each workload is for"))
@@ -108,6 +117,9 @@ func (o *options) check() (err error) {
 	c := &o.config
 	if c.Volume, err = units.ParseSize(o.volume); err != nil {
 		return fmt.Errorf("--volume: %w", err)
+	}
+	if c.Backed, err = units.ParseSize(o.backed); err != nil {
+		return fmt.Errorf("--keep-backed: %w", err)
 	}
 	slices.Sort(c.Replicas)
 	c.Replicas = slices.Compact(c.Replicas)

@@ -33,7 +33,7 @@ func BuildDrivers(ctx context.Context, dir string, tags ...string) error {
 
 func build(ctx context.Context, dir string, tags []string, packages ...string) error {
 	// Leaving out the debugger's tables halves the time to link. Stack traces do not need them.
-	args := []string{"build", "-buildvcs=false", "-ldflags=-w", "-tags=" + strings.Join(tags, ","), "-o", dir + string(filepath.Separator)}
+	args := []string{"build", "-buildvcs=false", "-ldflags=-s -w", "-tags=" + strings.Join(tags, ","), "-o", dir + string(filepath.Separator)}
 	if output, err := exec.CommandContext(ctx, "go", append(args, packages...)...).CombinedOutput(); err != nil {
 		return fmt.Errorf("cannot build the programs, which takes Go and a working directory inside the checkout: %w\n%s", err, output)
 	}
