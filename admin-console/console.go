@@ -1,13 +1,15 @@
 // Package console runs Perigee's web console: pages for operators, and the JSON API behind them.
 //
-// A console stores nothing, so any number may serve one cluster. It has no login: whoever can reach its
-// address can change the cluster. docs/console.md is its manual.
+// A console stores nothing, so any number may serve one cluster. Without Config.AuthFile it has no login:
+// whoever can reach its address can change the cluster. docs/console.md is its manual.
 package console
 
 import (
 	"cmp"
 	"context"
-	"fmt"
+	"crypto/tls"
+	"errors"
+	"log"
 	"log/slog"
 	"net"
 	"net/http"
@@ -15,43 +17,17 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/net/netutil"
+
 	"github.com/perigeemq/perigee/admin-console/internal/api"
 	"github.com/perigeemq/perigee/admin-console/internal/monitor"
 	"github.com/perigeemq/perigee/admin-console/internal/web"
-	"github.com/perigeemq/perigee/proto/names"
-	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/internal/metrics"
 )
 
-// Config configures a console. The zero value of each field means its default.
-type Config struct {
-	// Listen is the address to serve on; port 0 picks a free one.
-	Listen string `toml:"listen" help:"address to serve the pages and the API on (default 127.0.0.1:7875)"`
-	// NameServers need not be up yet.
-	NameServers []string `toml:"nameserver" help:"NameServers of the cluster (default: PERIGEE_NAMESERVER, else 127.0.0.1:7870)"`
-	// Hosts guards against DNS rebinding: a request that names any other host is refused.
-	Hosts []string `toml:"hosts" help:"host names that the console is reached by, besides localhost and the address it listens on"`
-	// SampleInterval is the time between two points of a chart, which has 180.
-	SampleInterval time.Duration `toml:"sample_interval" help:"how often throughput and lag are sampled, from 100ms to 10m (default 5s)"`
-	// Logger gets a line for each change that is asked for. The default discards them.
-	Logger *slog.Logger `toml:"-"`
-}
-
-func (c Config) check() error {
-	if c.SampleInterval < 100*time.Millisecond || c.SampleInterval > 10*time.Minute {
-		return fmt.Errorf("sample_interval is %s; it must be from 100ms to 10m", c.SampleInterval)
-	}
-	for _, address := range c.NameServers {
-		if err := names.CheckAddress("nameserver", address); err != nil {
-			return err
-		}
-	}
-	for _, host := range c.Hosts {
-		if net.ParseIP(host) == nil && (host == "" || strings.ContainsAny(host, ":/* ")) {
-			return fmt.Errorf("hosts has %q; give a name such as console.example.com, with no scheme, port or wildcard", host)
-		}
-	}
-	return nil
-}
+// maxConnections are served at once. The others wait to be accepted.
+const maxConnections = 4096
 
 // Server is a running console.
 type Server struct {
@@ -67,17 +43,29 @@ func Start(config Config) (*Server, error) {
 	if err := config.check(); err != nil {
 		return nil, err
 	}
-	listener, err := net.Listen("tcp", config.Listen)
+	security, err := auth.Open(auth.Config{
+		TLSCert: config.TLSCert, TLSKey: config.TLSKey, TLSCA: config.TLSCA,
+		AuthFile: config.AuthFile, AllowUnauthenticated: config.AllowUnauthenticated, Role: auth.Edge, Logger: config.Logger,
+	})
 	if err != nil {
 		return nil, err
 	}
+	listener, err := listen(config.Listen, security)
+	if err != nil {
+		return nil, errors.Join(err, security.Close())
+	}
+	// A console is ready as soon as it serves: it is needed most while the cluster is down.
+	probes, err := metrics.Serve(metrics.Config{Listen: config.MetricsListen, Pprof: config.Pprof, Security: security, Logger: config.Logger})
+	if err != nil {
+		return nil, errors.Join(err, listener.Close(), security.Close())
+	}
 	listenHost, _, _ := net.SplitHostPort(config.Listen)
-	cluster := monitor.Start(perigee.Config{NameServers: config.NameServers}, config.SampleInterval, config.Logger)
+	cluster := monitor.Start(config.client(), config.SampleInterval, config.Logger)
 	requests, cancel := context.WithCancel(context.Background())
 	server := &http.Server{
-		Handler:           web.New(api.New(cluster), append([]string{listenHost}, config.Hosts...), config.Logger),
+		Handler:           web.New(api.New(cluster), append([]string{listenHost}, config.Hosts...), security.Users(), config.Logger),
 		BaseContext:       func(net.Listener) context.Context { return requests },
-		ErrorLog:          slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn),
+		ErrorLog:          log.New(serverLog{config.Logger}, "", 0),
 		ReadHeaderTimeout: 10 * time.Second,
 		ReadTimeout:       time.Minute,
 		WriteTimeout:      web.LongestRequest + time.Minute,
@@ -94,8 +82,35 @@ func Start(config Config) (*Server, error) {
 		err := server.Close()
 		<-served
 		cluster.Close()
-		return err
+		return errors.Join(err, probes.Close(), security.Close())
 	})}, nil
+}
+
+func listen(address string, security *auth.Security) (net.Listener, error) {
+	if err := security.CheckExposure("listen", address); err != nil {
+		return nil, err
+	}
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	listener = netutil.LimitListener(listener, maxConnections)
+	if secure := security.ServerTLS(); secure != nil {
+		listener = tls.NewListener(listener, secure)
+	}
+	return listener, nil
+}
+
+// serverLog takes what net/http has to say. Any stranger can fail a handshake, and must not fill the log that way.
+type serverLog struct{ logger *slog.Logger }
+
+func (l serverLog) Write(line []byte) (int, error) {
+	if text := strings.TrimSpace(string(line)); strings.HasPrefix(text, "http: TLS handshake error") {
+		l.logger.Debug(text)
+	} else {
+		l.logger.Warn(text)
+	}
+	return len(line), nil
 }
 
 // Addr returns the HOST:PORT that the console listens on.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 
+	"github.com/perigeemq/perigee/admin-console/internal/login"
 	"github.com/perigeemq/perigee/proto/errcode"
 )
 
@@ -40,6 +41,12 @@ var statuses = []struct {
 func failureOf(err error) *Failure {
 	if f, ok := errors.AsType[*Failure](err); ok {
 		return f
+	}
+	if _, ok := errors.AsType[*login.ThrottledError](err); ok {
+		return refuse(http.StatusTooManyRequests, "TooManyFailures", "%v", err)
+	}
+	if errors.Is(err, errcode.Unauthenticated) || errors.Is(err, errcode.Forbidden) { // no fault of the viewer's
+		return refuse(http.StatusBadGateway, "ConsoleRefused", "the cluster refuses the console itself; check its user and secret_file settings (%v)", err)
 	}
 	for _, s := range statuses {
 		for _, code := range s.codes {

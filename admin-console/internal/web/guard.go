@@ -27,7 +27,7 @@ func (s *server) admit(route route, r *http.Request) error {
 		return refuse(http.StatusForbidden, "ForeignHost", "this console does not answer to the host %.200q; if it should, add the name to its hosts setting", r.Host)
 	}
 	// A link from elsewhere may open a page, since searches are meant to be shared.
-	followsLink := route.access == reads && r.Method == http.MethodGet && !isAPI(r.URL.Path) &&
+	followsLink := route.access != changes && r.Method == http.MethodGet && !isAPI(r.URL.Path) &&
 		r.Header.Get("Sec-Fetch-Mode") == "navigate" && r.Header.Get("Sec-Fetch-Dest") == "document"
 	if crossSite(route, r) && !followsLink {
 		return refuse(http.StatusForbidden, "CrossSite", "the console refuses requests that another site makes; open it directly")
@@ -60,9 +60,11 @@ func crossSite(route route, r *http.Request) bool {
 		origin = r.Referer()
 	}
 	// A page can withhold the referrer, but not pass the browser off as another kind of client.
-	if origin == "" && route.access == changes && strings.HasPrefix(r.UserAgent(), "Mozilla/") {
+	if origin == "" && route.access == changes && isBrowser(r) {
 		return true
 	}
 	from, err := url.Parse(origin)
 	return origin != "" && (err != nil || !strings.EqualFold(from.Host, r.Host))
 }
+
+func isBrowser(r *http.Request) bool { return strings.HasPrefix(r.UserAgent(), "Mozilla/") }

@@ -102,7 +102,7 @@ func (s schemas) operation(t *testing.T, r route) object {
 
 func TestOpenAPIDocumentMatchesTheRoutes(t *testing.T) {
 	named, paths := schemas{}, map[string]object{}
-	for _, r := range routes(nil) {
+	for _, r := range routes(&server{}) {
 		if r.in == nil {
 			continue
 		}
@@ -112,16 +112,20 @@ func TestOpenAPIDocumentMatchesTheRoutes(t *testing.T) {
 		paths[r.path][strings.ToLower(r.method)] = named.operation(t, r)
 	}
 	failure := object{
-		"description": "400, 413 or 415: a faulty request. 403: refused by the guards. 404: not found. 409: a conflict. 503: the cluster cannot do it now.",
+		"description": "400, 413 or 415: a faulty request. 401: no valid credentials. 403: beyond the user's role, or refused by the guards. 404: not found. 409: a conflict. 429: too many failed logins. 502: the cluster refuses the console's own user. 503: the cluster cannot do it now.",
 		"content":     jsonOf(named.of(reflect.TypeFor[Failure]())),
 	}
 	want, err := json.MarshalIndent(object{
 		"openapi": "3.1.0",
 		"info": object{
 			"title": "Perigee console API", "version": "1",
-			"description": "Generated from the console's routes. x-access says whether an operation needs the right to read or to change the cluster.",
+			"description": "Generated from the console's routes. Read-only users may use the operations whose x-access is read; inspect and change are for admins.",
 		},
-		"paths": paths, "components": object{"schemas": named, "responses": object{"Failure": failure}},
+		"paths": paths, "security": []object{{"basic": []string{}}},
+		"components": object{
+			"schemas": named, "responses": object{"Failure": failure},
+			"securitySchemes": object{"basic": object{"type": "http", "scheme": "basic", "description": "A user of the console's auth_file, if it has one."}},
+		},
 	}, "", " ")
 	if want = append(want, '\n'); err == nil && *update {
 		err = os.WriteFile("static/openapi.json", want, 0o644)
@@ -135,8 +139,8 @@ func TestOpenAPIDocumentMatchesTheRoutes(t *testing.T) {
 }
 
 func TestOnlyAGetCanBeAReadingRoute(t *testing.T) {
-	for _, r := range routes(nil) {
-		if r.access != changes && (r.access != reads || r.method != http.MethodGet) {
+	for _, r := range routes(&server{}) {
+		if r.access != changes && r.access != public && r.method != http.MethodGet {
 			t.Errorf("%s %s has the access %q", r.method, r.path, r.access)
 		}
 	}

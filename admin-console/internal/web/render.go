@@ -10,13 +10,20 @@ import (
 	"net/url"
 	"strings"
 	"sync"
+
+	"github.com/perigeemq/perigee/internal/auth"
 )
 
 // view is what a template is given.
 type view struct {
 	url     *url.URL
 	In, Out any
+	// User is nil on a console without users, and on the login page.
+	User *auth.User
 }
+
+// Admin reports whether the viewer may see messages and make changes.
+func (v view) Admin() bool { return v.User.May(auth.Admin) }
 
 // Section is the first part of the path, which the navigation marks.
 func (v view) Section() string {
@@ -57,18 +64,18 @@ func page[In, Out any](access access, path, name string, operation func(context.
 		if err != nil {
 			return err
 		}
-		return render(w, http.StatusOK, parsed, view{url: r.URL, In: in, Out: out})
+		return render(w, r, http.StatusOK, parsed, in, out)
 	}}
 }
 
 // render writes nothing if it fails.
-func render(w http.ResponseWriter, status int, parsed func() (*template.Template, error), v view) error {
+func render(w http.ResponseWriter, r *http.Request, status int, parsed func() (*template.Template, error), in, out any) error {
 	t, err := parsed()
 	if err != nil {
 		return err
 	}
 	var html bytes.Buffer
-	if err := t.Execute(&html, v); err != nil {
+	if err := t.Execute(&html, view{url: r.URL, In: in, Out: out, User: auth.UserOf(r.Context())}); err != nil {
 		return err
 	}
 	w.Header().Set("Content-Type", "text/html; charset=utf-8")
@@ -81,7 +88,7 @@ var errorPage = templateOf("error")
 
 func writeErrorPage(w http.ResponseWriter, r *http.Request, err error) {
 	f := failureOf(err)
-	if render(w, f.Status, errorPage, view{url: r.URL, Out: f}) != nil {
+	if render(w, r, f.Status, errorPage, nil, f) != nil {
 		writeJSONError(w, f)
 	}
 }

@@ -1,43 +1,50 @@
 package web
 
-import "github.com/perigeemq/perigee/admin-console/internal/api"
-
-// access is what a request can do to the cluster.
+// access is what a request can do to the cluster, and so who may make it.
 type access string
 
 const (
-	// reads changes nothing.
+	// public needs no login, and tells nothing of the cluster.
+	public access = "public"
+	// reads changes nothing, and shows nothing of a message. It is all that a read-only user may do.
 	reads access = "read"
+	// inspects shows messages, or whether a key has any. It is for admins, since the brokers keep messages
+	// from the monitor right too.
+	inspects access = "inspect"
 	// changes also covers the plan of a change, because that of a migration connects to an address of the
 	// caller's choosing.
 	changes access = "change"
 )
 
 // routes is everything that the console serves. No request reaches a handler but through it.
-func routes(s *api.Service) []route {
+func routes(srv *server) []route {
 	const (
 		topic   = apiPrefix + "/topics/{topic}"
 		group   = apiPrefix + "/groups/{group}"
 		letters = apiPrefix + "/dead-letters/{group}"
 	)
+	s := srv.service
 	p := pages{s}
 	return []route{
-		asset(reads, "/static/{file}"),
+		{access: public, method: "GET", path: loginPath, serve: srv.showLogin},
+		{access: public, method: "POST", path: loginPath, serve: srv.logIn},
+		{access: public, method: "POST", path: "/logout", serve: srv.logOut},
+		asset(public, "/static/{file}"),
 		asset(reads, apiPrefix+"/openapi.json"),
 
 		page(reads, "/{$}", "overview", p.overview),
 		page(reads, "/brokers", "brokers", s.Brokers),
 		page(reads, "/topics", "topics", p.topics),
 		page(reads, "/topics/{topic}", "topic", p.topic),
-		page(reads, "/topics/{topic}/messages", "messages", p.messages),
-		page(reads, "/topics/{topic}/messages/{id}", "message", s.Message),
+		page(inspects, "/topics/{topic}/messages", "messages", p.messages),
+		page(inspects, "/topics/{topic}/messages/{id}", "message", s.Message),
 		page(reads, "/topics/{topic}/scaling", "scaling", p.scaling),
 		page(changes, "/topics/{topic}/plan", "plan", p.plan),
 		page(reads, "/groups", "groups", s.Groups),
 		page(reads, "/groups/{group}", "group", p.group),
-		page(reads, "/groups/{group}/seek", "seek", p.seek),
+		page(inspects, "/groups/{group}/seek", "seek", p.seek),
 		page(reads, "/dead-letters", "boxes", p.boxes),
-		page(reads, "/dead-letters/{group}", "letters", s.DeadLetters),
+		page(inspects, "/dead-letters/{group}", "letters", s.DeadLetters),
 		page(reads, "/scaling", "changes", s.Changes),
 
 		endpoint(reads, "GET", apiPrefix+"/overview", s.Overview, "What is unhealthy, and the cluster's totals"),
@@ -51,10 +58,10 @@ func routes(s *api.Service) []route {
 		endpoint(changes, "POST", topic+"/pause", s.PauseTopic, "Make sends to a topic fail"),
 		endpoint(changes, "POST", topic+"/resume", s.ResumeTopic, "Let a topic take writes again"),
 
-		endpoint(reads, "GET", topic+"/messages", s.Messages, "Browse messages, or find them by key, id or time"),
+		endpoint(inspects, "GET", topic+"/messages", s.Messages, "Browse messages, or find them by key, id or time"),
 		endpoint(changes, "POST", topic+"/messages", s.Send, "Send a message"),
-		endpoint(reads, "GET", topic+"/messages/{id}", s.Message, "A message, and which groups have consumed it"),
-		endpoint(reads, "GET", topic+"/messages/{id}/body", s.MessageBody, "Download a message's body"),
+		endpoint(inspects, "GET", topic+"/messages/{id}", s.Message, "A message, and which groups have consumed it"),
+		endpoint(inspects, "GET", topic+"/messages/{id}/body", s.MessageBody, "Download a message's body"),
 		endpoint(changes, "POST", topic+"/messages/{id}/redeliver", s.Redeliver, "Deliver a message again to one group"),
 
 		endpoint(reads, "GET", apiPrefix+"/changes", s.Changes, "List expansions, moves and migrations"),
@@ -70,12 +77,12 @@ func routes(s *api.Service) []route {
 		endpoint(changes, "DELETE", group, s.DeleteGroup, "Delete a group that has no members"),
 		endpoint(changes, "POST", group+"/pause", s.PauseGroup, "Stop delivery to a group"),
 		endpoint(changes, "POST", group+"/resume", s.ResumeGroup, "Resume delivery to a group"),
-		endpoint(reads, "GET", group+"/seek", s.PreviewSeek, "Preview a seek"),
+		endpoint(inspects, "GET", group+"/seek", s.PreviewSeek, "Preview a seek"),
 		endpoint(changes, "POST", group+"/seek", s.Seek, "Move a group's offsets"),
 		endpoint(changes, "POST", group+"/skip", s.Skip, "Make a message that holds up a group a dead letter"),
 
-		endpoint(reads, "GET", letters, s.DeadLetters, "List a group's dead letters"),
-		endpoint(reads, "GET", letters+"/export", s.ExportDeadLetters, "Download all of them, one JSON object a line"),
+		endpoint(inspects, "GET", letters, s.DeadLetters, "List a group's dead letters"),
+		endpoint(inspects, "GET", letters+"/export", s.ExportDeadLetters, "Download all of them, one JSON object a line"),
 		endpoint(changes, "POST", letters+"/resend", s.ResendDeadLetters, "Deliver dead letters again, or commit transactions"),
 		endpoint(changes, "POST", letters+"/drop", s.DropDeadLetters, "Discard dead letters, or roll transactions back"),
 	}

@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/admin-console/internal/api"
+	"github.com/perigeemq/perigee/admin-console/internal/login"
+	"github.com/perigeemq/perigee/internal/auth"
 )
 
 const (
@@ -45,16 +47,20 @@ func isAPI(path string) bool { return strings.HasPrefix(path, "/api/") }
 type server struct {
 	service *api.Service
 	hosts   []string
+	gate    *login.Gate // nil without users
 	logger  *slog.Logger
 	slots   chan struct{}
 }
 
 // New returns the console's handler. It answers to the given host names, to localhost, and to the address
-// at which a request arrived.
-func New(service *api.Service, hosts []string, logger *slog.Logger) http.Handler {
+// at which a request arrived. With nil users there is no login.
+func New(service *api.Service, hosts []string, users *auth.Users, logger *slog.Logger) http.Handler {
 	s := &server{service: service, hosts: hosts, logger: logger, slots: make(chan struct{}, maxRequests)}
+	if users != nil {
+		s.gate = login.New(users)
+	}
 	mux := http.NewServeMux()
-	for _, r := range routes(service) {
+	for _, r := range routes(s) {
 		mux.Handle(r.method+" "+r.path, s.handler(r))
 	}
 	mux.Handle("/", s.handler(route{access: reads, serve: func(_ http.ResponseWriter, r *http.Request) error {
@@ -70,7 +76,17 @@ func (s *server) handler(route route) http.HandlerFunc {
 			writeJSONError(w, err) // not a page, which would load more from a host that is not ours
 			return
 		}
-		switch err := s.serve(route, w, r); {
+		serve := route.serve // a public route takes no slot, so that strangers cannot fill them
+		if route.access != public {
+			user, err := s.identify(r)
+			if err != nil {
+				askForLogin(w, r, err)
+				return
+			}
+			r = r.WithContext(auth.WithUser(r.Context(), user))
+			serve = func(w http.ResponseWriter, r *http.Request) error { return s.serveUser(route, w, r) }
+		}
+		switch err := serve(w, r); {
 		case err == nil:
 		case isAPI(r.URL.Path):
 			writeJSONError(w, err)
@@ -80,7 +96,17 @@ func (s *server) handler(route route) http.HandlerFunc {
 	}
 }
 
-func (s *server) serve(route route, w http.ResponseWriter, r *http.Request) error {
+// serveUser serves a request whose user is known.
+func (s *server) serveUser(route route, w http.ResponseWriter, r *http.Request) (err error) {
+	mutates := route.access == changes && route.method != http.MethodGet
+	if mutates {
+		c := &change{}
+		r = r.WithContext(withChange(r.Context(), c))
+		defer func() { c.log(s.logger, route, r, err) }()
+	}
+	if err := authorize(auth.UserOf(r.Context()), route.access); err != nil {
+		return err
+	}
 	timeout := readTimeout
 	if route.access == changes || route.out == reflect.TypeFor[api.Download]() {
 		timeout = LongestRequest
@@ -93,10 +119,9 @@ func (s *server) serve(route route, w http.ResponseWriter, r *http.Request) erro
 	case <-ctx.Done():
 		return refuse(http.StatusServiceUnavailable, "Busy", "the console is busy with %d other requests; try again", maxRequests)
 	}
-	err := route.serve(w, r.WithContext(ctx))
-	if route.access == changes && route.method != http.MethodGet {
+	err = route.serve(w, r.WithContext(ctx))
+	if mutates {
 		s.service.Changed()
-		s.logger.Info("asked for a change", "method", r.Method, "path", r.URL.Path, "from", r.RemoteAddr, "error", err)
 	}
 	return err
 }
@@ -107,6 +132,7 @@ func endpoint[In, Out any](access access, method, path string, operation func(co
 		if err := bind(&in, w, r); err != nil {
 			return err
 		}
+		noteRequest(r.Context(), in)
 		out, err := operation(r.Context(), in)
 		if err != nil {
 			return err
@@ -145,7 +171,7 @@ func asset(access access, pattern string) route {
 	return route{access: access, method: http.MethodGet, path: pattern, serve: func(w http.ResponseWriter, r *http.Request) error {
 		name := path.Base(r.URL.Path)
 		content, err := files.ReadFile("static/" + name)
-		if err != nil {
+		if err != nil || (name == "openapi.json") != isAPI(r.URL.Path) { // that one is not public
 			return refuse(http.StatusNotFound, "NoSuchRoute", "the console has no file %.200q", name)
 		}
 		w.Header().Set("Content-Type", assetTypes[path.Ext(name)])

@@ -1,6 +1,7 @@
 package console_test
 
 import (
+	"cmp"
 	"net/url"
 	"regexp"
 	"strings"
@@ -67,8 +68,14 @@ func TestBadSettingsAreRefused(t *testing.T) {
 		"sample_interval": {SampleInterval: -1},
 		"no scheme":       {Hosts: []string{"https://console.example"}},
 		"HOST:PORT":       {NameServers: []string{"no-port"}},
+		"tls_key":         {TLSCert: "console.pem"},
+		"auth_file":       {AuthFile: "missing.toml"},
+		"secret_file":     {User: "console", SecretFile: "missing"},
+		"metrics_listen":  {Pprof: true},
+
+		"allow_unauthenticated": {Listen: "0.0.0.0:0"},
 	} {
-		config.Listen = "127.0.0.1:0"
+		config.Listen = cmp.Or(config.Listen, "127.0.0.1:0")
 		if _, err := console.Start(config); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%+v: got %v", config, err)
 		}

@@ -93,6 +93,7 @@ async function callAPI(form, button, options) {
       headers: { 'Content-Type': 'application/json' },
       body: options.post && JSON.stringify(fields),
     });
+    if (response.status === 401) return location.reload(); // which leads to the login, and back
     const reply = await response.json();
     if (response.ok) {
       const rest = reply.failures?.length ? ` ${reply.failures.length} failed: ${reply.failures[0].error}` : '';
@@ -127,6 +128,7 @@ function replace(region, fresh) {
 async function refresh() {
   try {
     const response = await fetch(location.href, { signal: AbortSignal.timeout(35000) });
+    if (response.redirected) location.reload(); // the session has ended
     const page = new DOMParser().parseFromString(await response.text(), 'text/html');
     if (document.getElementById('failed')) {
       if (response.status !== 503) location.reload();
