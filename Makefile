@@ -2,10 +2,38 @@
 ALL := github.com/perigeemq/perigee/...
 COMMANDS := ./tools/cmd/perigee ./nameserver/cmd/perigee-nameserver ./broker/cmd/perigee-broker ./admin-console/cmd/perigee-console
 
-.PHONY: build demo test race lint generate tidy fuzz chaos bench
+# Every target compiles alike, so that what is tested is what is shipped, and a dependency is compiled once.
+export CGO_ENABLED := 0
+export GOFLAGS := $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimpath
+
+VERSION := $(shell scripts/version.sh)
+STAMP := -X github.com/perigeemq/perigee/internal/daemon.version=$(VERSION)
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
+
+.PHONY: build install dist cross demo test race check-install lint generate tidy fuzz chaos bench
 
 build: ## Build the commands into bin/
-	go build -o bin/ $(COMMANDS)
+	go build -ldflags '$(STAMP)' -o bin/ $(COMMANDS)
+
+ifeq ($(PREFIX)$(DESTDIR),)
+install: ## Install the commands where `go install` does; with PREFIX or DESTDIR, there, and with shell completions
+	go install -ldflags '$(STAMP)' $(COMMANDS)
+	@echo "Installed $(VERSION) in $(or $(shell go env GOBIN),$(shell go env GOPATH | cut -d: -f1)/bin)"
+else
+# Not every shell expands the tilde of PREFIX=~/.local.
+ROOT := $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(or $(PREFIX),/usr/local))
+install: build
+	install -d "$(ROOT)/bin"
+	install -m 755 $(addprefix bin/,$(notdir $(COMMANDS))) "$(ROOT)/bin"
+	scripts/completions.sh bin/perigee "$(ROOT)"
+endif
+
+dist: ## Write an archive for each of PLATFORMS, and their checksums, into dist/
+	VERSION='$(VERSION)' STAMP='$(STAMP)' COMMANDS='$(COMMANDS)' scripts/dist.sh $(PLATFORMS)
+
+cross: ## Check that the commands compile for macOS, and the SDK for Windows
+	GOOS=darwin GOARCH=arm64 go build $(COMMANDS)
+	GOOS=windows GOARCH=amd64 go build ./sdk-go/...
 
 demo: ## Start a cluster, send and consume, and exit
 	@go run ./tools/cmd/perigee demo
@@ -14,9 +42,14 @@ test: ## Run every test, with a few rounds of each fault test
 	go test -tags faults -timeout 15m $(ALL)
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null || \
 		echo "The console's browser tests were skipped: there is no chromium on PATH."
+	@{ command -v java && command -v javac && command -v mvn; } >/dev/null || \
+		echo "The tests with RocketMQ's Java client were skipped: they need java, javac and mvn on PATH."
 
 race: ## The same under the race detector (needs a C compiler)
-	go test -tags faults -race -timeout 40m $(ALL)
+	CGO_ENABLED=1 go test -tags faults -race -timeout 40m $(ALL)
+
+check-install: ## Install outside the checkout in every way, and use what was installed (needs git)
+	scripts/check-install.sh
 
 lint: ## gofmt, go vet and golangci-lint
 	go build $(ALL)
@@ -32,10 +65,11 @@ tidy: ## go mod tidy, for every module
 fuzz: ## Run every fuzz target for FUZZTIME (default 10s)
 	scripts/fuzz.sh
 
-chaos: ## The long fault runs (Linux; about 10 minutes on two cores)
+chaos: ## The long fault runs (Linux; over 10 minutes on two cores)
 	go test -tags faults -count=1 -timeout 30m -run TestLoneBrokerSurvivesKills ./tools/lab -v -kills 100
 	cd tools/lab && go run ./cmd/chaos run
 	cd tools/lab && go run ./cmd/chaos run -reshape -seeds 4 -faults 5 -parallel 2
+	cd tools/lab && go run ./cmd/chaos run -secure -seeds 2
 
 bench: ## Measure Perigee beside its peers; see docs/performance.md for ARGS
 	go run ./tools/lab/cmd/bench $(ARGS)
