@@ -111,15 +111,15 @@ func Connect(ctx context.Context, config Config) (*Cluster, error) {
 	if len(config.NameServers) == 0 {
 		config.NameServers = defaultNameServers(config.getenv("PERIGEE_NAMESERVER"))
 	}
-	return connect(ctx, config.NameServers, credentials, config.Logger)
+	return connectAs(ctx, config.NameServers, credentials, config.Logger)
 }
 
 // ConnectTo is Connect for another cluster, with the credentials of c. Each is closed by itself.
 func (c *Cluster) ConnectTo(ctx context.Context, nameServers []string) (*Cluster, error) {
-	return connect(ctx, nameServers, c.credentials, c.Logger)
+	return connectAs(ctx, nameServers, c.credentials, c.Logger)
 }
 
-func connect(ctx context.Context, nameServers []string, credentials *credentials, logger *slog.Logger) (*Cluster, error) {
+func connectAs(ctx context.Context, nameServers []string, credentials *credentials, logger *slog.Logger) (*Cluster, error) {
 	c, err := newCluster(nameServers, credentials, logger)
 	if err != nil {
 		return nil, err

@@ -1,0 +1,154 @@
+package security_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/perigeemq/perigee/internal/auth/authtest"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
+)
+
+func TestLeastRightsAreEnough(t *testing.T) {
+	b := start(t, testbed.Config{Flags: []string{"--auto-create-topics", "--transaction-check-after=50ms"}})
+	producer, manager := b.producer(b.config(shop.Name)), b.manage(owner.Name)
+	_, err := producer.Send(b.ctx, &perigee.Message{Topic: "orders-new"})
+	b.must(err)
+	timer, err := producer.SendAt(b.ctx, order("cancelled"), time.Now().Add(time.Hour))
+	b.must(err)
+	b.must(producer.CancelTimer(b.ctx, timer))
+	transactions, err := b.connect(b.config(shop.Name)).NewTransactionProducer(perigee.TransactionConfig{
+		Group: "shop", Check: func(context.Context, *perigee.Transaction) (perigee.Verdict, error) { return perigee.Committed, nil },
+	})
+	b.must(err)
+	defer transactions.Close(b.ctx)
+	_, err = transactions.Begin(b.ctx, order("left to the check"))
+	b.must(err)
+
+	config := perigee.HandlerConfig{ConsumerConfig: billing, MaxRetries: 1, RetryDelays: []time.Duration{time.Millisecond}}
+	config.Ordered = false
+	handler, err := b.connect(b.config(clerk.Name)).Handle(b.ctx, config, func(context.Context, *perigee.Received) error { return errors.New("no") })
+	b.must(err)
+	box := admin.DeadLetterBox{Group: "billing"}
+	var page admin.DeadLetterPage
+	b.await(func() error {
+		if page, err = manager.DeadLetters(b.ctx, admin.DeadLetterQuery{DeadLetterBox: box}); err == nil && len(page.Letters) == 0 {
+			return fmt.Errorf("no dead letter yet; the consumer's error is %w", handler.Err())
+		}
+		return err
+	})
+	b.must(handler.Close(b.ctx))
+	counts, err := b.manage(authtest.Monitor).CountDeadLetters(b.ctx, []admin.DeadLetterBox{box})
+	if err != nil || counts[0] != 1 {
+		t.Errorf("the monitor counts %v, %v", counts, err)
+	}
+	results, err := manager.DropDeadLetters(b.ctx, box, []admin.DeadLetterID{page.Letters[0].ID})
+	b.must(err)
+	b.must(results[0].Err)
+
+	topics, err := manager.Topics(b.ctx)
+	if err != nil || len(topics) != 2 || slices.ContainsFunc(topics, func(t admin.Topic) bool { return t.Name == "wages" }) {
+		t.Errorf("the owner of orders* sees %v, %v", topics, err)
+	}
+	b.must(errors.Join(
+		errOf(manager.DescribeTopic(b.ctx, "orders")), errOf(manager.DescribeGroup(b.ctx, "billing")),
+		errOf(manager.Browse(b.ctx, admin.BrowseQuery{Topic: "orders"})), errOf(manager.SeekGroup(b.ctx, admin.SeekSpec{Group: "billing", Topic: "orders"})),
+		manager.DeleteGroup(b.ctx, "billing"), manager.DeleteTopic(b.ctx, "orders-new"),
+	))
+}
+
+func errOf[T any](_ T, err error) error { return err }
+
+// Following the catalog, opening gates and carrying timers are each a call between two broker groups.
+func TestBrokerGroupsCallEachOther(t *testing.T) {
+	b := start(t, testbed.Config{Groups: 2})
+	producer, consumer, manager := b.producer(b.config(shop.Name)), b.consumer(b.config(clerk.Name)), b.manage(owner.Name)
+	b.pass(producer, consumer, "before")
+	timer, err := producer.SendAt(b.ctx, order("carried"), time.Now().Add(time.Hour))
+	b.must(err)
+	b.must(errOf(manager.MoveTopic(b.ctx, admin.ChangeSpec{Topic: "orders", Groups: []string{"b"}})))
+	b.pass(producer, consumer, "after")
+	b.await(func() error {
+		topic, err := manager.Topic(b.ctx, "orders")
+		if err != nil {
+			return err
+		}
+		counts, err := manager.CountParked(b.ctx, topic, []string{"b"})
+		if err == nil && counts[0].Timers != 1 {
+			err = errors.New("the timer has not been carried")
+		}
+		return err
+	})
+	b.must(b.files.SetUsers(authtest.User{Name: "payroll", Topics: authtest.Rights{Send: []string{"wages"}}}))
+	b.awaitServers("read the users again", 1)
+	if err := b.producer(b.config("payroll")).CancelTimer(b.ctx, timer); !errors.Is(err, perigee.ErrForbidden) {
+		t.Errorf("cancelling another's carried timer gave %v", err)
+	}
+	b.must(producer.CancelTimer(b.ctx, timer))
+}
+
+func TestRefusalsAreFinalAndNamed(t *testing.T) {
+	b := start(t, testbed.Config{})
+	expect := func(what string, err, want error) {
+		t.Helper()
+		if !errors.Is(err, want) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, perigee.ErrNoNameServer) {
+			t.Errorf("%s: got %v, want %v", what, err, want)
+		}
+		b.log.Info(what, "error", err)
+	}
+	b.secrets = append(b.secrets, "mistyped-0123456789")
+	for what, config := range map[string]perigee.Config{
+		"no user":      {},
+		"wrong secret": {User: shop.Name, Secret: "mistyped-0123456789"},
+		"swapped":      {User: b.files.Secret(shop.Name), Secret: perigee.Secret(shop.Name)},
+	} {
+		config.NameServers, config.TLS, config.IgnoreEnv = b.Addresses(), b.files.ClientTLS(), true
+		expect(what, errOf(perigee.Connect(b.ctx, config)), perigee.ErrUnauthenticated)
+	}
+	b.awaitLog(b.NameServers[0].Log(), "refused a call", 1)
+	for want, config := range map[string]perigee.Config{"TLS": {}, "certificate": {CAFile: authtest.New(t).CA}} {
+		config.NameServers, config.IgnoreEnv = b.Addresses(), true
+		if err := errOf(perigee.Connect(b.ctx, config)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a word about %s", err, want)
+		}
+	}
+
+	sender, reader := b.producer(b.config(shop.Name)), b.producer(b.config(clerk.Name))
+	expect("another's topic", errOf(sender.Send(b.ctx, &perigee.Message{Topic: "wages"})), perigee.ErrForbidden)
+	expect("a topic that may not exist", errOf(sender.Send(b.ctx, &perigee.Message{Topic: "unknown"})), perigee.ErrForbidden)
+	expect("a reader's send", errOf(reader.Send(b.ctx, order(""))), perigee.ErrForbidden)
+	expect("a reader's timer", errOf(reader.SendAt(b.ctx, order(""), time.Now())), perigee.ErrForbidden)
+	expect("a sender's join", errOf(b.connect(b.config(shop.Name)).NewConsumer(b.ctx, billing)), perigee.ErrForbidden)
+	expect("a sender's deletion", b.manage(shop.Name).DeleteTopic(b.ctx, "orders"), perigee.ErrForbidden)
+
+	// Rights and users are taken away from clients that are running.
+	fixed := b.config(owner.Name)
+	fixed.Secret, fixed.SecretFile = perigee.Secret(b.files.Secret(owner.Name)), ""
+	revoked, consumer := b.producer(fixed), b.consumer(b.config(clerk.Name))
+	b.pass(revoked, consumer, "while allowed")
+	b.must(errOf(sender.Send(b.ctx, order("while allowed"))))
+	b.must(errOf(b.admin.CreateTopic(b.ctx, admin.TopicSpec{Name: "orders2", Queues: 1})))
+	second := &perigee.Message{Topic: "orders2", Key: "k"}
+	b.must(errOf(sender.Send(b.ctx, second)))
+	b.must(b.files.SetUsers(owner,
+		authtest.User{Name: clerk.Name, Secrets: []string{b.files.Secret(clerk.Name)}},
+		authtest.User{Name: shop.Name, Secrets: []string{b.files.Secret(shop.Name)}, Topics: authtest.Rights{Send: []string{"orders2"}}},
+	))
+	b.awaitServers("read the users again", 1)
+	expect("a revoked secret", errOf(revoked.Send(b.ctx, order(""))), perigee.ErrUnauthenticated)
+	expect("a revoked topic", errOf(sender.Send(b.ctx, order(""))), perigee.ErrForbidden)
+	var err error
+	for err == nil {
+		_, err = consumer.Poll(b.ctx, 10)
+	}
+	expect("a revoked consumer", err, perigee.ErrForbidden)
+	// This send needs a new route, while the client still has one that it may no longer ask for.
+	b.must(errOf(b.admin.ExpandTopic(b.ctx, admin.ChangeSpec{Topic: "orders2", Queues: 2})))
+	b.must(errOf(sender.Send(b.ctx, second)))
+}
