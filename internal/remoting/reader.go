@@ -3,7 +3,6 @@ package remoting
 import (
 	"fmt"
 	"runtime/debug"
-
 )
 
 const (

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/perigeemq/perigee/internal/auth"
@@ -80,6 +81,10 @@ type Server struct {
 func Serve(ln net.Listener, config Config) (*Server, error) {
 	limits := &config.Limits
 	limits.Connections = cmp.Or(limits.Connections, defaultConnections)
+	// Connections must leave descriptors for the store.
+	if files := new(syscall.Rlimit); syscall.Getrlimit(syscall.RLIMIT_NOFILE, files) == nil {
+		limits.Connections = int(min(uint64(limits.Connections), files.Cur/4*3))
+	}
 	limits.BytesInFlight = cmp.Or(limits.BytesInFlight, defaultBytesInFlight)
 	limits.IdleTimeout = cmp.Or(limits.IdleTimeout, defaultIdleTimeout)
 	s := &Server{

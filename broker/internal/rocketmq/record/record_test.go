@@ -1,0 +1,148 @@
+package record
+
+import (
+	"bytes"
+	"compress/zlib"
+	"encoding/hex"
+	"errors"
+	"io"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/klauspost/compress/zstd"
+	"github.com/pierrec/lz4/v4"
+
+	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/errcode"
+)
+
+var place = Place{Topic: "t", Queue: 2, Offset: 3, Handle: 4, StoredAt: 6, ReconsumeTimes: 7, Host: Host{netip.MustParseAddrPort("10.0.0.1:258")}}
+
+// recordOf stores a message as the broker would, and returns its record and the properties in that.
+func recordOf(t *testing.T, m *batch.Message) (record []byte, properties string) {
+	t.Helper()
+	var builder batch.Builder
+	builder.Reset(nil, 1)
+	builder.Add(m)
+	b, err := batch.Validate(builder.Finish(batch.None), batch.DefaultMaxBody)
+	if err != nil {
+		t.Fatal(err)
+	}
+	r, _ := b.Messages()
+	r.Next()
+	record = Append(nil, &place, &r.View)
+	at := 88 + len(m.Body) + 1 + len(place.Topic)
+	if size := int(int16(be.Uint16(record[at:]))); int(be.Uint32(record)) != len(record) || at+2+size != len(record) {
+		t.Fatalf("a record of %d bytes claims %d, and %d of properties", len(record), be.Uint32(record), size)
+	}
+	return record, string(record[at+2:])
+}
+
+// separated writes properties legibly.
+var separated = strings.NewReplacer("=", "\x01", ";", "\x02").Replace
+
+func TestGoldenRecord(t *testing.T) {
+	var in Incoming
+	if err := in.Read(&Sent{Flag: -2, BornAt: 5, Properties: []byte(separated("TAGS=x;")), Body: []byte("a")}, 100); err != nil {
+		t.Fatal(err)
+	}
+	record, _ := recordOf(t, &in.Message)
+	const want = "00000064" + "daa320a7" + "68b7be43" + "00000002" + "fffffffe" + "0000000000000003" + "0000000000000004" + "00000000" +
+		"0000000000000005" + "0000000000000000" + "0000000000000006" + "0a00000100000102" + "00000007" + "0000000000000000" +
+		"00000001" + "61" + "01" + "74" + "0007" + "54414753017802"
+	if got := hex.EncodeToString(record); got != want {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+	if id := place.Host.ID(255); id != "0A0000010000010200000000000000FF" {
+		t.Errorf("the id is %s", id)
+	}
+	if id := (Host{netip.MustParseAddrPort("[::1]:1")}).ID(0); len(id) != 56 {
+		t.Errorf("the id with IPv6 is %s", id)
+	}
+}
+
+func TestPropertiesComeBackAsSent(t *testing.T) {
+	var in Incoming
+	sent := separated("TAGS=x;UNIQ_KEY=U;KEYS=a  b;WAIT=true;DELAY=3;SHARDING_KEY=s;colour=red;empty=;junk")
+	if err := in.Read(&Sent{Properties: []byte(sent)}, 100); err != nil {
+		t.Fatal(err)
+	}
+	if in.Key != "s" || !slices.Equal(in.LookupKeys, []string{"a", "b", "U"}) || in.Due(1) != 10_001 {
+		t.Errorf("got %+v", in)
+	}
+	if _, got := recordOf(t, &in.Message); got != separated("TAGS=x;UNIQ_KEY=U;KEYS=a b;SHARDING_KEY=s;colour=red;") {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestWhatTheFormatCannotHoldIsLeftOut(t *testing.T) {
+	_, got := recordOf(t, &batch.Message{Key: "k", LookupKeys: []string{"bad\x02", "l"}, Tag: "bad\x01", Headers: []batch.Header{
+		{Name: "huge", Value: strings.Repeat("x", 40_000)}, {Name: "binary", Value: "\x02TAGS\x01forged"}, {Name: Tags, Value: "forged"},
+		{Name: "perigee.attempt", Value: "2"}, {Name: "fine", Value: "yes"},
+	}})
+	if got != separated("KEYS=k l;fine=yes;") {
+		t.Errorf("got %.100q", got)
+	}
+}
+
+func TestInflate(t *testing.T) {
+	plain := bytes.Repeat([]byte("abc"), 100_000)
+	for name, codec := range map[string]struct {
+		sysFlag int64
+		open    func(io.Writer) io.WriteCloser
+	}{
+		"unnamed": {0x001, func(w io.Writer) io.WriteCloser { return zlib.NewWriter(w) }},
+		"lz4":     {0x101, func(w io.Writer) io.WriteCloser { return lz4.NewWriter(w) }},
+		"zstd":    {0x201, func(w io.Writer) io.WriteCloser { e, _ := zstd.NewWriter(w); return e }},
+		"zlib":    {0x301, func(w io.Writer) io.WriteCloser { return zlib.NewWriter(w) }},
+	} {
+		var packed bytes.Buffer
+		w := codec.open(&packed)
+		if _, err := w.Write(plain); errors.Join(err, w.Close()) != nil {
+			t.Fatal(name, err)
+		}
+		var f Inflater
+		if _, err := f.Inflate(codec.sysFlag, packed.Bytes(), len(plain)-1); !errors.Is(err, errcode.TooLarge) {
+			t.Errorf("%s: a body over the limit gave %v", name, err)
+		}
+		if _, err := f.Inflate(codec.sysFlag, packed.Bytes()[:packed.Len()/2], len(plain)); !errors.Is(err, errcode.MalformedBatch) {
+			t.Errorf("%s: half a body gave %v", name, err)
+		}
+		if got, err := f.Inflate(codec.sysFlag, packed.Bytes(), len(plain)); err != nil || !bytes.Equal(got, plain) {
+			t.Errorf("%s: got %d bytes and %v", name, len(got), err)
+		}
+	}
+}
+
+// FuzzItems checks that whatever is accepted from a batch send can be stored and read by any consumer.
+func FuzzItems(f *testing.F) {
+	for _, properties := range []string{"", "TAGS=x;KEYS=a b;UNIQ_KEY=U;", "DELAY=x;", "TIMER_DELAY_SEC=9223372036854775807", "a=b=c;;=;perigee.x=1"} {
+		item := append(be.AppendUint32(nil, uint32(23+len(properties))), make([]byte, 12)...)
+		item = append(be.AppendUint16(append(be.AppendUint32(item, 1), 'b'), uint16(len(properties))), separated(properties)...)
+		f.Add(append(item, item...))
+	}
+	f.Fuzz(func(t *testing.T, items []byte) {
+		var (
+			sent Sent
+			in   Incoming
+			err  error
+		)
+		for len(items) > 0 {
+			if items, err = NextItem(items, &sent); err != nil {
+				return
+			}
+			if in.Read(&sent, batch.DefaultMaxBody) != nil {
+				continue
+			}
+			if in.Delayed() && in.Due(1) < 1 {
+				t.Fatalf("it is due at %d", in.Due(1))
+			}
+			_, properties := recordOf(t, &in.Message)
+			if err := new(Incoming).Read(&Sent{Properties: []byte(properties)}, 1); err != nil && !errors.Is(err, errcode.TooLarge) {
+				t.Fatalf("%q cannot be sent again: %v", properties, err)
+			}
+		}
+	})
+}

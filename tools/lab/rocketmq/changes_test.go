@@ -1,0 +1,236 @@
+package rocketmq
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"testing"
+
+	rmq "github.com/apache/rocketmq-client-go/v2"
+	"github.com/apache/rocketmq-client-go/v2/primitive"
+	"github.com/apache/rocketmq-client-go/v2/producer"
+
+	"github.com/perigeemq/perigee/internal/auth/authtest"
+	"github.com/perigeemq/perigee/internal/remoting"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/procs"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
+	"github.com/perigeemq/perigee/tools/perigeetest"
+)
+
+// traffic is goroutines that send until they are stopped, and note what was acknowledged.
+type traffic struct {
+	t       *testing.T
+	topic   string
+	senders sync.WaitGroup
+
+	mu           sync.Mutex
+	allowed      int // how many more sends may begin
+	stopped      bool
+	wake         sync.Cond
+	acknowledged []string
+	failures     []error
+}
+
+func startTraffic(t *testing.T, p rmq.Producer, topic string) *traffic {
+	f := &traffic{t: t, topic: topic}
+	f.wake.L = &f.mu
+	t.Cleanup(f.stop)
+	for sender := range 4 {
+		f.senders.Go(func() {
+			for i := 0; f.mayBegin(); i++ {
+				body := fmt.Sprintf("%d-%d", sender, i)
+				_, err := p.SendSync(t.Context(), textMessage(topic, body))
+				f.mu.Lock()
+				if err == nil {
+					f.acknowledged = append(f.acknowledged, body)
+				} else {
+					f.failures = append(f.failures, err)
+				}
+				f.mu.Unlock()
+			}
+		})
+	}
+	f.flows()
+	return f
+}
+
+func (f *traffic) mayBegin() bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for f.allowed == 0 && !f.stopped {
+		f.wake.Wait()
+	}
+	f.allowed--
+	return !f.stopped
+}
+
+// flows waits for 50 more acknowledgements. It leaves the senders enough to last into the next step, and few
+// enough for one look-up to find them all.
+func (f *traffic) flows() {
+	f.t.Helper()
+	goal := -1
+	eventually(f.t, "sends to be acknowledged", func() bool {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		if goal < 0 {
+			goal = len(f.acknowledged) + 50
+		}
+		f.allowed = 600
+		f.wake.Broadcast()
+		return len(f.acknowledged) >= goal
+	})
+}
+
+func (f *traffic) stop() {
+	f.mu.Lock()
+	f.stopped = true
+	f.wake.Broadcast()
+	f.mu.Unlock()
+	f.senders.Wait()
+}
+
+// lostNothing stops the traffic, and returns what is stored.
+func (f *traffic) lostNothing(client *admin.Client) []perigee.Received {
+	f.t.Helper()
+	f.stop()
+	stored := awaitStored(f.t, client, f.topic, len(f.acknowledged))
+	bodies := sortedBodies(stored)
+	for _, body := range f.acknowledged {
+		if _, found := slices.BinarySearch(bodies, body); !found {
+			f.t.Fatalf("%s was acknowledged, and is not stored", body)
+		}
+	}
+	return stored
+}
+
+// unnoticed is lostNothing for a change that the producer must not see.
+func (f *traffic) unnoticed(client *admin.Client) []perigee.Received {
+	f.t.Helper()
+	stored := f.lostNothing(client)
+	if len(f.failures) > 0 || len(stored) != len(f.acknowledged) {
+		f.t.Fatalf("%d messages are stored and %d acknowledged; failures: %v", len(stored), len(f.acknowledged), f.failures)
+	}
+	return stored
+}
+
+func sendThroughExpansion(t *testing.T, b *bed, topic string) {
+	client := b.Admin(t)
+	createOn(t, client, topic, 2, "a")
+	f := startTraffic(t, b.producer(t, producer.WithRetry(0)), topic)
+	_, err := client.ExpandTopic(bounded(t), admin.ChangeSpec{Topic: topic, Queues: 6})
+	must(t, err)
+	f.flows()
+	f.unnoticed(client)
+
+	fresh, used := b.producer(t), make(map[primitive.MessageQueue]bool)
+	for range 6 {
+		used[*send(t, fresh, textMessage(topic, "after")).MessageQueue] = true
+	}
+	if len(used) != 6 {
+		t.Errorf("a new producer uses the queues %v", used)
+	}
+}
+
+// sendThroughMoves has a producer that keeps its first route throughout.
+func sendThroughMoves(t *testing.T, b *bed, topic string) {
+	client := b.Admin(t)
+	createOn(t, client, topic, 2, "a")
+	p := b.producer(t)
+	f := startTraffic(t, p, topic)
+	for _, to := range []string{"a", "b"} {
+		_, err := client.MoveTopic(bounded(t), admin.ChangeSpec{Topic: topic, Groups: []string{to}})
+		must(t, err)
+		f.flows()
+	}
+	stored, used := f.unnoticed(client), make(map[int]bool)
+	for _, m := range stored {
+		used[m.Queue] = true
+	}
+	if len(used) != 6 {
+		t.Errorf("the messages are in the queues %v", used)
+	}
+	send(t, p, textMessage(topic, "delayed").WithDelayTimeLevel(1))
+	if to := send(t, b.producer(t), textMessage(topic, "fresh")).MessageQueue; to.BrokerName != "b" {
+		t.Errorf("a new producer sends to %v", to)
+	}
+	awaitStored(t, client, topic, len(stored)+2)
+}
+
+func TestAFormerLeaderPassesSendsOn(t *testing.T) {
+	t.Parallel()
+	b := startBed(t, perigeetest.Config{Replicas: 3})
+	b.CreateTopic(t, "orders", 2)
+	client, first := b.Admin(t), b.Leader("a")
+	f := startTraffic(t, b.producer(t), "orders")
+	must(t, client.TransferLeadership(bounded(t), "a", ""))
+	eventually(t, "another leader", func() bool { return b.Leader("a") != first })
+	f.flows()
+	f.lostNothing(client)
+	// The route is no help here: this is the old leader's address.
+	dialRaw(t, first.RocketMQAddr(), nil).call(remoting.Success, remoting.SendMessageV2, rawFields{"b": "orders", "e": "0"}, nil)
+}
+
+// startProcesses starts three replicas as processes, with TLS and users if there are files.
+func startProcesses(t *testing.T, servers procs.Servers, files *authtest.Files) (*testbed.Cluster, *admin.Client) {
+	t.Helper()
+	cluster, err := testbed.Start(bounded(t), testbed.Config{
+		Servers: servers, Dir: t.TempDir(), Replicas: 3, Direct: true, RocketMQ: true, Security: files,
+		Flags: []string{"--transaction-check-after=100ms", "--transaction-check-interval=300ms", "--transaction-checks=1000"},
+	})
+	must(t, err)
+	t.Cleanup(func() {
+		cluster.Close()
+		must(t, cluster.Panics())
+	})
+	config := perigee.Config{NameServers: cluster.Addresses()}
+	if files != nil {
+		config.TLS, config.User, config.Secret = files.ClientTLS(), authtest.Admin, perigee.Secret(files.Secret(authtest.Admin))
+	}
+	client, err := admin.Connect(bounded(t), config)
+	must(t, err)
+	t.Cleanup(func() { client.Close() })
+	return cluster, client
+}
+
+func TestWithProcesses(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("tests with real processes need Linux")
+	}
+	t.Parallel()
+	servers, err := procs.Build(t.Context(), t.TempDir(), "faults")
+	must(t, err)
+	for name, test := range map[string]func(*testing.T, procs.Servers){"kill": sendThroughLeaderKill, "rights": enforceRights} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, servers)
+		})
+	}
+}
+
+func sendThroughLeaderKill(t *testing.T, servers procs.Servers) {
+	cluster, client := startProcesses(t, servers, nil)
+	createOn(t, client, "orders", 2)
+	p, err := rmq.NewProducer(producer.WithNameServer(cluster.RocketMQAddresses()), producer.WithInstanceName(instance()))
+	must(t, err)
+	must(t, p.Start())
+	t.Cleanup(func() { _ = p.Shutdown() })
+	f := startTraffic(t, p, "orders")
+	leader, _, err := cluster.AwaitLeader(bounded(t), "a")
+	must(t, err)
+	leader.Kill()
+
+	// The client would learn of the new leader within 30 s. The route of a topic that is new to it tells it sooner.
+	topics := 0
+	eventually(t, "the client to find the new leader", func() bool {
+		topics++
+		other := fmt.Sprint("other-", topics)
+		createOn(t, client, other, 1)
+		_, err := p.SendSync(t.Context(), textMessage(other, ""))
+		return err == nil
+	})
+	f.flows()
+	f.lostNothing(client)
+}

@@ -1,0 +1,158 @@
+package rocketmq
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	rmq "github.com/apache/rocketmq-client-go/v2"
+	"github.com/apache/rocketmq-client-go/v2/primitive"
+	"github.com/apache/rocketmq-client-go/v2/producer"
+
+	"github.com/perigeemq/perigee/internal/auth/authtest"
+	"github.com/perigeemq/perigee/internal/remoting"
+	"github.com/perigeemq/perigee/tools/lab/internal/procs"
+)
+
+// walk sends every request code, each naming the topic "vault" and the group "keepers" wherever a request
+// can, and returns those that were answered otherwise than by a refusal.
+func (c *rawClient) walk(refusals ...remoting.Status) (served []remoting.RequestCode) {
+	c.t.Helper()
+	const queue = `{"topic":"vault","brokerName":"a","queueId":0}`
+	const subscription = `{"topic":"vault","subString":"*","expressionType":"TAG"}`
+	body := []byte(`{"clientID":"c","clientId":"c","consumerGroup":"keepers","group":"keepers","mqSet":[` + queue + `],"subscriptionData":` + subscription +
+		`,"consumerDataSet":[{"groupName":"keepers","messageModel":"CLUSTERING","subscriptionDataSet":[` + subscription + `]}]}`)
+	fields := c.fields(rawFields{
+		"topic": "vault", "b": "vault", "originTopic": "vault", "consumerGroup": "keepers", "group": "keepers", "producerGroup": "keepers", "groupName": "keepers",
+		"clientID": "c", "queueId": "0", "e": "0", "offset": "0", "queueOffset": "0", "commitOffset": "0", "timestamp": "0", "key": "k", "maxNum": "1",
+	}, body)
+	var codes []remoting.RequestCode
+	for code := range remoting.RequestCode(1 << 16) {
+		codes = append(codes, code)
+	}
+	for code := range remoting.RequestCode(200) {
+		codes = append(codes, 200_000+code, -code-1)
+	}
+	for some := range slices.Chunk(codes, 512) {
+		var frames []byte
+		for _, code := range some {
+			frames = remoting.AppendRequest(frames, remoting.JSON, code, int32(code), fields, body)
+		}
+		_, err := c.conn.Write(frames)
+		must(c.t, err)
+		for left := len(some); left > 0; {
+			if reply := c.read(); reply.IsResponse() {
+				if left--; !slices.Contains(refusals, remoting.Status(reply.Code)) {
+					served = append(served, remoting.RequestCode(reply.Opaque))
+				}
+			}
+		}
+	}
+	slices.Sort(served)
+	return served
+}
+
+func enforceRights(t *testing.T, servers procs.Servers) {
+	files := authtest.New(t,
+		authtest.User{Name: "outsider", Topics: authtest.Rights{Admin: []string{"own*"}}, Groups: authtest.Rights{Admin: []string{"own*"}}},
+		authtest.User{Name: "sender", Topics: authtest.Rights{Send: []string{"vault"}}},
+	)
+	cluster, client := startProcesses(t, servers, files)
+	for _, topic := range []string{"vault", "own", "own-transactions"} {
+		createOn(t, client, topic, 1)
+	}
+	leader, _, err := cluster.AwaitLeader(bounded(t), "a")
+	must(t, err)
+	nameServer := cluster.RocketMQAddresses()[0]
+	keys := func(user string) primitive.Credentials {
+		return primitive.Credentials{AccessKey: user, SecretKey: files.Secret(user), SecurityToken: "token"}
+	}
+	as := func(t *testing.T, signer primitive.Credentials, address string) *rawClient {
+		c := dialRaw(t, address, files.ClientTLS())
+		c.signer = signer
+		return c
+	}
+	options := func(signer primitive.Credentials) []producer.Option {
+		return []producer.Option{
+			producer.WithNameServer(cluster.RocketMQAddresses()), producer.WithInstanceName(instance()), producer.WithGroupName("own"),
+			producer.WithTls(true), producer.WithCredentials(signer), producer.WithSendMsgTimeout(patience),
+		}
+	}
+	toVault, toOwn := rawFields{"b": "vault", "e": "0"}, rawFields{"b": "own", "e": "0"}
+	secret, err := primitive.UnmarshalMsgID(as(t, keys("sender"), leader.RocketMQAddress).call(remoting.Success, remoting.SendMessageV2, toVault, nil).Bytes("msgId"))
+	must(t, err)
+
+	t.Run("every code", func(t *testing.T) {
+		// These show a user only its own topics or groups, or name only brokers.
+		lists := []remoting.RequestCode{remoting.GetBrokerClusterInfo, remoting.GetAllTopicList, remoting.GetAllSubscriptionGroupConfig}
+		// Any right to a topic shows where it is and how long.
+		sends := append([]remoting.RequestCode{
+			remoting.SendMessage, remoting.SendMessageV2, remoting.SendBatchMessage, remoting.GetRouteInfoByTopic,
+			remoting.SearchOffsetByTimestamp, remoting.GetMaxOffset, remoting.GetMinOffset, remoting.GetEarliestMessageStoreTime,
+		}, lists...)
+		for _, address := range []string{nameServer, leader.RocketMQAddress} {
+			for _, signer := range []primitive.Credentials{{}, {AccessKey: authtest.Admin, SecretKey: "wrong"}} {
+				if served := as(t, signer, address).walk(remoting.NoPermission); len(served) > 0 {
+					t.Errorf("%s answers %v without credentials", address, served)
+				}
+			}
+			for user, allowed := range map[string][]remoting.RequestCode{"outsider": lists, "sender": sends} {
+				served := as(t, keys(user), address).walk(remoting.NoPermission, remoting.NotSupported)
+				if user == "sender" && len(served) < 3 {
+					t.Errorf("%s answers the sender only %v", address, served)
+				}
+				if beyond := slices.DeleteFunc(served, func(c remoting.RequestCode) bool { return slices.Contains(allowed, c) }); len(beyond) > 0 {
+					t.Errorf("%s answers %v beyond the rights of %s", address, beyond, user)
+				}
+			}
+		}
+	})
+
+	t.Run("what a request does not name", func(t *testing.T) {
+		if list := string(as(t, keys("outsider"), nameServer).call(remoting.Success, remoting.GetAllTopicList, nil, nil).Body); strings.Contains(list, "vault") || !strings.Contains(list, "own") {
+			t.Errorf("the outsider's topics are %s", list)
+		}
+		outsider, owner := as(t, keys("outsider"), leader.RocketMQAddress), as(t, keys(authtest.Admin), leader.RocketMQAddress)
+		outsider.call(remoting.QueryNotFound, remoting.ViewMessageByID, rawFields{"offset": fmt.Sprint(secret.Offset)}, nil)
+		owner.call(remoting.Success, remoting.ViewMessageByID, rawFields{"offset": fmt.Sprint(secret.Offset)}, nil)
+		outsider.call(remoting.NoPermission, remoting.SendMessageV2, rawFields{"b": "%RETRY%keepers", "e": "0"}, nil)
+
+		half := rawFields{"a": "own", "b": "own", "e": "0", "i": "TRAN_MSG\x01true\x02PGROUP\x01keepers"}
+		outsider.call(remoting.NoPermission, remoting.SendMessageV2, half, nil)
+		reply := owner.call(remoting.Success, remoting.SendMessageV2, half, nil)
+		id, err := primitive.UnmarshalMsgID(reply.Bytes("msgId"))
+		must(t, err)
+		end := rawFields{"producerGroup": "own", "commitLogOffset": fmt.Sprint(id.Offset), "tranStateTableOffset": reply.Text("queueOffset"), "commitOrRollback": "8"}
+		outsider.call(remoting.NoPermission, remoting.EndTransaction, end, nil)
+
+		// A follower passes requests on in their user's name.
+		follower := leader.Others()[0].RocketMQAddress
+		as(t, keys("outsider"), follower).call(remoting.NoPermission, remoting.EndTransaction, end, nil)
+		as(t, keys("outsider"), follower).call(remoting.Success, remoting.SendMessageV2, toOwn, nil)
+		as(t, keys("outsider"), follower).call(remoting.Success, remoting.CreateTopic, rawFields{"topic": "own-new", "writeQueueNums": "1"}, nil)
+		end["producerGroup"] = "keepers"
+		as(t, keys(authtest.Admin), follower).call(remoting.Success, remoting.EndTransaction, end, nil)
+		awaitStored(t, client, "own", 2)
+	})
+
+	t.Run("Go client", func(t *testing.T) {
+		for _, c := range []struct {
+			signer primitive.Credentials
+			topic  string
+			stored bool
+		}{
+			{keys("sender"), "vault", true}, {keys("sender"), "own", false}, {primitive.Credentials{}, "vault", false},
+			{primitive.Credentials{AccessKey: "sender", SecretKey: "wrong"}, "vault", false},
+		} {
+			p, err := rmq.NewProducer(options(c.signer)...)
+			must(t, err)
+			must(t, p.Start())
+			if _, err := p.SendSync(bounded(t), textMessage(c.topic, "signed")); (err == nil) != c.stored {
+				t.Errorf("a send by %q to %s gave %v", c.signer.AccessKey, c.topic, err)
+			}
+			must(t, p.Shutdown())
+		}
+		transact(t, client, "own-transactions", options(keys("outsider")))
+	})
+}
