@@ -18,7 +18,8 @@ import (
 )
 
 func (a *app) storeCommand() *cobra.Command {
-	return noun("store", "Inspect the data directory of a stopped broker", a.storeVerifyCommand(), a.storeDumpCommand())
+	return noun("store", "Back up, restore and inspect brokers' data",
+		a.storeBackupCommand(), a.storeRestoreCommand(), a.storeVerifyCommand(), a.storeDumpCommand())
 }
 
 type problemJSON struct {
@@ -46,12 +47,17 @@ type reportJSON struct {
 
 func (a *app) storeVerifyCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:     "verify DIR",
-		Short:   "Check every record, queue entry, index block and checkpoint",
-		Long:    "Reads the whole directory and changes nothing. Exits 1 if anything is damaged. A torn tail is not damage.",
-		Example: "  perigee store verify perigee-data/a-n1",
+		Use:     "verify PATH",
+		Short:   "Check a backup, or the data directory of a stopped broker",
+		Long:    "Reads every record, queue entry, index block and checkpoint, and changes nothing. Exits 1 if anything is damaged. A torn tail is not damage.",
+		Example: "  perigee store verify perigee-data/a-n1\n  perigee store verify a.backup",
 		Args:    arguments(),
-		RunE:    func(cmd *cobra.Command, args []string) error { return a.verifyStore(cmd.Context(), args[0]) },
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if info, err := os.Stat(args[0]); err == nil && !info.IsDir() {
+				return a.verifyBackup(cmd.Context(), args[0])
+			}
+			return a.verifyStore(cmd.Context(), args[0])
+		},
 	}
 }
 
@@ -173,7 +179,7 @@ func (a *app) storeDumpCommand() *cobra.Command {
 
 func explainStore(dir string, err error) error {
 	if errors.Is(err, engine.ErrLocked) {
-		return fmt.Errorf("%w; store commands work only while the broker is stopped", err)
+		return fmt.Errorf("%w; a data directory can be read only while the broker is stopped", err)
 	}
 	if errors.Is(err, engine.ErrNotFound) {
 		if _, missing := os.Stat(filepath.Join(dir, shapeFile)); missing == nil {

@@ -1,0 +1,6 @@
+package cluster
+
+import "github.com/perigeemq/perigee/proto/rpc"
+
+// ClientConfig returns what another pool needs to connect as this cluster's own does.
+func (c *Cluster) ClientConfig() rpc.ClientConfig { return c.credentials.clientConfig() }

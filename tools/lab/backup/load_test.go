@@ -1,0 +1,252 @@
+package backup_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/perigeemq/perigee/broker"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/perigeetest"
+)
+
+type place struct {
+	queue  int
+	offset int64
+}
+
+type sent struct {
+	perigee.Receipt
+	key string
+}
+
+// load sends without pause, and remembers every acknowledgement.
+type load struct {
+	stop func()
+
+	mu    sync.Mutex
+	acked map[place]sent
+}
+
+func bodyOf(key string) string { return strings.Repeat(key, 200) }
+
+func (s *site) startLoad(topic string) *load {
+	l := &load{acked: make(map[place]sent)}
+	ctx, cancel := context.WithCancel(s.ctx)
+	var senders sync.WaitGroup
+	for sender := range 4 {
+		senders.Go(func() {
+			for i := 0; ctx.Err() == nil; i++ {
+				key := fmt.Sprintf("%d-%08d", sender, i)
+				receipt, err := s.producer.Send(s.ctx, &perigee.Message{Topic: topic, Key: key, Body: []byte(bodyOf(key))})
+				if err != nil {
+					s.t.Errorf("send: %v", err)
+					return
+				}
+				l.mu.Lock()
+				l.acked[place{receipt.Queue, receipt.Offset}] = sent{receipt, key}
+				l.mu.Unlock()
+			}
+		})
+	}
+	l.stop = func() { cancel(); senders.Wait() }
+	s.t.Cleanup(l.stop)
+	return l
+}
+
+func (l *load) snapshot() map[place]sent {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return maps.Clone(l.acked)
+}
+
+func (s *site) starts(topic string) map[int]int64 {
+	s.t.Helper()
+	starts := make(map[int]int64)
+	for _, r := range get(s.admin.DescribeTopic(s.ctx, topic))(s.t).Ranges {
+		must(s.t, r.Err)
+		starts[r.ID] = r.Start
+	}
+	return starts
+}
+
+// failOnce has a group fail a topic's one message, and waits until that is committed.
+func (s *site) failOnce(group, topic string, retries int) {
+	s.t.Helper()
+	handler := get(s.client.Handle(s.ctx, perigee.HandlerConfig{
+		ConsumerConfig: perigee.ConsumerConfig{Group: group, Subscriptions: []perigee.Subscription{{Topic: topic}}, CommitInterval: 10 * time.Millisecond},
+		MaxRetries:     retries, RetryDelays: []time.Duration{24 * time.Hour},
+	}, func(context.Context, *perigee.Received) error { return errors.New("no stock") }))(s.t)
+	s.until(group+" has handed the message back", func() bool { return get(s.admin.DescribeGroup(s.ctx, group))(s.t).Queues[0].Offset == 1 })
+	must(s.t, handler.Close(s.ctx))
+}
+
+// ledger is what a site holds beside its messages.
+type ledger struct {
+	Topics  []admin.Topic
+	Parked  []admin.ParkedCount
+	Letters []admin.DeadLetter
+	Offsets map[string]int64
+}
+
+func (s *site) ledger() ledger {
+	s.t.Helper()
+	l := ledger{
+		Topics:  get(s.admin.Topics(s.ctx))(s.t),
+		Parked:  get(s.admin.CountParked(s.ctx, get(s.admin.Topic(s.ctx, "jobs"))(s.t), []string{"a"}))(s.t),
+		Letters: get(s.admin.DeadLetters(s.ctx, admin.DeadLetterQuery{DeadLetterBox: admin.DeadLetterBox{Group: "strict"}}))(s.t).Letters,
+		Offsets: make(map[string]int64),
+	}
+	for _, group := range get(s.admin.Groups(s.ctx))(s.t).Groups {
+		for _, q := range get(s.admin.DescribeGroup(s.ctx, group.Name))(s.t).Queues {
+			l.Offsets[fmt.Sprintf("%s/%s/%d", group.Name, q.Topic, q.Queue)] = q.Offset
+		}
+	}
+	return l
+}
+
+func TestBackupUnderLoadRestoresElsewhereAndGrows(t *testing.T) {
+	cluster, old := startCluster(t, perigeetest.Config{Replicas: 3, Broker: func(c *broker.Config) {
+		c.SegmentSize, c.RetentionBytes = 512<<10, 8<<20
+	}})
+	old.createTopic("orders", 4)
+	old.createTopic("jobs", 1)
+	old.send("jobs", "doomed")
+	old.failOnce("strict", "jobs", perigee.NoRetries)
+	old.failOnce("patient", "jobs", 3)
+	timer := get(old.producer.SendAt(old.ctx, &perigee.Message{Topic: "jobs", Body: []byte("later")}, time.Now().Add(24*time.Hour)))(t)
+	open := get(old.transactions().Begin(old.ctx, &perigee.Message{Topic: "jobs", Body: []byte("open")}))(t)
+
+	traffic := old.startLoad("orders")
+	reader := get(old.client.NewConsumer(old.ctx, perigee.ConsumerConfig{Group: "billing", Subscriptions: []perigee.Subscription{{Topic: "orders"}}}))(t)
+	get(reader.Poll(old.ctx, 10))(t)
+	must(t, errors.Join(reader.Commit(old.ctx), reader.Close(old.ctx)))
+	old.until("retention has begun", func() bool { return old.starts("orders")[0] > 0 })
+
+	want, ackedBefore := old.ledger(), traffic.snapshot()
+	if p := want.Parked[0]; p.Timers != 1 || p.Retries != 1 || p.DeadLetters != 1 || p.OpenTransactions != 1 {
+		t.Fatalf("the group has parked %+v, not one of each kind", p)
+	}
+	var retained map[int]int64
+	stopped := false
+	file := filepath.Join(t.TempDir(), "a.backup")
+	info := get(broker.CreateBackup(old.ctx, file, broker.BackupConfig{Remote: old.remote(), Progress: func(done, total int64) {
+		if retained = old.starts("orders"); !stopped && done > total/2 && done < total {
+			stopped = true
+			cluster.Leader("a").Stop()
+		}
+	}}))(t)
+	traffic.stop()
+	if !stopped || info.FirstIndex == 1 {
+		t.Fatalf("the backup began at entry %d, and the leader was stopped: %v", info.FirstIndex, stopped)
+	}
+	if verified := get(broker.VerifyBackup(old.ctx, file))(t); verified != info {
+		t.Errorf("verified %+v, and created %+v", verified, info)
+	}
+
+	fresh := emptySite(t)
+	_, first := fresh.restore(file)
+	check := func() {
+		t.Helper()
+		if got := fresh.ledger(); !reflect.DeepEqual(got, want) {
+			t.Errorf("restored\n%+v\nfrom\n%+v", got, want)
+		}
+		acked, missing := traffic.snapshot(), maps.Clone(ackedBefore)
+		for _, m := range fresh.stored("orders") {
+			at := place{m.Queue, m.Offset}
+			if original := acked[at]; m.Receipt != original.Receipt || m.Key != original.key || string(m.Body) != bodyOf(m.Key) {
+				t.Fatalf("restored %s as %+v, where %+v was acknowledged", m.Key, m.Receipt, original)
+			}
+			delete(missing, at)
+		}
+		starts := fresh.starts("orders")
+		for at := range missing {
+			if at.offset >= min(starts[at.queue], retained[at.queue]) {
+				t.Fatalf("%+v was acknowledged before the backup and retained during it, and is missing", at)
+			}
+		}
+	}
+	check()
+
+	// The new replicas have the names of the old, so they pass through a membership that has them elsewhere.
+	for _, node := range []string{"n2", "n3"} {
+		joiner := fresh.startBroker(broker.Config{Dir: t.TempDir(), Node: node, Join: true})
+		must(t, fresh.admin.AddReplica(fresh.ctx, "a", node, joiner.PeerAddr()))
+	}
+	fresh.until("all three vote", func() bool {
+		votes := 0
+		for _, r := range get(fresh.admin.ClusterStatus(fresh.ctx))(t).Groups[0].Replicas {
+			if r.Voter && (r.Role == "leader" || r.Role == "follower") {
+				votes++
+			}
+		}
+		return votes == 3
+	})
+	must(t, first.Close())
+	check()
+
+	must(t, fresh.producer.CancelTimer(fresh.ctx, timer))
+	must(t, fresh.transactions().Commit(fresh.ctx, open))
+	if got := fresh.bodies("jobs"); !reflect.DeepEqual(got, []string{"open"}) {
+		t.Errorf("after the commit, jobs holds %q", got)
+	}
+}
+
+func TestRetentionWaitsForABackup(t *testing.T) {
+	_, s := startCluster(t, perigeetest.Config{Broker: func(c *broker.Config) { c.SegmentSize, c.RetentionBytes = 1<<20, 8<<20 }})
+	s.createTopic("orders", 1)
+	fill := func(count int) {
+		for range count {
+			s.send("orders", strings.Repeat("x", 512<<10))
+		}
+	}
+	fill(14)
+	var totals []int64
+	file := filepath.Join(t.TempDir(), "a.backup")
+	info := get(broker.CreateBackup(s.ctx, file, broker.BackupConfig{Remote: s.remote(), Progress: func(_, total int64) {
+		if totals = append(totals, total); len(totals) == 2 {
+			// Writes go on. Retention takes what has been copied, and would take all the rest.
+			fill(32)
+			s.until("retention has run", func() bool { return s.starts("orders")[0] > 0 })
+			fill(8)
+		}
+	}}))(t)
+	if info.FirstIndex != 1 || info.LastIndex != totals[0] {
+		t.Errorf("the backup has entries %d to %d, and began with 1 to %d", info.FirstIndex, info.LastIndex, totals[0])
+	}
+	s.until("retention has caught up", func() bool { return s.starts("orders")[0] > 30 })
+}
+
+func TestBackupBeginsAgainIfRetentionOvertakesIt(t *testing.T) {
+	cluster, s := startCluster(t, perigeetest.Config{Broker: func(c *broker.Config) { c.SegmentSize, c.RetentionBytes = 1<<20, 8<<20 }})
+	s.createTopic("orders", 1)
+	fill := func() {
+		for range 14 {
+			s.send("orders", strings.Repeat("x", 512<<10))
+		}
+	}
+	fill()
+	file := filepath.Join(t.TempDir(), "a.backup")
+	overtake := sync.OnceFunc(func() {
+		leader := cluster.Leader("a")
+		leader.Stop() // and so forgets the backup
+		leader.Start()
+		fill()
+		fill()
+		s.until("retention has passed the backup", func() bool { return s.starts("orders")[0] > 20 })
+	})
+	get(broker.CreateBackup(s.ctx, file, broker.BackupConfig{Remote: s.remote(), Progress: func(int64, int64) { overtake() }}))(t)
+	fresh := emptySite(t)
+	fresh.restore(file)
+	if all := fresh.stored("orders"); all[len(all)-1].Offset != 41 {
+		t.Errorf("the backup ends at offset %d, not at the last of 42", all[len(all)-1].Offset)
+	}
+}
