@@ -73,6 +73,9 @@ func (in *instance) appendEntries(request *raftwire.AppendRequest) (*raftwire.Ap
 	if current := in.raft.CurrentTerm(); term < current {
 		return &raftwire.AppendResponse{Term: int64(current)}, nil
 	}
+	if err := in.expectLeaders(leader); err != nil {
+		return nil, err
+	}
 	for prev <= applied {
 		agrees, err := in.agrees(prev, prevTerm)
 		if err != nil {
@@ -156,6 +159,9 @@ func (in *instance) receiveBase(request *raftwire.BaseRequest) (*raftwire.BaseRe
 	response := &raftwire.BaseResponse{Term: beat.Term}
 	if !beat.Success {
 		return response, nil
+	}
+	if err := in.expectLeaders(request.Envelope.Sender); err != nil {
+		return nil, err
 	}
 	if response.Done, err = in.reaches(index, baseTerm); err != nil || response.Done {
 		in.incoming = incomingBase{}

@@ -61,6 +61,22 @@ func (g *gate) expect(m members) error {
 	return nil
 }
 
+// expectLeaders comes before the first entry or base of a replica that has lost its whole log and kept its
+// term. Such a one has not settled, and so has not been told the membership.
+func (in *instance) expectLeaders(leader string) error {
+	g := in.gate
+	if !g.isShut.Load() || len(*g.expected.Load()) > 0 || in.lastIndex() > 0 {
+		return nil
+	}
+	p, err := in.probe(in.ctx, leader, in.addressOf(leader))
+	if err != nil {
+		return errcode.New(errcode.Busy, "the replica has lost its log, and cannot learn the membership: %v", err)
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.expect(p.members)
+}
+
 func (g *gate) closed() bool { return g.isShut.Load() && !powerGuardOff }
 
 // shut is called before entries are given up, while no instance runs. If committed memberships go with

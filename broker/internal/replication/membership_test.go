@@ -2,6 +2,8 @@ package replication
 
 import (
 	"slices"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -75,11 +77,18 @@ func TestWipedLoneFounderDoesNotSplitItsGroup(t *testing.T) {
 }
 
 func TestRefilledFounderDoesNotReliveItsDaysAlone(t *testing.T) {
+	t.Parallel()
+	t.Run("wiped", func(t *testing.T) { refillFounder(t, "") })
+	t.Run("only its log lost", func(t *testing.T) { refillFounder(t, "commitlog") })
+}
+
+func refillFounder(t *testing.T, lost string) {
 	c, founder := growFromOne(t)
 	b, other := c.members[1], c.members[2]
 	b.leaving.Store(true) // so that nobody leads, and the log can be refilled by hand
 	other.leaving.Store(true)
-	c.wipe(founder)
+	c.stop(founder)
+	must(t, os.RemoveAll(filepath.Join(founder.config.Dir, lost)))
 	founder.config.Join, founder.config.Peers = true, []Peer{{b.id, b.address()}}
 	c.start(founder)
 	c.eventually("it to settle", func() bool { return founder.Status().Role == Recovering })

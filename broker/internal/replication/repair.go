@@ -104,7 +104,7 @@ func (r *replica) fitsBetween(c peerCopy) bool {
 
 // openStore opens the engine, mending from peers any damage that it meets.
 func (r *replica) openStore() (err error) {
-	var mended []peerCopy
+	unjudged := mendedFile{r.config.Dir}
 	options := r.config.Store
 	options.Mend = func(index uint64) (engine.Record, error) {
 		ctx, cancel := context.WithTimeout(r.ctx, r.timing.patience)
@@ -112,8 +112,7 @@ func (r *replica) openStore() (err error) {
 		for began := time.Now(); ; {
 			c, err := r.fetch(ctx, index, func(peerCopy) bool { return true })
 			if err == nil {
-				mended = append(mended, c)
-				return c.Record, nil
+				return c.Record, unjudged.add(c)
 			}
 			// A replica that was added later knows nobody until its leader calls.
 			if errors.Is(err, errNoCopy) && time.Since(began) >= r.timing.election || !sleep(ctx, r.timing.tick) {
@@ -130,16 +129,20 @@ func (r *replica) openStore() (err error) {
 	if r.gate, err = openGate(r.store); err != nil {
 		return err
 	}
+	mended, err := unjudged.list()
+	if err != nil {
+		return err
+	}
 	// The last is judged first, because a copy that is given up must not vouch for the one before it.
 	slices.SortFunc(mended, func(a, b peerCopy) int { return cmp.Compare(b.Index, a.Index) })
 	for _, c := range mended {
-		if c.Index > r.store.Recovered().Index && !r.fitsBetween(c) {
+		if c.Index > r.store.Recovered().Index && c.Index <= r.store.LastIndex() && !r.fitsBetween(c) {
 			if err := r.cut(c.Index); err != nil {
 				return err
 			}
 		}
 	}
-	return nil
+	return unjudged.clear()
 }
 
 // cut gives up the log from an entry that was never applied. That is no worse than a power loss, and

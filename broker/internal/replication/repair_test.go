@@ -143,6 +143,34 @@ func TestCopiesFromAnotherHistoryDoNotVouchForEachOther(t *testing.T) {
 	}
 }
 
+func TestCopyIsJudgedAfterAStartThatFailed(t *testing.T) {
+	c := startCluster(t, "abc")
+	leader, m, other := c.roles()
+	s := leader.Status()
+	c.stop(c.members...)
+	extend := func(m *member, laterBy ...uint64) {
+		c.withStore(m, func(store *engine.Engine) {
+			for i, later := range laterBy {
+				h := engine.Header{Index: s.LastIndex + 1 + uint64(i), Term: s.Term + later, Command: commandAdd}
+				must(t, store.Append([]engine.Record{{Header: h, Data: fmt.Appendf(nil, "tail-%d of %s", i, m.id)}}))
+			}
+		})
+	}
+	extend(m, 0, 0, 2, 2)
+	extend(other, 1, 1)
+	c.flip(m, "tail-1", inHeader) // it gets the copy from another history
+	c.flip(m, "tail-3", inData)   // and then finds none of this
+	c.start(other)
+	if err := c.tryStart(m); err == nil {
+		t.Fatal("it started with damage")
+	}
+	c.flip(m, "ta"+string('i'^1)+"l-3", inData)
+	c.start(m)
+	if got := m.store.LastIndex(); got != s.LastIndex+1 {
+		t.Fatalf("its log ends at %d, and its own entries at %d", got, s.LastIndex+1)
+	}
+}
+
 func TestDamageThatTheApplierMeetsIsRepaired(t *testing.T) {
 	c := startCluster(t, "abc")
 	leader, m, _ := c.roles()
