@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	patience = 2 * time.Minute
+	patience = 90 * time.Second
 	anyPort  = "127.0.0.1:0"
 )
 
