@@ -1,0 +1,57 @@
+package broker
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/storelib/engine"
+)
+
+// The fixtures are opened by tools/lab/compat, which cannot ask the state machine what commands it has.
+func TestNewestFixtureHasEveryCommand(t *testing.T) {
+	if _, err := os.Stat("../go.work"); errors.Is(err, fs.ErrNotExist) {
+		t.Skip("this module is not in a checkout")
+	}
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	const fixtures = "../tools/lab/compat/testdata"
+	names, err := os.ReadDir(fixtures)
+	must(err)
+	facts, err := os.ReadFile(filepath.Join(fixtures, names[len(names)-1].Name(), "facts.txt"))
+	must(err)
+	has := func(kind, number int) bool {
+		return strings.Contains(string(facts), fmt.Sprintf("record kind %d command %03d", kind, number))
+	}
+	if !has(1, 0) || !has(5, 0) || !has(0, replication.MaxCommand+1) {
+		t.Error("the newest fixture lacks one of Raft's own entries: a no-op, a membership or a void")
+	}
+
+	store, err := engine.Open(t.TempDir(), engine.Options{})
+	must(err)
+	defer store.Close()
+	p, err := (&Broker{config: Config{}.withDefaults()}).newParts()
+	must(err)
+	defer p.close()
+	must(p.machine.Restore(store, nil))
+	for number := 1; number <= replication.MaxCommand; number++ {
+		e := replication.Entry{Command: uint8(number), Data: []byte{0xff}}
+		_, err := p.machine.Apply(e)
+		switch exists := err == nil || err.Error() != command.Unknown(e).Error(); {
+		case exists && !has(0, number):
+			t.Errorf("the newest fixture lacks command %d; add a step to tools/lab/compat, and generate a fixture", number)
+		case !exists && has(0, number):
+			t.Errorf("command %d is in the newest fixture, and no longer in the code", number)
+		}
+	}
+}

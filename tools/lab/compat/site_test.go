@@ -1,0 +1,127 @@
+// Package compat_test opens data that earlier releases wrote. Each directory of testdata is one fixture:
+// data.tar.gz has the data directories and backups of two broker groups, and facts.txt what is in them.
+// A fixture of a release is never changed. To add one, or to write the newest again before its release:
+//
+//	go test ./tools/lab/compat -generate 002
+//
+// A new command gets a step in scenario_test.go, and what it leaves behind a line in facts_test.go.
+package compat_test
+
+import (
+	"context"
+	"log/slog"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/perigeemq/perigee/broker"
+	"github.com/perigeemq/perigee/nameserver"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+)
+
+const (
+	patience = time.Minute
+	anyPort  = "127.0.0.1:0"
+	// forEver keeps retention and expiry away from a fixture, whatever the date.
+	forEver = 200 * 365 * 24 * time.Hour
+)
+
+// brokerGroups have one replica each. The log of a is whole, and that of b starts at a base.
+var brokerGroups = []string{"a", "b"}
+
+// site is a cluster on the directories a and b of dir, and its clients.
+type site struct {
+	t          *testing.T
+	ctx        context.Context
+	dir        string
+	nameServer *nameserver.Server
+	brokers    map[string]*broker.Broker
+	client     *perigee.Client
+	admin      *admin.Client
+}
+
+func startSite(t *testing.T, dir string) *site {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	t.Cleanup(cancel)
+	s := &site{t: t, ctx: ctx, dir: dir, brokers: make(map[string]*broker.Broker)}
+	s.nameServer = get(nameserver.Start(nameserver.Config{Listen: anyPort}))(t)
+	t.Cleanup(func() { must(t, s.nameServer.Close()) })
+	config := perigee.Config{NameServers: []string{s.nameServer.Addr()}}
+	s.client, s.admin = get(perigee.Connect(ctx, config))(t), get(admin.Connect(ctx, config))(t)
+	t.Cleanup(func() { _, _ = s.client.Close(), s.admin.Close() })
+	for _, group := range brokerGroups {
+		s.brokers[group] = s.start(s.config(group))
+	}
+	s.awaitReady()
+	return s
+}
+
+func (s *site) config(group string) broker.Config {
+	return broker.Config{
+		Dir: filepath.Join(s.dir, group), Group: group, Listen: anyPort, PeerListen: anyPort, NameServers: []string{s.nameServer.Addr()},
+		SegmentSize: 64 << 10, Retention: forEver, DeadLetterRetention: forEver, ProducerTimeout: forEver,
+		Logger: slog.New(slog.NewTextHandler(s.t.Output(), &slog.HandlerOptions{Level: slog.LevelError})),
+	}
+}
+
+func (s *site) start(config broker.Config) *broker.Broker {
+	s.t.Helper()
+	b := get(broker.Start(config))(s.t)
+	s.t.Cleanup(func() { must(s.t, b.Close()) })
+	return b
+}
+
+func (s *site) awaitReady() {
+	s.t.Helper()
+	s.until("both groups take writes", func() bool {
+		status, err := s.admin.ClusterStatus(s.ctx)
+		return err == nil && len(status.Groups) == len(brokerGroups) && status.Writable()
+	})
+}
+
+func (s *site) transactions(group string) *perigee.TransactionProducer {
+	s.t.Helper()
+	undecided := func(context.Context, *perigee.Transaction) (perigee.Verdict, error) { return perigee.Undecided, nil }
+	return get(s.client.NewTransactionProducer(perigee.TransactionConfig{Group: group, Check: undecided}))(s.t)
+}
+
+func (s *site) consumer(group, topic string, ordered bool) *perigee.Consumer {
+	s.t.Helper()
+	return get(s.client.NewConsumer(s.ctx, perigee.ConsumerConfig{Group: group, Ordered: ordered, Subscriptions: []perigee.Subscription{{Topic: topic}}}))(s.t)
+}
+
+func (s *site) stored(topic string) []perigee.Received {
+	s.t.Helper()
+	return get(s.admin.Browse(s.ctx, admin.BrowseQuery{Topic: topic, Forward: true, Limit: 1000}))(s.t).Messages
+}
+
+func (s *site) until(what string, done func() bool) {
+	s.t.Helper()
+	ticker := time.NewTicker(20 * time.Millisecond)
+	defer ticker.Stop()
+	for !done() {
+		select {
+		case <-ticker.C:
+		case <-s.ctx.Done():
+			s.t.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// get is must for a call with a result: get(call())(t).
+func get[T any](value T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		must(t, err)
+		return value
+	}
+}
