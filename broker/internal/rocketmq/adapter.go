@@ -32,6 +32,8 @@ import (
 	"github.com/perigeemq/perigee/proto/rpc"
 )
 
+const maxBuilding = 4
+
 // Consumers is the side that serves consumers. Its functions are called concurrently, and may block.
 type Consumers struct {
 	Routes []remoting.Route
@@ -67,6 +69,8 @@ type Adapter struct {
 	producers producers
 	// inflating has a slot for each body that may be decompressed at once.
 	inflating chan struct{}
+	// building has one for each request that may take much more memory than it brought, as a look-up does.
+	building chan struct{}
 
 	ctx     context.Context
 	stop    context.CancelFunc
@@ -76,7 +80,9 @@ type Adapter struct {
 // New starts an adapter, which owns config.Consumers.
 func New(config Config) *Adapter {
 	a := &Adapter{
-		Config: config, peers: newPeers(config.Core, config.Scheduler, config.Client), inflating: make(chan struct{}, runtime.GOMAXPROCS(0)),
+		Config: config, peers: newPeers(config.Core, config.Scheduler, config.Client),
+		inflating: make(chan struct{}, runtime.GOMAXPROCS(0)),
+		building:  make(chan struct{}, maxBuilding),
 		line:      line{open: make(map[laneKey]*lane), filled: make(chan struct{}, 1)},
 		detours:   detours{byTopic: make(map[string]*detour)},
 		producers: producers{byGroup: make(map[string]producerGroup), byConn: make(map[*remoting.Conn]map[string]bool)},
@@ -94,8 +100,8 @@ func (a *Adapter) Routes() []remoting.Route {
 		a.sendRoute(remoting.SendMessageV2, &shortNames),
 		a.sendRoute(remoting.SendBatchMessage, &shortNames),
 		{Code: remoting.EndTransaction, Needs: remoting.OnGroup(auth.Send, "producerGroup"), Handle: a.endTransaction},
-		{Code: remoting.QueryMessage, Needs: remoting.OnTopic(auth.Consume, "topic"), Handle: a.queryMessage},
-		{Code: remoting.ViewMessageByID, Needs: mayView, Handle: a.viewMessage},
+		{Code: remoting.QueryMessage, Needs: remoting.OnTopic(auth.Consume, "topic"), Handle: a.inTurn(a.queryMessage)},
+		{Code: remoting.ViewMessageByID, Needs: mayView, Handle: a.inTurn(a.viewMessage)},
 		{Code: remoting.CreateTopic, Needs: remoting.OnTopic(auth.Admin, "topic"), Handle: a.createTopic, GoIgnoresStatus: true},
 		{Code: remoting.DeleteTopicInBroker, Needs: remoting.OnTopic(auth.Admin, "topic"), Handle: a.deleteTopic, GoIgnoresStatus: true},
 		{Code: remoting.HeartbeatRequest, Needs: remoting.AnyUser, Handle: a.heartbeat},
@@ -113,8 +119,22 @@ func (a *Adapter) Close() {
 	}
 }
 
+// inTurn bounds the memory of replies that the listener cannot count until they have been built.
+func (a *Adapter) inTurn(handler remoting.Handler) remoting.Handler {
+	return func(ctx context.Context, r *remoting.Request) (remoting.Response, error) {
+		a.building <- struct{}{}
+		defer func() { <-a.building }()
+		if err := r.Conn.Context().Err(); err != nil {
+			return remoting.Response{}, err
+		}
+		return handler(ctx, r)
+	}
+}
+
 func (a *Adapter) heartbeat(ctx context.Context, r *remoting.Request) (remoting.Response, error) {
+	a.building <- struct{}{}
 	h, err := remoting.ParseHeartbeat(r.Body)
+	<-a.building
 	if err != nil {
 		return remoting.Response{}, err
 	}

@@ -15,9 +15,15 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
 
-// walk sends every request code, each naming the topic "vault" and the group "keepers" wherever a request
+const (
+	everyCode = 1 << 16
+	// knownCodes is beyond those that RocketMQ has, but for the far ones.
+	knownCodes = 4096
+)
+
+// walk sends the request codes below end and the few far ones, each naming the topic "vault" and the group "keepers" wherever a request
 // can, and returns those that were answered otherwise than by a refusal.
-func (c *rawClient) walk(refusals ...remoting.Status) (served []remoting.RequestCode) {
+func (c *rawClient) walk(end remoting.RequestCode, refusals ...remoting.Status) (served []remoting.RequestCode) {
 	c.t.Helper()
 	const queue = `{"topic":"vault","brokerName":"a","queueId":0}`
 	const subscription = `{"topic":"vault","subString":"*","expressionType":"TAG"}`
@@ -28,7 +34,7 @@ func (c *rawClient) walk(refusals ...remoting.Status) (served []remoting.Request
 		"clientID": "c", "queueId": "0", "e": "0", "offset": "0", "queueOffset": "0", "commitOffset": "0", "timestamp": "0", "key": "k", "maxNum": "1",
 	}, body)
 	var codes []remoting.RequestCode
-	for code := range remoting.RequestCode(1 << 16) {
+	for code := range end {
 		codes = append(codes, code)
 	}
 	for code := range remoting.RequestCode(200) {
@@ -92,13 +98,14 @@ func enforceRights(t *testing.T, servers procs.Servers) {
 			remoting.SearchOffsetByTimestamp, remoting.GetMaxOffset, remoting.GetMinOffset, remoting.GetEarliestMessageStoreTime,
 		}, lists...)
 		for _, address := range []string{nameServer, leader.RocketMQAddress} {
-			for _, signer := range []primitive.Credentials{{}, {AccessKey: authtest.Admin, SecretKey: "wrong"}} {
-				if served := as(t, signer, address).walk(remoting.NoPermission); len(served) > 0 {
-					t.Errorf("%s answers %v without credentials", address, served)
-				}
+			if served := as(t, primitive.Credentials{}, address).walk(everyCode, remoting.NoPermission); len(served) > 0 {
+				t.Errorf("%s answers %v without credentials", address, served)
+			}
+			if served := as(t, primitive.Credentials{AccessKey: authtest.Admin, SecretKey: "wrong"}, address).walk(knownCodes, remoting.NoPermission); len(served) > 0 {
+				t.Errorf("%s answers %v with a wrong secret", address, served)
 			}
 			for user, allowed := range map[string][]remoting.RequestCode{"outsider": lists, "sender": sends} {
-				served := as(t, keys(user), address).walk(remoting.NoPermission, remoting.NotSupported)
+				served := as(t, keys(user), address).walk(knownCodes, remoting.NoPermission, remoting.NotSupported)
 				if user == "sender" && len(served) < 3 {
 					t.Errorf("%s answers the sender only %v", address, served)
 				}
