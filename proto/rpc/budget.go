@@ -20,7 +20,8 @@ const (
 // budget divides Limits.BytesInFlight, so that no one kind of traffic can take all of it.
 type budget struct {
 	// requests and replies are for proven connections: those that have seen a large call through promptly,
-	// served or refused. A peer that stalls never gets further than newcomers, and so holds up none of them.
+	// served or refused, and have returned the latest reply's receipt. A peer that only stalls, or never
+	// reads, gets no further than newcomers, and so holds up none of them.
 	requests, replies, newcomers *share
 	methods                      map[string]*method
 	unknown                      *method

@@ -28,7 +28,7 @@ func (clientCodec) Encode(ctx context.Context, msg remote.Message, out remote.By
 		call.refusal = refusal
 		return refusal
 	}
-	header := ttheader.EncodeParam{SeqID: request.seq}
+	header := ttheader.EncodeParam{SeqID: request.seq, Flags: ttheader.HeaderFlags(call.conn.receipt)}
 	if call.user != "" || call.secret != "" {
 		header.StrInfo = map[string]string{userKey: call.user, secretKey: call.secret}
 	}
@@ -59,6 +59,7 @@ func (clientCodec) Decode(ctx context.Context, msg remote.Message, _ remote.Byte
 	if err != nil {
 		return err
 	}
+	call.conn.receipt = reply.flags & receiptMask
 	if call.refusal = reply.refusal(); call.refusal != nil {
 		call.conn.reusable = reply.flags&flagClosing == 0
 		return call.refusal

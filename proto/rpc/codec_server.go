@@ -77,7 +77,7 @@ func (serverCodec) Encode(ctx context.Context, msg remote.Message, _ remote.Byte
 		call.code, reply.data = errcode.OutcomeUnknown, result
 		size, _ = reply.size()
 	}
-	call.reply = replyFrame(reply, size, 0)
+	call.reply = replyFrame(reply, size, call.link.receipt)
 	return nil
 }
 

@@ -12,6 +12,7 @@ type served struct {
 	seq    int32
 	method *method
 	permit Permit
+	proven bool // see budget
 
 	frame []byte
 	reply *gathered
@@ -78,7 +79,7 @@ func (c *served) hold(size int, common *share, wait bool) bool {
 		return false
 	}
 	s := c.link.server
-	if !c.link.proven {
+	if !c.proven {
 		common = s.budget.newcomers
 	}
 	c.large = true

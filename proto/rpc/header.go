@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"encoding/binary"
+	"math/rand/v2"
 
 	"github.com/cloudwego/gopkg/protocol/ttheader"
 
@@ -24,9 +25,15 @@ const (
 
 	// flagClosing, on a reply, says that the server closes the connection after it.
 	flagClosing = 0x0100
+	// receiptMask covers the flags that a server picks at random for a reply, and that the next request on
+	// the connection repeats. Nothing else tells a peer that reads from one whose kernel does.
+	receiptMask = 0xfe00
 	// refusalBase plus an error's code is the type of the exception that refuses a call unread.
 	refusalBase = 1000
 )
+
+// newReceipt is never zero, which is what a peer sends that knows nothing of receipts.
+func newReceipt() uint16 { return (1 + rand.N[uint16](receiptMask>>9)) << 9 }
 
 // header is the fixed part of a TTHeader.
 type header struct {

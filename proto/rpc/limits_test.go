@@ -257,6 +257,12 @@ func TestPeersThatStallCannotHoldUpProvenOnes(t *testing.T) {
 		if err := errors.Join(f.pull(t, &wire.PullRequest{MaxBytes: 8 << 20}), f.send(t.Context(), zeros[:8<<20])); err != nil {
 			t.Errorf("once it has read a refusal: %v", err)
 		}
+		deaf := s.dial(t, f)
+		for range 2 { // in step with the server, but for the receipt
+			refused := f.server.Stats().RefusedCalls
+			write(t, deaf, hugePull)
+			eventually(t, "one that reads nothing was refused", func() bool { return f.server.Stats().RefusedCalls > refused })
+		}
 		if err := f.with(t, s.client).pull(t, &wire.PullRequest{MaxBytes: 8 << 20, WaitMs: 1}); !errors.Is(err, errcode.OutcomeUnknown) {
 			t.Errorf("a reply that was not reserved: %v", err)
 		}

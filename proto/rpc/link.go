@@ -29,8 +29,9 @@ type link struct {
 	watch  watch
 
 	certified bool
-	proven    bool  // see budget
-	seq       int32 // of the latest call
+	prompt    bool   // its latest large call, served or refused, crossed the network in good time
+	receipt   uint16 // of the latest reply
+	seq       int32  // of the latest call
 }
 
 func newLink(s *Server, socket net.Conn) *link {
@@ -114,7 +115,8 @@ func (l *link) serveCall(ctx context.Context, kitex remote.ServerTransHandler) e
 	start := time.Now()
 	call := &served{link: l, seq: h.seq, method: l.server.budget.unknown}
 	defer call.finish()
-	l.seq = h.seq
+	call.proven = l.prompt && h.flags&receiptMask == l.receipt
+	l.seq, l.receipt = h.seq, newReceipt()
 	if err := l.read(call, h); err != nil {
 		if refusal, ok := errors.AsType[*errcode.Error](err); ok {
 			l.observe(call, start, refusal.Code)
@@ -124,7 +126,7 @@ func (l *link) serveCall(ctx context.Context, kitex remote.ServerTransHandler) e
 	prompt := !call.large || time.Since(start) < l.server.timeouts.room+l.server.timeouts.pressed
 	var fault error
 	if call.busy != nil {
-		call.code, call.reply = errcode.Busy, refusalFrame(h.seq, 0, call.busy)
+		call.code, call.reply = errcode.Busy, refusalFrame(h.seq, l.receipt, call.busy)
 	} else if fault = kitex.OnRead(context.WithValue(ctx, servedKey{}, call), l.stream); call.reply == nil {
 		return faulted{fault}
 	}
@@ -139,7 +141,7 @@ func (l *link) serveCall(ctx context.Context, kitex remote.ServerTransHandler) e
 		return faulted{fault}
 	}
 	if call.large {
-		l.proven = prompt && l.in.Buffered() == 0 // one that sends ahead may not be reading
+		l.prompt = prompt
 	}
 	return nil
 }

@@ -154,6 +154,7 @@ type conn struct {
 	reader   *bufiox.DefaultReader
 	writer   *bufiox.DefaultWriter
 	lastUsed time.Time // zero during its first call
+	receipt  uint16    // of its last reply
 	reusable bool      // its last call ended cleanly
 	atReply  bool      // the next read is the first of a reply
 }

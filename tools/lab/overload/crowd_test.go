@@ -6,7 +6,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -49,19 +48,20 @@ func newCrowd(q *queue) *crowd {
 }
 
 // connect makes a first call, without which the broker would soon close the connection.
-func (c *crowd) connect(ctx context.Context) (net.Conn, error) {
-	conn, err := dial(ctx, c.address)
+func (c *crowd) connect(ctx context.Context) (*caller, error) {
+	dialled, err := c.dial(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return conn, exchange(conn, request("Status", &wire.BrokerStatusArgs{Req: &wire.Empty{}}), new(wire.BrokerStatusResult))
+	conn := &caller{Conn: dialled}
+	return conn, conn.exchange(c.request("Status", &wire.BrokerStatusArgs{Req: &wire.Empty{}}), new(wire.BrokerStatusResult))
 }
 
 // produce sends each message that it is offered once, whatever comes of it.
-func (c *crowd) produce(ctx context.Context, conn net.Conn) {
+func (c *crowd) produce(ctx context.Context, conn *caller) {
 	for number := range c.offers {
 		var result wire.BrokerSendResult
-		err := exchange(conn, request("Send", &wire.BrokerSendArgs{Req: c.sendRequest(number)}), &result)
+		err := conn.exchange(c.request("Send", &wire.BrokerSendArgs{Req: c.sendRequest(number)}), &result)
 		offset, err := offsetOf(result.Success, err)
 		c.note(number, offset, err)
 		if _, answered := errors.AsType[*errcode.Error](err); err != nil && !answered {
@@ -109,7 +109,7 @@ func (c *crowd) offer(ctx context.Context, first uint64, bytesPerSecond float64)
 // stall writes opening, then more now and again, and never reads. When it is dropped it comes back.
 func (c *crowd) stall(ctx context.Context, opening, more []byte) {
 	for ; ctx.Err() == nil; pause(ctx, retryPause) {
-		conn, err := dial(ctx, c.address)
+		conn, err := c.dial(ctx)
 		if err != nil {
 			continue
 		}
@@ -125,7 +125,7 @@ func (c *crowd) stall(ctx context.Context, opening, more []byte) {
 
 // neverRead asks for one reply of 8 MiB after another.
 func (c *crowd) neverRead(ctx context.Context) {
-	pull := request("Pull", &wire.BrokerPullArgs{Req: c.pullRequest(0, 8<<20)})
+	pull := c.request("Pull", &wire.BrokerPullArgs{Req: c.pullRequest(0, 8<<20)})
 	c.stall(ctx, bytes.Repeat(pull, 4), pull)
 }
 

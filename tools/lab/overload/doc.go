@@ -1,6 +1,6 @@
 // Package overload tests that a broker whose disk is too slow for its clients stays small, loses nothing and
 // recovers, and measures what TLS costs.
 //
-//	go test ./tools/lab/overload -v -overload 2m
-//	go test ./tools/lab/overload -run xxx -bench TLS
+//	go test ./tools/lab/overload -v -overload 2m -tls
+//	go test ./tools/lab/overload -run xxx -bench TLS -benchtime 4000x
 package overload

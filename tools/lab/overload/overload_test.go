@@ -14,16 +14,19 @@ import (
 	"testing"
 	"time"
 
+	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/storelib/storetest"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
-	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 )
 
-var duration = flag.Duration("overload", 6*time.Second, "the least time for which the broker is overloaded")
+var (
+	duration = flag.Duration("overload", 6*time.Second, "the least time for which the broker is overloaded")
+	secure   = flag.Bool("tls", false, "overload a broker that has TLS and users")
+)
 
 const (
 	producers, nonReaders, dribblers = 4500, 400, 100
@@ -43,18 +46,15 @@ func TestABrokerOutlastsOverload(t *testing.T) {
 	must(t, err)
 	ctx, cancel := context.WithTimeout(t.Context(), *duration+3*time.Minute)
 	defer cancel()
-	cluster, err := testbed.Start(ctx, testbed.Config{Servers: servers, Dir: t.TempDir(), Direct: true})
-	must(t, err)
-	defer cluster.Close()
-	b := cluster.AllBrokers()[0]
-	q := createQueue(ctx, t, rpc.ClientConfig{}, cluster.Addresses()[0], b.Address)
+	q := startQueue(ctx, t, servers, *secure)
+	cluster, b := q.servers, q.servers.AllBrokers()[0]
 	c := newCrowd(q)
 	for number := range uint64(backlog) {
 		offset, err := offsetOf(rpc.Call(ctx, q.address, q.stub.Send, q.sendRequest(number)))
 		must(t, err)
 		c.note(number, offset, nil)
 	}
-	client, err := perigee.Connect(ctx, perigee.Config{NameServers: cluster.Addresses()})
+	client, err := perigee.Connect(ctx, cluster.Login(authtest.Admin).Config(cluster.Addresses()))
 	must(t, err)
 	defer client.Close()
 	producer, err := client.NewProducer(perigee.ProducerConfig{DeliveryTimeout: *duration + 3*time.Minute})
@@ -91,7 +91,7 @@ func TestABrokerOutlastsOverload(t *testing.T) {
 	for range nonReaders {
 		c.members.Go(func() { c.neverRead(flood) })
 	}
-	huge := request("Send", &wire.BrokerSendArgs{Req: &wire.SendRequest{Envelopes: make([]byte, 15<<20)}})
+	huge := q.request("Send", &wire.BrokerSendArgs{Req: &wire.SendRequest{Envelopes: make([]byte, 15<<20)}})
 	for range dribblers {
 		c.members.Go(func() { c.dribble(flood, huge) })
 	}

@@ -4,11 +4,13 @@ package overload
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"io"
 	"net"
 
 	"github.com/cloudwego/gopkg/protocol/thrift"
+	"github.com/cloudwego/gopkg/protocol/ttheader"
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
@@ -17,26 +19,37 @@ import (
 
 // The crowd speaks docs/format/rpc.md by hand: a pool would share connections, and would always read its replies.
 const (
-	plainHeader = "\x10\x00\x00\x00" + "\x00\x00\x00\x01" + "\x00\x01" + "\x00\x00\x00\x00"
+	replyHeader = 14 // after the length
 	refusalBase = 1000
 )
 
-func request(method string, args frame.Struct) []byte {
-	begin := thrift.Binary.AppendMessageBegin(append(make([]byte, 4), plainHeader...), method, thrift.CALL, 1)
-	b := append(begin, make([]byte, args.BLength())...)
+func (q *queue) request(method string, args frame.Struct) []byte {
+	var header ttheader.EncodeParam
+	if q.client.Credentials != nil {
+		user, secret := q.client.Credentials()
+		header.StrInfo = map[string]string{"user": user, "secret": secret}
+	}
+	begin, _ := ttheader.EncodeToBytes(context.Background(), header) // it fails only for a header of 64 KiB
+	begin = thrift.Binary.AppendMessageBegin(begin, method, thrift.CALL, 0)
+	b := append(begin[:len(begin):len(begin)], make([]byte, args.BLength())...)
 	args.FastWriteNocopy(b[len(begin):], nil)
 	binary.BigEndian.PutUint32(b, uint32(len(b)-4))
 	return b
 }
 
 // dial returns a connection that is closed when ctx ends.
-func dial(ctx context.Context, address string) (*net.TCPConn, error) {
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+func (q *queue) dial(ctx context.Context) (net.Conn, error) {
+	socket, err := new(net.Dialer).DialContext(ctx, "tcp", q.address)
 	if err != nil {
 		return nil, err
 	}
-	context.AfterFunc(ctx, func() { conn.Close() })
-	return conn.(*net.TCPConn), nil
+	context.AfterFunc(ctx, func() { socket.Close() })
+	if q.client.TLS == nil {
+		return socket, nil
+	}
+	config := q.client.TLS().Clone()
+	config.ServerName, _, _ = net.SplitHostPort(q.address)
+	return tls.Client(socket, config), nil
 }
 
 type result interface {
@@ -44,8 +57,15 @@ type result interface {
 	GetFailure() *wire.Failure
 }
 
+// caller is a connection that reads its replies.
+type caller struct {
+	net.Conn
+	receipt byte
+}
+
 // exchange makes one call. An error of the broker's is an *errcode.Error, and one of the connection's is not.
-func exchange(conn net.Conn, request []byte, into result) error {
+func (conn *caller) exchange(request []byte, into result) error {
+	request[6] = conn.receipt
 	if _, err := conn.Write(request); err != nil {
 		return err
 	}
@@ -57,7 +77,7 @@ func exchange(conn net.Conn, request []byte, into result) error {
 	if _, err := io.ReadFull(conn, reply); err != nil {
 		return err
 	}
-	reply = reply[len(plainHeader):]
+	conn.receipt, reply = reply[2]&^1, reply[replyHeader:]
 	_, kind, _, n, err := thrift.Binary.ReadMessageBegin(reply)
 	if err != nil {
 		return err

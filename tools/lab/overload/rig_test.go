@@ -10,12 +10,15 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/proto/wire/broker"
 	"github.com/perigeemq/perigee/proto/wire/nameserver"
+	"github.com/perigeemq/perigee/tools/lab/internal/procs"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 )
 
 // bodySize makes a send a little under 256 KiB.
@@ -35,17 +38,30 @@ func body(number uint64) []byte {
 
 // queue is the one queue of a topic, whose messages are noise that begins with a number.
 type queue struct {
+	servers *testbed.Cluster
 	address string
+	client  rpc.ClientConfig
 	stub    broker.Client
 	cluster int32
 	topic   *wire.Topic
 }
 
-func createQueue(ctx context.Context, t testing.TB, client rpc.ClientConfig, nameServer, address string) *queue {
+// startQueue starts a NameServer and a broker, with TLS and users if secure, for as long as the test runs.
+func startQueue(ctx context.Context, t testing.TB, programs procs.Servers, secure bool) *queue {
 	t.Helper()
+	config := testbed.Config{Servers: programs, Dir: t.TempDir(), Direct: true}
+	var client rpc.ClientConfig
+	if secure {
+		config.Security = authtest.New(t)
+		client = config.Security.Client(authtest.Admin)
+	}
+	servers, err := testbed.Start(ctx, config)
+	must(t, err)
+	t.Cleanup(servers.Close)
+	nameServer, address := servers.Addresses()[0], servers.AllBrokers()[0].Address
 	pool := rpc.NewPool(client)
 	t.Cleanup(func() { pool.Close() })
-	q := &queue{address: address, stub: broker.MustNewClient("broker", pool.Options()...)}
+	q := &queue{servers: servers, address: address, client: client, stub: broker.MustNewClient("broker", pool.Options()...)}
 	routes := nameserver.MustNewClient("nameserver", pool.Options()...)
 	must(t, retry(ctx, func() error {
 		route, err := rpc.Call(ctx, nameServer, routes.Route, &wire.RouteRequest{})
@@ -64,10 +80,12 @@ func createQueue(ctx context.Context, t testing.TB, client rpc.ClientConfig, nam
 	return q
 }
 
-func (q *queue) sendRequest(number uint64) *wire.SendRequest {
+func (q *queue) sendRequest(number uint64) *wire.SendRequest { return q.seal(body(number)) }
+
+func (q *queue) seal(body []byte) *wire.SendRequest {
 	var b batch.Builder
-	b.Reset(make([]byte, batch.EnvelopeSize, bodySize+200), 1)
-	b.Add(&batch.Message{Body: body(number)})
+	b.Reset(make([]byte, batch.EnvelopeSize, len(body)+200), 1)
+	b.Add(&batch.Message{Body: body})
 	sealed := b.Finish(batch.None)
 	(&batch.Envelope{TopicID: q.topic.ID, LayoutEpoch: q.topic.Layout.Epoch}).Put(sealed)
 	return &wire.SendRequest{ClusterID: q.cluster, Envelopes: sealed}
