@@ -71,6 +71,7 @@ type Config struct {
 	MaxConnections   int           `toml:"max_connections" help:"most connections to one listener (default 10000)"`
 	IdleTimeout      time.Duration `toml:"idle_timeout" help:"how long a connection may go without a request (default 5m)"`
 	MaxBytesInFlight int64         `toml:"max_bytes_in_flight" unit:"bytes" help:"memory for one listener's requests and unsent replies, at least 32MiB (default 256MiB)"`
+	MaxHeldPolls     int           `toml:"max_held_polls" help:"most long polls that wait at once; others are told to try again (default 8000)"`
 
 	// Logger defaults to slog's.
 	Logger *slog.Logger `toml:"-"`
@@ -89,6 +90,7 @@ func (c Config) withDefaults() Config {
 	c.ReadCache = cmp.Or(c.ReadCache, 64<<20)
 	c.ConsumerLease = cmp.Or(c.ConsumerLease, 8*time.Second)
 	c.ProducerTimeout = cmp.Or(c.ProducerTimeout, time.Hour)
+	c.MaxHeldPolls = cmp.Or(c.MaxHeldPolls, 8000)
 	c.MaxParked = cmp.Or(c.MaxParked, 20_000_000)
 	c.DeadLetterRetention = cmp.Or(c.DeadLetterRetention, 14*24*time.Hour)
 	c.TransactionCheckAfter = cmp.Or(c.TransactionCheckAfter, 6*time.Second)
@@ -138,7 +140,7 @@ func (c *Config) check() error {
 		{"read_cache", c.ReadCache}, {"producer_timeout", int64(c.ProducerTimeout)},
 		{"max_parked", c.MaxParked}, {"dead_letter_retention", int64(c.DeadLetterRetention)},
 		{"transaction_check_after", int64(c.TransactionCheckAfter)}, {"transaction_check_interval", int64(c.TransactionCheckInterval)},
-		{"max_connections", int64(c.MaxConnections)}, {"idle_timeout", int64(c.IdleTimeout)},
+		{"max_connections", int64(c.MaxConnections)}, {"max_held_polls", int64(c.MaxHeldPolls)}, {"idle_timeout", int64(c.IdleTimeout)},
 		{"election_timeout", int64(c.ElectionTimeout)}, {"heartbeat_interval", int64(c.HeartbeatInterval)},
 	} {
 		require(setting.value >= 0, "%s is negative", setting.key)

@@ -91,7 +91,7 @@ func (b *Broker) newServices(log *command.Log) *services {
 	c, p := &b.config, b.parts
 	client := b.security.Client()
 	disk := janitor.NewDisk(c.Node, c.DiskReserve, p.topics.Store)
-	reader := &reading.Reader{Log: log, Topics: p.topics, Cache: p.cache}
+	reader := &reading.Reader{Log: log, Topics: p.topics, Cache: p.cache, Held: reading.HeldPolls{Limit: c.MaxHeldPolls}}
 	core := &service.Service{Node: c.Node, MaxBody: c.MaxBody, Log: log, Topics: p.topics, Reader: reader, Home: p.home, Disk: disk}
 	scheduler := &schedule.Service{
 		Log: log, Topics: p.topics, Store: p.parked, Reader: reader, Disk: disk, Logger: c.Logger, NameServers: p.home.NameServers,

@@ -32,7 +32,7 @@ type ProducerConfig struct {
 	// BatchBytes is the size at which a batch is full. A larger message travels alone. The default is
 	// 512 KiB, and the range 1 KiB to 1 MiB.
 	BatchBytes int
-	// MaxInFlight bounds the requests in flight to one broker group. The default is 4, and the most 32.
+	// MaxInFlight bounds the requests in flight to one broker group. The default is 8, and the most 32.
 	// A queue has one batch in flight whatever this says.
 	MaxInFlight int
 	// DeliveryTimeout is how long a batch is retried, from its first message. Then it fails, and so do the
@@ -54,7 +54,7 @@ type ProducerConfig struct {
 func (c ProducerConfig) resolve() (producer.Config, error) {
 	c.BufferBytes = cmp.Or(c.BufferBytes, 32<<20)
 	c.BatchBytes = cmp.Or(c.BatchBytes, 512<<10)
-	c.MaxInFlight = cmp.Or(c.MaxInFlight, 4)
+	c.MaxInFlight = cmp.Or(c.MaxInFlight, 8)
 	c.DeliveryTimeout = cmp.Or(c.DeliveryTimeout, 30*time.Second)
 	c.RequestTimeout = cmp.Or(c.RequestTimeout, 10*time.Second)
 	invalid := func(format string, args ...any) (producer.Config, error) {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 
 	"github.com/perigeemq/perigee/storelib/internal/codec"
 	"github.com/perigeemq/perigee/storelib/internal/slotfile"
@@ -35,19 +34,8 @@ func decodeMeta(b []byte) (metaValues, error) {
 }
 
 type metaFile struct {
-	mu     sync.Mutex
-	file   *slotfile.File // nil unless open
+	lockedFile
 	values metaValues
-}
-
-func (f *metaFile) close() error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	file := f.file
-	if f.file = nil; file == nil {
-		return nil
-	}
-	return file.Close()
 }
 
 // ReadMeta returns what WriteMeta last stored under a name, or ErrNotFound.

@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/perigeemq/perigee/storelib/internal/codec"
 	"github.com/perigeemq/perigee/storelib/internal/slotfile"
@@ -63,8 +62,7 @@ func readStatus(path string) (s status, intact bool, err error) {
 
 // statusFile is the open status.
 type statusFile struct {
-	mu   sync.Mutex
-	file *slotfile.File // nil unless open
+	lockedFile
 	status
 }
 
@@ -93,16 +91,6 @@ func (f *statusFile) get() status {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.status
-}
-
-func (f *statusFile) close() error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	file := f.file
-	if f.file = nil; file == nil {
-		return nil
-	}
-	return file.Close()
 }
 
 // MarkSuspect durably notes that the log may lack records that it once had.

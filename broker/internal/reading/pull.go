@@ -86,6 +86,10 @@ func (p *pull) changedTopics() (changed []*wire.TopicVersion) {
 }
 
 func (p *pull) wait(ctx context.Context, wait time.Duration) error {
+	if err := p.Held.Hold(); err != nil {
+		return err
+	}
+	defer p.Held.Release()
 	grown := make(chan struct{}, 1)
 	watched := make([]*topics.Queue, 0, len(p.req.Cursors))
 	for _, cursor := range p.req.Cursors {

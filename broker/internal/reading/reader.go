@@ -25,6 +25,7 @@ type Reader struct {
 	Log    *command.Log
 	Topics *topics.Table
 	Cache  *Cache
+	Held   HeldPolls
 }
 
 // Leading returns the term in which this broker serves the cluster, or why it does not.

@@ -61,7 +61,7 @@ func (s *Service) PollChecks(ctx context.Context, req *wire.PollChecksRequest) (
 	deadline := time.Now().Add(min(time.Duration(req.WaitMs)*time.Millisecond, maxCheckWait))
 	ticker := time.NewTicker(s.checkTick())
 	defer ticker.Stop()
-	for {
+	for held := false; ; held = true {
 		term, err := s.Reader.Leading(req.ClusterID)
 		if err != nil {
 			return nil, err
@@ -69,6 +69,12 @@ func (s *Service) PollChecks(ctx context.Context, req *wire.PollChecksRequest) (
 		now := time.Now()
 		if due := s.takeChecks(term, req.ProducerGroup, int(req.Limit), now); len(due) > 0 || !now.Before(deadline) {
 			return &wire.PollChecksResponse{Checks: due}, nil
+		}
+		if !held {
+			if err := s.Reader.Held.Hold(); err != nil {
+				return nil, err
+			}
+			defer s.Reader.Held.Release()
 		}
 		select {
 		case <-ticker.C:

@@ -16,6 +16,7 @@ import (
 
 	"github.com/perigeemq/perigee/broker"
 	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -95,6 +96,31 @@ func TestAFilteredPullSaysHowFarItScanned(t *testing.T) {
 }
 
 // ledger returns messages that compress about as well as JSON does.
+func TestPollsBeyondTheLimitAreToldToTryAgain(t *testing.T) {
+	const limit = 3
+	orders := startLone(t, broker.Config{MaxHeldPolls: limit}).create("orders", 1)
+	for offset := range int64(2) { // the second round shows that the first gave its places back
+		codes := make(chan errcode.Code, limit+1)
+		for range limit + 1 {
+			go func() {
+				_, err := call(orders.lone, orders.stub.Pull, &wire.PullRequest{
+					ClusterID: orders.cluster, WaitMs: 30_000, Cursors: []*wire.Cursor{{TopicID: orders.ID, Offset: offset}},
+				})
+				codes <- errcode.Of(err)
+			}()
+		}
+		if code := <-codes; code != errcode.Busy {
+			t.Fatalf("the poll over the limit got %v", code)
+		}
+		orders.mustSend(bodies("news")...)
+		for range limit {
+			if code := <-codes; code != 0 {
+				t.Fatalf("a held poll got %v", code)
+			}
+		}
+	}
+}
+
 func ledger(count int) []batch.Message {
 	random := rand.New(rand.NewPCG(1, 1))
 	messages := make([]batch.Message, count)

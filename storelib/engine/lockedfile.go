@@ -1,0 +1,23 @@
+package engine
+
+import (
+	"sync"
+
+	"github.com/perigeemq/perigee/storelib/internal/slotfile"
+)
+
+// lockedFile is a slot file that any goroutine may use. mu also guards what its owner has read from it.
+type lockedFile struct {
+	mu   sync.Mutex
+	file *slotfile.File // nil unless open
+}
+
+func (f *lockedFile) close() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	file := f.file
+	if f.file = nil; file == nil {
+		return nil
+	}
+	return file.Close()
+}
