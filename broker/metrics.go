@@ -54,7 +54,9 @@ func (b *Broker) serveMetrics(s *services) (err error) {
 		// Not "node", which Kubernetes' own labels take.
 		registry := prometheus.WrapRegistererWith(prometheus.Labels{"broker_group": c.Group, "replica": c.Node}, config.Registry)
 		replica := &replicaMetrics{log: s.log, node: c.Node, readiness: readiness, registrar: b.registrar}
+		traffic := newTrafficMetrics(s.log, b.parts.topics)
 		registry.MustRegister(
+			metrics.Collector(traffic.collect), timeFlushes(b.parts.topics.Store()),
 			metrics.Listener(b.server), metrics.Collector(replica.collect), collectStore(b.parts, s.core.Disk),
 			whileLeading(s.log, b.parts.collectTopics), whileLeading(s.log, b.parts.collectGroups), whileLeading(s.log, b.parts.collectParked),
 		)
@@ -64,6 +66,7 @@ func (b *Broker) serveMetrics(s *services) (err error) {
 		ctx, m.stop = context.WithCancel(context.Background())
 		m.watchers.Go(func() { readiness.Run(ctx) })
 		m.watchers.Go(func() { replica.watch(ctx) })
+		m.watchers.Go(func() { traffic.watch(ctx) })
 	}
 	m.server, err = metrics.Serve(config)
 	return err

@@ -1,9 +1,14 @@
 package broker
 
 import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/perigeemq/perigee/broker/internal/janitor"
 	"github.com/perigeemq/perigee/internal/metrics"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/storelib/engine"
 )
 
 var (
@@ -15,6 +20,14 @@ var (
 	metricCacheHits   = metrics.Counter("perigee_read_cache_hits_total", "Look-ups of a filtered or decompressed batch that found it.")
 	metricCacheMisses = metrics.Counter("perigee_read_cache_misses_total", "Look-ups of a filtered or decompressed batch that had to make it.")
 )
+
+func timeFlushes(store *engine.Engine) prometheus.Collector {
+	flushes := prometheus.NewHistogram(prometheus.HistogramOpts{
+		Name: "perigee_log_flush_duration_seconds", Help: "Time that the disk took over a flush of the commit log.", Buckets: metrics.LatencyBuckets,
+	})
+	store.ObserveFlushes(func(took time.Duration) { flushes.Observe(took.Seconds()) })
+	return flushes
+}
 
 // collectStore reports what each replica has of its own: its disk and its cache.
 func collectStore(p *parts, disk *janitor.Disk) metrics.Collector {

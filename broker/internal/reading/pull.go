@@ -241,6 +241,7 @@ func (p *pull) fill(ctx context.Context, news *wire.Pulled, q *topics.Queue, sel
 				}
 				p.room -= costOf(&b)
 				p.batches++
+				q.CountOut(cmp.Or(len(b.Picks), int(entry.Count)), len(b.Data))
 				batches = append(batches, b)
 				news.Batches = append(news.Batches, &batches[len(batches)-1])
 			}

@@ -28,6 +28,7 @@ type Queue struct {
 
 	parent    *Queue        // of a lane
 	lastEpoch atomic.Uint64 // of the last batch; zero until it is known
+	in, out   flow          // since the last TakeTraffic
 
 	mu      sync.Mutex
 	lanes   map[string]*Queue
@@ -68,6 +69,8 @@ func (t *Table) Append(q *Queue, e replication.Entry, data []byte) (engine.Entry
 	})
 	if q.parent != nil {
 		q = q.parent
+	} else {
+		q.in.add(b.Count, len(data))
 	}
 	q.wake()
 	return stored, err

@@ -159,6 +159,7 @@ func (l *Log) flushOnce(target int64) (done bool, err error) {
 }
 
 func (l *Log) syncRange(p pin, from, to int64) error {
+	defer l.observeFlush(time.Now())
 	if !p.segment.linked {
 		if err := l.o.FS.SyncDir(l.dir); err != nil {
 			return err

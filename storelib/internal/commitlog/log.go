@@ -15,6 +15,7 @@ import (
 	"slices"
 	"sort"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/perigeemq/perigee/storelib/internal/mapped"
@@ -57,6 +58,7 @@ type Log struct {
 	flushMu   sync.Mutex // held by whatever changes the mark
 	markFile  *slotfile.File
 	markDirty bool
+	observer  atomic.Pointer[func(time.Duration)] // of flushes
 
 	mu       sync.Mutex
 	changed  sync.Cond  // a flush advanced, or a reader left during Truncate

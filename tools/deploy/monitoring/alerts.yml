@@ -80,6 +80,13 @@ groups:
         annotations:
           summary: "The disk of {{ $labels.broker_group }}/{{ $labels.replica }} does not keep up"
           description: A power cut would cost this replica what is unflushed, and at max_unflushed sends wait.
+      - alert: PerigeeSlowFlushes
+        expr: histogram_quantile(0.9, rate(perigee_log_flush_duration_seconds_bucket[5m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One flush in ten on {{ $labels.broker_group }}/{{ $labels.replica }} takes over a second"
+          description: The disk is failing, throttled or shared.
       - alert: PerigeeSlowSends
         expr: histogram_quantile(0.99, sum by (le, job, broker_group) (rate(perigee_rpc_duration_seconds_bucket{method="Send"}[5m]))) > 1
         for: 10m

@@ -64,11 +64,16 @@ func sends(t *testing.T, r *rig) {
 	r.send(t, "orders", 100, 1000)
 	leader.is(t, "perigee_topic_retained_messages topic=orders broker_group=a replica="+r.Leader("a").Name(), 100)
 	leader.is(t, "perigee_queues", 4)
+	leader.is(t, "perigee_topic_in_messages_total topic=orders", 100)
+	leader.await(t, "perigee_topic_in_bytes_total topic=orders", 100_000, 110_000)
+	leader.is(t, "perigee_topic_out_messages_total", 0)
+	r.brokers[r.follower().Name()].is(t, "perigee_topic_in_messages_total", 0)
 	leader.reaches(t, "perigee_rpc_duration_seconds method=Send", 1)
 	leader.reaches(t, "perigee_rpc_connections", 1)
 	for _, replica := range r.brokers {
 		replica.await(t, "perigee_log_bytes", 100_000, 150_000)
 		replica.is(t, "perigee_log_unflushed_bytes", 0)
+		replica.reaches(t, "perigee_log_flush_duration_seconds", 1)
 		replica.is(t, "perigee_replica_unapplied_entries", 0)
 		replica.is(t, "perigee_disk_full", 0)
 		size, _ := replica.scrape(t).sum("perigee_disk_size_bytes")
@@ -85,6 +90,8 @@ func lag(t *testing.T, r *rig) {
 	leader.is(t, billing, 100)
 	r.consume(t, consumer, 30)
 	leader.is(t, billing, 70)
+	leader.is(t, "perigee_topic_out_messages_total topic=orders", 100) // the consumer fetches ahead
+	leader.await(t, "perigee_topic_out_bytes_total topic=orders", 100_000, 110_000)
 	leader.reaches(t, "perigee_read_cache_misses_total", 1)
 	if _, series := leader.scrape(t).sum("perigee_group_unattended_messages"); series != 0 {
 		t.Error("a group with a member counts as unattended")
@@ -148,6 +155,7 @@ func failover(t *testing.T, r *rig) {
 	leader.is(t, "perigee_group_dead_letters group=billing", 70)
 	r.nameServer.is(t, "perigee_nameserver_brokers", 2)
 	r.send(t, "orders", 1, 1)
+	leader.is(t, "perigee_topic_in_messages_total", 1) // and not those that it applied as a follower
 	leader.reaches(t, "perigee_follower_lag_entries follower="+old.Name(), 1)
 	leader.await(t, "perigee_follower_silence_seconds follower="+old.Name(), 0.5, 600)
 
