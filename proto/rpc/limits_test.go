@@ -87,9 +87,13 @@ func claim() []byte {
 	return begun
 }
 
+func nextReply(t *testing.T, stream net.Conn) (received, error) {
+	return readReply(t.Context(), &conn{reader: bufiox.NewDefaultReader(stream)})
+}
+
 func wantRefusal(t *testing.T, conn net.Conn, says string) {
 	t.Helper()
-	reply, err := readReply(bufiox.NewDefaultReader(conn))
+	reply, err := nextReply(t, conn)
 	if refusal := reply.refusal(); err != nil || refusal == nil || refusal.Code != errcode.Busy || !strings.Contains(refusal.Message, says) {
 		t.Errorf("got %v and %v, want Busy and %q", refusal, err, says)
 	}
@@ -279,7 +283,7 @@ func TestAStalledPeerYieldsOnlyToOthersWhoWait(t *testing.T) {
 		f.awaitHolding(t, 16<<20)
 		later := time.Now().Add(time.Minute)
 		f.server.acceptor.each(func(l *link) { l.watch.check(later) })
-		if _, err := readReply(bufiox.NewDefaultReader(reader)); err != nil {
+		if _, err := nextReply(t, reader); err != nil {
 			t.Fatalf("a slow reader that was in nobody's way: %v", err)
 		}
 		f.awaitHolding(t, 0)

@@ -65,7 +65,7 @@ func (l *link) handshake() error {
 	if l.server.config.TLS == nil {
 		return nil
 	}
-	secure := tls.Server(l.socket, l.server.config.TLS)
+	secure := tls.Server(byRecord(l.socket), l.server.config.TLS)
 	l.watch.begin(greeting)
 	err := secure.Handshake()
 	if err == nil {

@@ -1,9 +1,11 @@
 package rpc
 
 import (
+	"bufio"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -17,6 +19,31 @@ func modern(config *tls.Config) *tls.Config {
 	config = config.Clone()
 	config.MinVersion = tls.VersionTLS13
 	return config
+}
+
+// recordReader ends every read at the end of a TLS record. crypto/tls keeps its input buffer for the life of
+// a connection, and that grows to more than twice the size of a record if it ever holds parts of two.
+type recordReader struct {
+	net.Conn
+	in   *bufio.Reader
+	left int // of the current record
+}
+
+func byRecord(socket net.Conn) net.Conn {
+	return &recordReader{Conn: socket, in: bufio.NewReaderSize(socket, 1<<10)}
+}
+
+func (r *recordReader) Read(p []byte) (int, error) {
+	if r.left == 0 {
+		header, err := r.in.Peek(5) // type, version and length
+		if err != nil {
+			return 0, err
+		}
+		r.left = len(header) + int(binary.BigEndian.Uint16(header[3:]))
+	}
+	n, err := r.in.Read(p[:min(len(p), r.left)])
+	r.left -= n
+	return n, err
 }
 
 func clientHandshake(ctx context.Context, socket net.Conn, config *tls.Config, address string) (net.Conn, error) {

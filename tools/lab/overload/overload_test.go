@@ -78,6 +78,8 @@ func TestABrokerOutlastsOverload(t *testing.T) {
 		must(t, err)
 		conns = append(conns, func() { c.produce(ctx, conn) })
 	}
+	monitor, err := c.connect(ctx)
+	must(t, err)
 
 	must(t, storetest.SetWriteRate(b.FaultDir(), storeRate))
 	start := time.Now()
@@ -98,8 +100,7 @@ func TestABrokerOutlastsOverload(t *testing.T) {
 
 	// Meanwhile a monitor is never refused, a reader gets on, and the SDK retries until its messages are in.
 	statuses := keepTrying(flood, t, &bystanders, "a status call", func() error {
-		_, err := rpc.Call(ctx, q.address, q.stub.Status, &wire.Empty{})
-		return err
+		return monitor.exchange(q.request("Status", &wire.BrokerStatusArgs{Req: &wire.Empty{}}), new(wire.BrokerStatusResult))
 	})
 	pulls := keepTrying(flood, t, &bystanders, "a pull", func() error {
 		return retry(ctx, func() error { _, err := q.pull(ctx, 0); return err })
