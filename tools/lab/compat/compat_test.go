@@ -71,7 +71,7 @@ func TestEveryFixtureOpens(t *testing.T) {
 				for _, group := range brokerGroups {
 					prepare(t, filepath.Join(dir, group), group)
 				}
-				s := startSite(t, dir)
+				s := startSite(t, dir, "")
 				known.check(t, servedKinds, s.observe())
 				s.settle(known)
 			})

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -37,10 +38,13 @@ type scene struct {
 // steps each run on both groups. On b that is before the trim, so that what they leave is in its base.
 var steps = []func(s *scene, group string){
 	(*scene).expiries, (*scene).messages, (*scene).consumerGroups, (*scene).deadLetters, (*scene).timers, (*scene).halfMessages, (*scene).session,
+	(*scene).guests,
 }
 
 func writeFixture(t *testing.T, fixture string) {
-	s := &scene{site: startSite(t, t.TempDir())}
+	free := get(net.Listen("tcp", anyPort))(t)
+	must(t, free.Close())
+	s := &scene{site: startSite(t, t.TempDir(), free.Addr().String())}
 	s.producer = get(s.client.NewProducer(perigee.ProducerConfig{}))(t)
 	for _, group := range brokerGroups {
 		for _, step := range steps {

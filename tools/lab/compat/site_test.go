@@ -36,17 +36,18 @@ type site struct {
 	ctx        context.Context
 	dir        string
 	nameServer *nameserver.Server
+	rocketMQ   string // the NameServer's address for those clients; empty if they are not served
 	brokers    map[string]*broker.Broker
 	client     *perigee.Client
 	admin      *admin.Client
 }
 
-func startSite(t *testing.T, dir string) *site {
+func startSite(t *testing.T, dir, rocketMQ string) *site {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)
-	s := &site{t: t, ctx: ctx, dir: dir, brokers: make(map[string]*broker.Broker)}
-	s.nameServer = get(nameserver.Start(nameserver.Config{Listen: anyPort}))(t)
+	s := &site{t: t, ctx: ctx, dir: dir, rocketMQ: rocketMQ, brokers: make(map[string]*broker.Broker)}
+	s.nameServer = get(nameserver.Start(nameserver.Config{Listen: anyPort, RocketMQListen: rocketMQ}))(t)
 	t.Cleanup(func() { must(t, s.nameServer.Close()) })
 	config := perigee.Config{NameServers: []string{s.nameServer.Addr()}}
 	s.client, s.admin = get(perigee.Connect(ctx, config))(t), get(admin.Connect(ctx, config))(t)
@@ -59,11 +60,15 @@ func startSite(t *testing.T, dir string) *site {
 }
 
 func (s *site) config(group string) broker.Config {
-	return broker.Config{
+	config := broker.Config{
 		Dir: filepath.Join(s.dir, group), Group: group, Listen: anyPort, PeerListen: anyPort, NameServers: []string{s.nameServer.Addr()},
 		SegmentSize: 64 << 10, Retention: forEver, DeadLetterRetention: forEver, ProducerTimeout: forEver,
 		Logger: slog.New(slog.NewTextHandler(s.t.Output(), &slog.HandlerOptions{Level: slog.LevelError})),
 	}
+	if s.rocketMQ != "" {
+		config.RocketMQListen = anyPort
+	}
+	return config
 }
 
 func (s *site) start(config broker.Config) *broker.Broker {
