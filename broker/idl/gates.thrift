@@ -1,8 +1,9 @@
 // What the leaders of broker groups ask each other, on their peer listeners, before they open a new queue to
-// an ordered consumer group. docs/format/groups.md has the protocol.
+// an ordered consumer group or start a group of guests in it. docs/format/groups.md has the protocol.
 namespace go gatewire
 
 include "common.thrift"
+include "broker.thrift"
 
 struct Reader {
     1: string group
@@ -30,6 +31,31 @@ struct DrainedResponse {
     1: list<Drained> readers
 }
 
+struct StartsRequest {
+    1: i32 cluster_id
+    2: string host
+    3: i64 topic_id
+    // Empty: every group of guests that is not a broadcast group.
+    4: string group
+    // In a broadcast group, the member's name.
+    5: string reader
+}
+
+// How a subscription began. The fields are those of groupstate.thrift.
+struct Start {
+    1: string group
+    2: string protocol
+    3: broker.Filter filter
+    4: i64 time
+    5: i32 epoch
+    6: bool open
+}
+
+struct StartsResponse {
+    1: list<Start> starts
+}
+
 service Gates {
+    StartsResponse GetStarts(1: StartsRequest req) throws (1: common.Failure failure)
     DrainedResponse GetDrained(1: DrainedRequest req) throws (1: common.Failure failure)
 }

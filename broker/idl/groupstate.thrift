@@ -12,12 +12,19 @@ struct QueuePlace {
     3: i64 epoch
     4: i64 retries_offset
     5: i64 retries_epoch
+    // As in Queue.
+    6: bool unplaced
 }
 
 struct FirstPlace {
     1: i64 topic_id
     2: groups.Place start
     3: list<QueuePlace> queues
+    // As in Subscription.
+    4: i32 start_epoch
+    5: bool start_open
+    // A lane already holds retries for the group.
+    6: bool retries_waiting
 }
 
 struct Join {
@@ -86,6 +93,57 @@ struct Member {
     6: list<MemberTopic> topics
 }
 
+// Adds a guest, or only subscriptions. A guest is a member that speaks another protocol.
+struct Enrol {
+    1: string group
+    2: string protocol
+    3: bool broadcast
+    // Empty: no member.
+    4: string name
+    5: i64 instance
+    6: i32 lease_ms
+    7: list<MemberTopic> topics
+    // As in Join.
+    8: list<FirstPlace> places
+}
+
+// A guest's commit in one queue, or in the group's lane beside it.
+struct Mark {
+    1: string group
+    2: string reader
+    3: i64 topic_id
+    4: i32 queue
+    5: bool retries
+    6: i64 offset
+    7: i64 epoch
+    // The mark is void unless this is still the queue's (before any seek, the subscription's `made`), or for a
+    // lane the group's `retries_sought`.
+    8: i64 sought
+    // Zero if the client is not a member.
+    9: i64 instance
+    // The topic's, when the leader took the commit.
+    10: i64 topic_version
+}
+
+struct Marks {
+    1: list<Mark> marks
+}
+
+struct Lock {
+    // Zero, with a queue of zero, stands for all of the group's lanes.
+    1: i64 topic_id
+    2: i32 queue
+    3: i64 holder
+}
+
+struct Relock {
+    1: string group
+    // The term in which the leader decided. In another the command is void.
+    2: i64 term
+    // A holder of zero unlocks.
+    3: list<Lock> locks
+}
+
 struct Track {
     1: groups.Progress progress
     2: list<groups.Span> skipped
@@ -101,6 +159,13 @@ struct Queue {
     5: bool overruled
     6: Track main
     7: Track retries
+    // The first guest to read the queue chooses where the group starts.
+    8: bool unplaced
+    // The stamp of the last seek.
+    9: i64 sought
+    // Of the last mark since then; zero if there was none.
+    10: i64 marked_by
+    11: i64 marked_version
 }
 
 struct Subscription {
@@ -124,6 +189,12 @@ struct Subscription {
     // The highest generation of a seek, and the broker groups that the last one went to.
     12: i64 generation
     13: list<string> seek_hosts
+    // For one that guests began: the topic's layout epoch then, and whether they choose where they start in the
+    // queues of that layout.
+    14: i32 start_epoch
+    15: bool start_open
+    // The stamp of the command that made it.
+    16: i64 made
 }
 
 struct Group {
@@ -139,6 +210,12 @@ struct Group {
     8: list<Member> members
     // In order of topic id and reader.
     9: list<Subscription> subscriptions
+    // What its guests speak. Empty if its members are Perigee's own.
+    10: string protocol
+    // In order of topic id and queue.
+    11: list<Lock> locks
+    // The stamp of the last subscription that brought waiting retries with it, or else of the first guest.
+    12: i64 retries_sought
 }
 
 struct State {

@@ -174,8 +174,284 @@ var fieldIDToName_DrainedResponse = map[int16]string{
 	1: "readers",
 }
 
+type StartsRequest struct {
+	ClusterID int32  `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
+	Host      string `thrift:"host,2" frugal:"2,default,string" json:"host"`
+	TopicID   int64  `thrift:"topic_id,3" frugal:"3,default,i64" json:"topic_id"`
+	// Empty: every group of guests that is not a broadcast group.
+	Group string `thrift:"group,4" frugal:"4,default,string" json:"group"`
+	// In a broadcast group, the member's name.
+	Reader string `thrift:"reader,5" frugal:"5,default,string" json:"reader"`
+}
+
+func NewStartsRequest() *StartsRequest {
+	return &StartsRequest{}
+}
+
+func (p *StartsRequest) InitDefault() {
+}
+
+func (p *StartsRequest) GetClusterID() (v int32) {
+	return p.ClusterID
+}
+
+func (p *StartsRequest) GetHost() (v string) {
+	return p.Host
+}
+
+func (p *StartsRequest) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *StartsRequest) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *StartsRequest) GetReader() (v string) {
+	return p.Reader
+}
+func (p *StartsRequest) SetClusterID(val int32) {
+	p.ClusterID = val
+}
+func (p *StartsRequest) SetHost(val string) {
+	p.Host = val
+}
+func (p *StartsRequest) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *StartsRequest) SetGroup(val string) {
+	p.Group = val
+}
+func (p *StartsRequest) SetReader(val string) {
+	p.Reader = val
+}
+
+func (p *StartsRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("StartsRequest(%+v)", *p)
+}
+
+var fieldIDToName_StartsRequest = map[int16]string{
+	1: "cluster_id",
+	2: "host",
+	3: "topic_id",
+	4: "group",
+	5: "reader",
+}
+
+// How a subscription began. The fields are those of groupstate.thrift.
+type Start struct {
+	Group    string       `thrift:"group,1" frugal:"1,default,string" json:"group"`
+	Protocol string       `thrift:"protocol,2" frugal:"2,default,string" json:"protocol"`
+	Filter   *wire.Filter `thrift:"filter,3" frugal:"3,default,wire.Filter" json:"filter"`
+	Time     int64        `thrift:"time,4" frugal:"4,default,i64" json:"time"`
+	Epoch    int32        `thrift:"epoch,5" frugal:"5,default,i32" json:"epoch"`
+	Open     bool         `thrift:"open,6" frugal:"6,default,bool" json:"open"`
+}
+
+func NewStart() *Start {
+	return &Start{}
+}
+
+func (p *Start) InitDefault() {
+}
+
+func (p *Start) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *Start) GetProtocol() (v string) {
+	return p.Protocol
+}
+
+var Start_Filter_DEFAULT *wire.Filter
+
+func (p *Start) GetFilter() (v *wire.Filter) {
+	if !p.IsSetFilter() {
+		return Start_Filter_DEFAULT
+	}
+	return p.Filter
+}
+
+func (p *Start) GetTime() (v int64) {
+	return p.Time
+}
+
+func (p *Start) GetEpoch() (v int32) {
+	return p.Epoch
+}
+
+func (p *Start) GetOpen() (v bool) {
+	return p.Open
+}
+func (p *Start) SetGroup(val string) {
+	p.Group = val
+}
+func (p *Start) SetProtocol(val string) {
+	p.Protocol = val
+}
+func (p *Start) SetFilter(val *wire.Filter) {
+	p.Filter = val
+}
+func (p *Start) SetTime(val int64) {
+	p.Time = val
+}
+func (p *Start) SetEpoch(val int32) {
+	p.Epoch = val
+}
+func (p *Start) SetOpen(val bool) {
+	p.Open = val
+}
+
+func (p *Start) IsSetFilter() bool {
+	return p.Filter != nil
+}
+
+func (p *Start) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Start(%+v)", *p)
+}
+
+var fieldIDToName_Start = map[int16]string{
+	1: "group",
+	2: "protocol",
+	3: "filter",
+	4: "time",
+	5: "epoch",
+	6: "open",
+}
+
+type StartsResponse struct {
+	Starts []*Start `thrift:"starts,1" frugal:"1,default,list<Start>" json:"starts"`
+}
+
+func NewStartsResponse() *StartsResponse {
+	return &StartsResponse{}
+}
+
+func (p *StartsResponse) InitDefault() {
+}
+
+func (p *StartsResponse) GetStarts() (v []*Start) {
+	return p.Starts
+}
+func (p *StartsResponse) SetStarts(val []*Start) {
+	p.Starts = val
+}
+
+func (p *StartsResponse) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("StartsResponse(%+v)", *p)
+}
+
+var fieldIDToName_StartsResponse = map[int16]string{
+	1: "starts",
+}
+
 type Gates interface {
+	GetStarts(ctx context.Context, req *StartsRequest) (r *StartsResponse, err error)
+
 	GetDrained(ctx context.Context, req *DrainedRequest) (r *DrainedResponse, err error)
+}
+
+type GatesGetStartsArgs struct {
+	Req *StartsRequest `thrift:"req,1" frugal:"1,default,StartsRequest" json:"req"`
+}
+
+func NewGatesGetStartsArgs() *GatesGetStartsArgs {
+	return &GatesGetStartsArgs{}
+}
+
+func (p *GatesGetStartsArgs) InitDefault() {
+}
+
+var GatesGetStartsArgs_Req_DEFAULT *StartsRequest
+
+func (p *GatesGetStartsArgs) GetReq() (v *StartsRequest) {
+	if !p.IsSetReq() {
+		return GatesGetStartsArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *GatesGetStartsArgs) SetReq(val *StartsRequest) {
+	p.Req = val
+}
+
+func (p *GatesGetStartsArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *GatesGetStartsArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("GatesGetStartsArgs(%+v)", *p)
+}
+
+var fieldIDToName_GatesGetStartsArgs = map[int16]string{
+	1: "req",
+}
+
+type GatesGetStartsResult struct {
+	Success *StartsResponse `thrift:"success,0,optional" frugal:"0,optional,StartsResponse" json:"success,omitempty"`
+	Failure *wire.Failure   `thrift:"failure,1,optional" frugal:"1,optional,wire.Failure" json:"failure,omitempty"`
+}
+
+func NewGatesGetStartsResult() *GatesGetStartsResult {
+	return &GatesGetStartsResult{}
+}
+
+func (p *GatesGetStartsResult) InitDefault() {
+}
+
+var GatesGetStartsResult_Success_DEFAULT *StartsResponse
+
+func (p *GatesGetStartsResult) GetSuccess() (v *StartsResponse) {
+	if !p.IsSetSuccess() {
+		return GatesGetStartsResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var GatesGetStartsResult_Failure_DEFAULT *wire.Failure
+
+func (p *GatesGetStartsResult) GetFailure() (v *wire.Failure) {
+	if !p.IsSetFailure() {
+		return GatesGetStartsResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *GatesGetStartsResult) SetSuccess(x interface{}) {
+	p.Success = x.(*StartsResponse)
+}
+func (p *GatesGetStartsResult) SetFailure(val *wire.Failure) {
+	p.Failure = val
+}
+
+func (p *GatesGetStartsResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *GatesGetStartsResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *GatesGetStartsResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("GatesGetStartsResult(%+v)", *p)
+}
+
+var fieldIDToName_GatesGetStartsResult = map[int16]string{
+	0: "success",
+	1: "failure",
 }
 
 type GatesGetDrainedArgs struct {

@@ -67,6 +67,7 @@ func (t *Table) seek(e replication.Entry, seek *groupstate.Seek) (frame.Struct, 
 			q := queueOf(s, at.Queue)
 			keepQueue(s, q)
 			q.Main, q.Overruled = newQueue(at).Main, q.Owner != 0
+			q.Unplaced, q.Sought, q.MarkedVersion = false, stampOf(e), 0
 		}
 		s.Placed, s.Opened, s.Forced = stampOf(e), 0, 0
 		s.Generation, s.SeekHosts = max(s.Generation, seek.Generation), seek.Hosts
@@ -89,6 +90,9 @@ func (t *Table) pause(e replication.Entry, req *wire.PauseGroupRequest) (frame.S
 
 // skippable returns the one subscription that a skip concerns.
 func (t *Table) skippable(g *group, topicID int64, reader string) (*groupstate.Subscription, error) {
+	if g.Protocol != "" {
+		return nil, errcode.New(errcode.Unsupported, "group %s has %s consumers, which cannot be told to skip a message; seek past it with `perigee group seek`", g.Name, g.Protocol)
+	}
 	subscriptions, err := t.subscriptions(g, topicID, reader)
 	if err != nil {
 		return nil, err

@@ -43,7 +43,7 @@ func (s *Service) ListGroups(_ context.Context, req *wire.ListGroupsRequest) (*w
 		if err != nil {
 			continue // deleted meanwhile
 		}
-		summary := &wire.GroupSummary{Name: name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Members: int32(len(d.Members))}
+		summary := &wire.GroupSummary{Name: name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Members: int32(len(d.Members)), Protocol: d.Protocol}
 		for _, sub := range d.Subscriptions {
 			summary.Topics = append(summary.Topics, sub.Topic)
 			for _, q := range sub.Queues {
@@ -103,7 +103,7 @@ func committed(q *topics.Queue, p *wire.Progress) int64 {
 func (t *Table) report(g *group) report {
 	r := report{GroupDescription: &wire.GroupDescription{
 		Name: g.Name, Ordered: g.Ordered, Broadcast: g.Broadcast, Paused: g.Paused, Allocation: g.Allocation, Generation: g.Generation,
-		Host: t.catalog.Group(),
+		Host: t.catalog.Group(), Protocol: g.Protocol,
 	}}
 	for _, m := range g.Members {
 		member := &wire.GroupMember{Name: m.Name, Instance: m.Instance, Joined: m.Joined}
@@ -131,10 +131,21 @@ func (t *Table) report(g *group) report {
 				Queue: q.Queue, Owner: q.Owner, Offset: q.Main.Progress.Offset,
 				Hold: hold(gate, q, read), Failing: cmp.Or(q.Main.Progress.Failing, q.Retries.Progress.Failing),
 			}
+			if g.Protocol != "" {
+				queue.Owner = cmp.Or(g.holder(wire.QueueRef{TopicID: s.TopicID, Queue: q.Queue}), q.MarkedBy)
+				if queue.Hold == wire.Hold_Moving {
+					queue.Hold = wire.Hold_None // guests take no leases
+				}
+			}
 			sub.Queues = append(sub.Queues, queue)
 			r.queues = append(r.queues, reportedQueue{queue, stored, q.Main.Progress, q.Retries.Progress})
 		}
 		r.Subscriptions = append(r.Subscriptions, sub)
+	}
+	// Guests join on every broker group, and native members only where their topics are. So one that has no
+	// queue of those would not hear of a change of protocol.
+	if len(g.Members) == 0 && len(r.queues) == 0 {
+		r.Protocol = ""
 	}
 	return r
 }

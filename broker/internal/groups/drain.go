@@ -93,22 +93,28 @@ type Peer struct {
 	Log func() (*command.Log, error)
 }
 
-// GetDrained needs no proof of leadership: an answer that is out of date has lower offsets, or an older
-// generation, and so only delays.
-func (p *Peer) GetDrained(_ context.Context, req *gatewire.DrainedRequest) (*gatewire.DrainedResponse, error) {
+// serve refuses a call unless this broker leads the broker group that it is meant for.
+func (p *Peer) serve(clusterID int32, host string) error {
 	log, err := p.Log()
 	if err == nil {
 		_, err = log.Leading()
 	}
 	if err == nil {
-		err = p.Topics.CheckCluster(req.ClusterID)
+		err = p.Topics.CheckCluster(clusterID)
 	}
-	switch {
-	case err != nil:
+	if err == nil && host != p.Topics.Group() {
+		err = errcode.New(errcode.InvalidArgument, "this broker is of group %s, not %.40q", p.Topics.Group(), host)
+	}
+	return err
+}
+
+// GetDrained needs no proof of leadership: an answer that is out of date has lower offsets, or an older
+// generation, and so only delays.
+func (p *Peer) GetDrained(_ context.Context, req *gatewire.DrainedRequest) (*gatewire.DrainedResponse, error) {
+	if err := p.serve(req.ClusterID, req.Host); err != nil {
 		return nil, err
-	case req.Host != p.Topics.Group():
-		return nil, errcode.New(errcode.InvalidArgument, "this broker is of group %s, not %.40q", p.Topics.Group(), req.Host)
-	case len(req.Readers) > readersPerCall:
+	}
+	if len(req.Readers) > readersPerCall {
 		return nil, errcode.New(errcode.LimitReached, "a call asks about %d readers at most", readersPerCall)
 	}
 	response := &gatewire.DrainedResponse{}

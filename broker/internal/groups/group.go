@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/perigeemq/perigee/broker/internal/groupstate"
+	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -34,6 +35,23 @@ func (g *group) member(instance int64) *groupstate.Member {
 		return g.Members[i]
 	}
 	return nil
+}
+
+func (g *group) addMember(m *groupstate.Member) {
+	at, _ := slices.BinarySearchFunc(g.Members, m, func(a, b *groupstate.Member) int {
+		return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.Instance, b.Instance))
+	})
+	g.Members = slices.Insert(g.Members, at, m)
+}
+
+// checkProtocol refuses a client while the group has members of another protocol, since neither kind would
+// know which queues the other reads.
+func (g *group) checkProtocol(protocol string) error {
+	if g.Protocol == protocol || len(g.Members) == 0 {
+		return nil
+	}
+	return errcode.New(errcode.GroupConflict, "group %s has running %s consumers, such as %s, and cannot have %s ones too; stop them first, and the group keeps its offsets",
+		g.Name, cmp.Or(g.Protocol, "native"), g.Members[0].Name, cmp.Or(protocol, "native"))
 }
 
 // reader returns whose offsets a member of that name uses. A broadcast group is as many groups as it has
@@ -104,9 +122,10 @@ func keepQueue(s *groupstate.Subscription, q *groupstate.Queue) {
 
 func newQueue(at *groupstate.QueuePlace) *groupstate.Queue {
 	return &groupstate.Queue{
-		Queue:   at.Queue,
-		Main:    &groupstate.Track{Progress: &wire.Progress{Offset: at.Offset, Epoch: at.Epoch}},
-		Retries: &groupstate.Track{Progress: &wire.Progress{Offset: at.RetriesOffset, Epoch: at.RetriesEpoch}},
+		Queue:    at.Queue,
+		Unplaced: at.Unplaced,
+		Main:     &groupstate.Track{Progress: &wire.Progress{Offset: at.Offset, Epoch: at.Epoch}},
+		Retries:  &groupstate.Track{Progress: &wire.Progress{Offset: at.RetriesOffset, Epoch: at.RetriesEpoch}},
 	}
 }
 

@@ -34,7 +34,7 @@ func (t *Table) grant(e replication.Entry, grant *groupstate.Grant) (frame.Struc
 	for _, ref := range grant.Queues {
 		if s, q := t.grantable(g, m, ref); q != nil {
 			keepQueue(s, q)
-			q.Owner, q.Token, q.Sequence = m.Instance, stampOf(e), 0
+			q.Owner, q.Token, q.Sequence, q.Unplaced = m.Instance, stampOf(e), 0, false
 			m.Revision = stampOf(e)
 		}
 	}
@@ -43,7 +43,7 @@ func (t *Table) grant(e replication.Entry, grant *groupstate.Grant) (frame.Struc
 }
 
 func (t *Table) member(name string, instance int64) (*group, *groupstate.Member, error) {
-	if g := t.groups[name]; g != nil {
+	if g := t.groups[name]; g != nil && g.Protocol == "" {
 		if m := g.member(instance); m != nil {
 			return g, m, nil
 		}

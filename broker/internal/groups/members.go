@@ -1,10 +1,8 @@
 package groups
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/perigeemq/perigee/broker/internal/groupstate"
 	"github.com/perigeemq/perigee/broker/internal/replication"
@@ -33,11 +31,12 @@ func (t *Table) join(e replication.Entry, join *groupstate.Join) (frame.Struct, 
 		response.Changes = append(response.Changes, fmt.Sprintf("the group was %s and is now %s", modeText(g.Ordered), modeText(req.Ordered)))
 	}
 	g.Ordered, g.Allocation = req.Ordered, req.Allocation
+	g.Protocol, g.Locks = "", nil
 	m := &groupstate.Member{Instance: req.Member.Instance, Name: req.Name, Joined: e.Time, LeaseMs: join.LeaseMs}
 	for _, wanted := range req.Topics {
 		i, ok := g.findSubscription(wanted.TopicID, g.reader(req.Name))
 		if !ok {
-			g.Subscriptions = slices.Insert(g.Subscriptions, i, newSubscription(g, join, wanted, stampOf(e)))
+			g.Subscriptions = slices.Insert(g.Subscriptions, i, newSubscription(g, req.Name, req.Unnamed, firstPlace(join.Places, wanted.TopicID), wanted.Filter, stampOf(e)))
 		}
 		s := g.Subscriptions[i]
 		t.dropForgotten(s)
@@ -53,10 +52,7 @@ func (t *Table) join(e replication.Entry, join *groupstate.Join) (frame.Struct, 
 	if earlier := g.member(m.Instance); earlier != nil {
 		earlier.Topics = m.Topics
 	} else {
-		at, _ := slices.BinarySearchFunc(g.Members, m, func(a, b *groupstate.Member) int {
-			return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.Instance, b.Instance))
-		})
-		g.Members = slices.Insert(g.Members, at, m)
+		g.addMember(m)
 	}
 	g.forgetAbandoned(e.Time)
 	g.announce(stampOf(e))
@@ -64,18 +60,17 @@ func (t *Table) join(e replication.Entry, join *groupstate.Join) (frame.Struct, 
 	return response, nil
 }
 
-func firstPlace(join *groupstate.Join, topicID int64) *groupstate.FirstPlace {
-	if i := slices.IndexFunc(join.Places, func(p *groupstate.FirstPlace) bool { return p.TopicID == topicID }); i >= 0 {
-		return join.Places[i]
+func firstPlace(places []*groupstate.FirstPlace, topicID int64) *groupstate.FirstPlace {
+	if i := slices.IndexFunc(places, func(p *groupstate.FirstPlace) bool { return p.TopicID == topicID }); i >= 0 {
+		return places[i]
 	}
 	return nil
 }
 
-func newSubscription(g *group, join *groupstate.Join, wanted *wire.MemberTopic, at stamp) *groupstate.Subscription {
-	place := firstPlace(join, wanted.TopicID)
+func newSubscription(g *group, member string, unnamed bool, place *groupstate.FirstPlace, filter *wire.Filter, at stamp) *groupstate.Subscription {
 	s := &groupstate.Subscription{
-		TopicID: wanted.TopicID, Reader: g.reader(join.Request.Name), Unnamed: g.Broadcast && join.Request.Unnamed,
-		Filter: wanted.Filter, Start: place.Start, Placed: at, Generation: g.Generation,
+		TopicID: place.TopicID, Reader: g.reader(member), Unnamed: g.Broadcast && unnamed, Filter: filter,
+		Start: place.Start, StartEpoch: place.StartEpoch, StartOpen: place.StartOpen, Made: at, Placed: at, Generation: g.Generation,
 	}
 	for _, at := range place.Queues {
 		s.Queues = append(s.Queues, newQueue(at))
@@ -86,6 +81,9 @@ func newSubscription(g *group, join *groupstate.Join, wanted *wire.MemberTopic, 
 // admit returns why a join is refused, before anything has changed.
 func (t *Table) admit(g *group, join *groupstate.Join) error {
 	req := join.Request
+	if err := g.checkProtocol(""); err != nil {
+		return err
+	}
 	earlier := g.member(req.Member.Instance)
 	switch {
 	case earlier != nil && earlier.Name != req.Name:
@@ -107,7 +105,7 @@ func (t *Table) admit(g *group, join *groupstate.Join) error {
 			if err := t.admitFilter(g, s, wanted); err != nil {
 				return err
 			}
-		} else if place := firstPlace(join, wanted.TopicID); place != nil {
+		} else if place := firstPlace(join.Places, wanted.TopicID); place != nil {
 			added += 1 + len(place.Queues)
 		} else {
 			return errcode.New(errcode.Busy, "group %s was deleted while this member joined", g.Name)

@@ -7,6 +7,9 @@
 // An ordered group gets a topic's new queues only once it has drained the old ones. gate.go has that rule,
 // and keeper.go the leader's work of finding out when it is met. docs/format/groups.md has the protocol.
 //
+// Guests are the members that speak another protocol. They allocate queues for themselves, and commit without
+// a lease. The files named guest*.go have their commands and their service.
+//
 // Lock order: Table.mu, then those of package topics. presence.mu is taken alone.
 package groups
 
@@ -36,6 +39,9 @@ const (
 	deleteGroup
 	openQueues
 	releaseGroup
+	enrolGuest
+	markOffsets
+	lockQueues
 )
 
 // Limits, for one broker group. They are part of the state machine, so every replica must have the same.
@@ -107,6 +113,12 @@ func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
 		return run(e, t.open)
 	case releaseGroup:
 		return run(e, t.release)
+	case enrolGuest:
+		return run(e, t.enrol)
+	case markOffsets:
+		return run(e, t.mark)
+	case lockQueues:
+		return run(e, t.relock)
 	}
 	return nil, command.Unknown(e)
 }
@@ -129,6 +141,7 @@ func (t *Table) DropTopic(id int64) {
 	for _, g := range t.groups {
 		before := len(g.Subscriptions)
 		g.Subscriptions = slices.DeleteFunc(g.Subscriptions, func(s *groupstate.Subscription) bool { return s.TopicID == id })
+		g.Locks = slices.DeleteFunc(g.Locks, func(l *groupstate.Lock) bool { return l.TopicID == id })
 		if len(g.Subscriptions) < before {
 			g.wake()
 		}

@@ -14,6 +14,8 @@ type QueuePlace struct {
 	Epoch         int64 `thrift:"epoch,3" frugal:"3,default,i64" json:"epoch"`
 	RetriesOffset int64 `thrift:"retries_offset,4" frugal:"4,default,i64" json:"retries_offset"`
 	RetriesEpoch  int64 `thrift:"retries_epoch,5" frugal:"5,default,i64" json:"retries_epoch"`
+	// As in Queue.
+	Unplaced bool `thrift:"unplaced,6" frugal:"6,default,bool" json:"unplaced"`
 }
 
 func NewQueuePlace() *QueuePlace {
@@ -42,6 +44,10 @@ func (p *QueuePlace) GetRetriesOffset() (v int64) {
 func (p *QueuePlace) GetRetriesEpoch() (v int64) {
 	return p.RetriesEpoch
 }
+
+func (p *QueuePlace) GetUnplaced() (v bool) {
+	return p.Unplaced
+}
 func (p *QueuePlace) SetQueue(val int32) {
 	p.Queue = val
 }
@@ -57,6 +63,9 @@ func (p *QueuePlace) SetRetriesOffset(val int64) {
 func (p *QueuePlace) SetRetriesEpoch(val int64) {
 	p.RetriesEpoch = val
 }
+func (p *QueuePlace) SetUnplaced(val bool) {
+	p.Unplaced = val
+}
 
 func (p *QueuePlace) String() string {
 	if p == nil {
@@ -71,12 +80,18 @@ var fieldIDToName_QueuePlace = map[int16]string{
 	3: "epoch",
 	4: "retries_offset",
 	5: "retries_epoch",
+	6: "unplaced",
 }
 
 type FirstPlace struct {
 	TopicID int64         `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
 	Start   *wire.Place   `thrift:"start,2" frugal:"2,default,wire.Place" json:"start"`
 	Queues  []*QueuePlace `thrift:"queues,3" frugal:"3,default,list<QueuePlace>" json:"queues"`
+	// As in Subscription.
+	StartEpoch int32 `thrift:"start_epoch,4" frugal:"4,default,i32" json:"start_epoch"`
+	StartOpen  bool  `thrift:"start_open,5" frugal:"5,default,bool" json:"start_open"`
+	// A lane already holds retries for the group.
+	RetriesWaiting bool `thrift:"retries_waiting,6" frugal:"6,default,bool" json:"retries_waiting"`
 }
 
 func NewFirstPlace() *FirstPlace {
@@ -102,6 +117,18 @@ func (p *FirstPlace) GetStart() (v *wire.Place) {
 func (p *FirstPlace) GetQueues() (v []*QueuePlace) {
 	return p.Queues
 }
+
+func (p *FirstPlace) GetStartEpoch() (v int32) {
+	return p.StartEpoch
+}
+
+func (p *FirstPlace) GetStartOpen() (v bool) {
+	return p.StartOpen
+}
+
+func (p *FirstPlace) GetRetriesWaiting() (v bool) {
+	return p.RetriesWaiting
+}
 func (p *FirstPlace) SetTopicID(val int64) {
 	p.TopicID = val
 }
@@ -110,6 +137,15 @@ func (p *FirstPlace) SetStart(val *wire.Place) {
 }
 func (p *FirstPlace) SetQueues(val []*QueuePlace) {
 	p.Queues = val
+}
+func (p *FirstPlace) SetStartEpoch(val int32) {
+	p.StartEpoch = val
+}
+func (p *FirstPlace) SetStartOpen(val bool) {
+	p.StartOpen = val
+}
+func (p *FirstPlace) SetRetriesWaiting(val bool) {
+	p.RetriesWaiting = val
 }
 
 func (p *FirstPlace) IsSetStart() bool {
@@ -127,6 +163,9 @@ var fieldIDToName_FirstPlace = map[int16]string{
 	1: "topic_id",
 	2: "start",
 	3: "queues",
+	4: "start_epoch",
+	5: "start_open",
+	6: "retries_waiting",
 }
 
 type Join struct {
@@ -656,6 +695,342 @@ var fieldIDToName_Member = map[int16]string{
 	6: "topics",
 }
 
+// Adds a guest, or only subscriptions. A guest is a member that speaks another protocol.
+type Enrol struct {
+	Group     string `thrift:"group,1" frugal:"1,default,string" json:"group"`
+	Protocol  string `thrift:"protocol,2" frugal:"2,default,string" json:"protocol"`
+	Broadcast bool   `thrift:"broadcast,3" frugal:"3,default,bool" json:"broadcast"`
+	// Empty: no member.
+	Name     string         `thrift:"name,4" frugal:"4,default,string" json:"name"`
+	Instance int64          `thrift:"instance,5" frugal:"5,default,i64" json:"instance"`
+	LeaseMs  int32          `thrift:"lease_ms,6" frugal:"6,default,i32" json:"lease_ms"`
+	Topics   []*MemberTopic `thrift:"topics,7" frugal:"7,default,list<MemberTopic>" json:"topics"`
+	// As in Join.
+	Places []*FirstPlace `thrift:"places,8" frugal:"8,default,list<FirstPlace>" json:"places"`
+}
+
+func NewEnrol() *Enrol {
+	return &Enrol{}
+}
+
+func (p *Enrol) InitDefault() {
+}
+
+func (p *Enrol) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *Enrol) GetProtocol() (v string) {
+	return p.Protocol
+}
+
+func (p *Enrol) GetBroadcast() (v bool) {
+	return p.Broadcast
+}
+
+func (p *Enrol) GetName() (v string) {
+	return p.Name
+}
+
+func (p *Enrol) GetInstance() (v int64) {
+	return p.Instance
+}
+
+func (p *Enrol) GetLeaseMs() (v int32) {
+	return p.LeaseMs
+}
+
+func (p *Enrol) GetTopics() (v []*MemberTopic) {
+	return p.Topics
+}
+
+func (p *Enrol) GetPlaces() (v []*FirstPlace) {
+	return p.Places
+}
+func (p *Enrol) SetGroup(val string) {
+	p.Group = val
+}
+func (p *Enrol) SetProtocol(val string) {
+	p.Protocol = val
+}
+func (p *Enrol) SetBroadcast(val bool) {
+	p.Broadcast = val
+}
+func (p *Enrol) SetName(val string) {
+	p.Name = val
+}
+func (p *Enrol) SetInstance(val int64) {
+	p.Instance = val
+}
+func (p *Enrol) SetLeaseMs(val int32) {
+	p.LeaseMs = val
+}
+func (p *Enrol) SetTopics(val []*MemberTopic) {
+	p.Topics = val
+}
+func (p *Enrol) SetPlaces(val []*FirstPlace) {
+	p.Places = val
+}
+
+func (p *Enrol) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Enrol(%+v)", *p)
+}
+
+var fieldIDToName_Enrol = map[int16]string{
+	1: "group",
+	2: "protocol",
+	3: "broadcast",
+	4: "name",
+	5: "instance",
+	6: "lease_ms",
+	7: "topics",
+	8: "places",
+}
+
+// A guest's commit in one queue, or in the group's lane beside it.
+type Mark struct {
+	Group   string `thrift:"group,1" frugal:"1,default,string" json:"group"`
+	Reader  string `thrift:"reader,2" frugal:"2,default,string" json:"reader"`
+	TopicID int64  `thrift:"topic_id,3" frugal:"3,default,i64" json:"topic_id"`
+	Queue   int32  `thrift:"queue,4" frugal:"4,default,i32" json:"queue"`
+	Retries bool   `thrift:"retries,5" frugal:"5,default,bool" json:"retries"`
+	Offset  int64  `thrift:"offset,6" frugal:"6,default,i64" json:"offset"`
+	Epoch   int64  `thrift:"epoch,7" frugal:"7,default,i64" json:"epoch"`
+	// The mark is void unless this is still the queue's (before any seek, the subscription's `made`), or for a
+	// lane the group's `retries_sought`.
+	Sought int64 `thrift:"sought,8" frugal:"8,default,i64" json:"sought"`
+	// Zero if the client is not a member.
+	Instance int64 `thrift:"instance,9" frugal:"9,default,i64" json:"instance"`
+	// The topic's, when the leader took the commit.
+	TopicVersion int64 `thrift:"topic_version,10" frugal:"10,default,i64" json:"topic_version"`
+}
+
+func NewMark() *Mark {
+	return &Mark{}
+}
+
+func (p *Mark) InitDefault() {
+}
+
+func (p *Mark) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *Mark) GetReader() (v string) {
+	return p.Reader
+}
+
+func (p *Mark) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *Mark) GetQueue() (v int32) {
+	return p.Queue
+}
+
+func (p *Mark) GetRetries() (v bool) {
+	return p.Retries
+}
+
+func (p *Mark) GetOffset() (v int64) {
+	return p.Offset
+}
+
+func (p *Mark) GetEpoch() (v int64) {
+	return p.Epoch
+}
+
+func (p *Mark) GetSought() (v int64) {
+	return p.Sought
+}
+
+func (p *Mark) GetInstance() (v int64) {
+	return p.Instance
+}
+
+func (p *Mark) GetTopicVersion() (v int64) {
+	return p.TopicVersion
+}
+func (p *Mark) SetGroup(val string) {
+	p.Group = val
+}
+func (p *Mark) SetReader(val string) {
+	p.Reader = val
+}
+func (p *Mark) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *Mark) SetQueue(val int32) {
+	p.Queue = val
+}
+func (p *Mark) SetRetries(val bool) {
+	p.Retries = val
+}
+func (p *Mark) SetOffset(val int64) {
+	p.Offset = val
+}
+func (p *Mark) SetEpoch(val int64) {
+	p.Epoch = val
+}
+func (p *Mark) SetSought(val int64) {
+	p.Sought = val
+}
+func (p *Mark) SetInstance(val int64) {
+	p.Instance = val
+}
+func (p *Mark) SetTopicVersion(val int64) {
+	p.TopicVersion = val
+}
+
+func (p *Mark) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Mark(%+v)", *p)
+}
+
+var fieldIDToName_Mark = map[int16]string{
+	1:  "group",
+	2:  "reader",
+	3:  "topic_id",
+	4:  "queue",
+	5:  "retries",
+	6:  "offset",
+	7:  "epoch",
+	8:  "sought",
+	9:  "instance",
+	10: "topic_version",
+}
+
+type Marks struct {
+	Marks []*Mark `thrift:"marks,1" frugal:"1,default,list<Mark>" json:"marks"`
+}
+
+func NewMarks() *Marks {
+	return &Marks{}
+}
+
+func (p *Marks) InitDefault() {
+}
+
+func (p *Marks) GetMarks() (v []*Mark) {
+	return p.Marks
+}
+func (p *Marks) SetMarks(val []*Mark) {
+	p.Marks = val
+}
+
+func (p *Marks) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Marks(%+v)", *p)
+}
+
+var fieldIDToName_Marks = map[int16]string{
+	1: "marks",
+}
+
+type Lock struct {
+	// Zero, with a queue of zero, stands for all of the group's lanes.
+	TopicID int64 `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
+	Queue   int32 `thrift:"queue,2" frugal:"2,default,i32" json:"queue"`
+	Holder  int64 `thrift:"holder,3" frugal:"3,default,i64" json:"holder"`
+}
+
+func NewLock() *Lock {
+	return &Lock{}
+}
+
+func (p *Lock) InitDefault() {
+}
+
+func (p *Lock) GetTopicID() (v int64) {
+	return p.TopicID
+}
+
+func (p *Lock) GetQueue() (v int32) {
+	return p.Queue
+}
+
+func (p *Lock) GetHolder() (v int64) {
+	return p.Holder
+}
+func (p *Lock) SetTopicID(val int64) {
+	p.TopicID = val
+}
+func (p *Lock) SetQueue(val int32) {
+	p.Queue = val
+}
+func (p *Lock) SetHolder(val int64) {
+	p.Holder = val
+}
+
+func (p *Lock) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Lock(%+v)", *p)
+}
+
+var fieldIDToName_Lock = map[int16]string{
+	1: "topic_id",
+	2: "queue",
+	3: "holder",
+}
+
+type Relock struct {
+	Group string `thrift:"group,1" frugal:"1,default,string" json:"group"`
+	// The term in which the leader decided. In another the command is void.
+	Term int64 `thrift:"term,2" frugal:"2,default,i64" json:"term"`
+	// A holder of zero unlocks.
+	Locks []*Lock `thrift:"locks,3" frugal:"3,default,list<Lock>" json:"locks"`
+}
+
+func NewRelock() *Relock {
+	return &Relock{}
+}
+
+func (p *Relock) InitDefault() {
+}
+
+func (p *Relock) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *Relock) GetTerm() (v int64) {
+	return p.Term
+}
+
+func (p *Relock) GetLocks() (v []*Lock) {
+	return p.Locks
+}
+func (p *Relock) SetGroup(val string) {
+	p.Group = val
+}
+func (p *Relock) SetTerm(val int64) {
+	p.Term = val
+}
+func (p *Relock) SetLocks(val []*Lock) {
+	p.Locks = val
+}
+
+func (p *Relock) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Relock(%+v)", *p)
+}
+
+var fieldIDToName_Relock = map[int16]string{
+	1: "group",
+	2: "term",
+	3: "locks",
+}
+
 type Track struct {
 	Progress *wire.Progress `thrift:"progress,1" frugal:"1,default,wire.Progress" json:"progress"`
 	Skipped  []*wire.Span   `thrift:"skipped,2" frugal:"2,default,list<wire.Span>" json:"skipped"`
@@ -713,6 +1088,13 @@ type Queue struct {
 	Overruled bool   `thrift:"overruled,5" frugal:"5,default,bool" json:"overruled"`
 	Main      *Track `thrift:"main,6" frugal:"6,default,Track" json:"main"`
 	Retries   *Track `thrift:"retries,7" frugal:"7,default,Track" json:"retries"`
+	// The first guest to read the queue chooses where the group starts.
+	Unplaced bool `thrift:"unplaced,8" frugal:"8,default,bool" json:"unplaced"`
+	// The stamp of the last seek.
+	Sought int64 `thrift:"sought,9" frugal:"9,default,i64" json:"sought"`
+	// Of the last mark since then; zero if there was none.
+	MarkedBy      int64 `thrift:"marked_by,10" frugal:"10,default,i64" json:"marked_by"`
+	MarkedVersion int64 `thrift:"marked_version,11" frugal:"11,default,i64" json:"marked_version"`
 }
 
 func NewQueue() *Queue {
@@ -759,6 +1141,22 @@ func (p *Queue) GetRetries() (v *Track) {
 	}
 	return p.Retries
 }
+
+func (p *Queue) GetUnplaced() (v bool) {
+	return p.Unplaced
+}
+
+func (p *Queue) GetSought() (v int64) {
+	return p.Sought
+}
+
+func (p *Queue) GetMarkedBy() (v int64) {
+	return p.MarkedBy
+}
+
+func (p *Queue) GetMarkedVersion() (v int64) {
+	return p.MarkedVersion
+}
 func (p *Queue) SetQueue(val int32) {
 	p.Queue = val
 }
@@ -780,6 +1178,18 @@ func (p *Queue) SetMain(val *Track) {
 func (p *Queue) SetRetries(val *Track) {
 	p.Retries = val
 }
+func (p *Queue) SetUnplaced(val bool) {
+	p.Unplaced = val
+}
+func (p *Queue) SetSought(val int64) {
+	p.Sought = val
+}
+func (p *Queue) SetMarkedBy(val int64) {
+	p.MarkedBy = val
+}
+func (p *Queue) SetMarkedVersion(val int64) {
+	p.MarkedVersion = val
+}
 
 func (p *Queue) IsSetMain() bool {
 	return p.Main != nil
@@ -797,13 +1207,17 @@ func (p *Queue) String() string {
 }
 
 var fieldIDToName_Queue = map[int16]string{
-	1: "queue",
-	2: "owner",
-	3: "token",
-	4: "sequence",
-	5: "overruled",
-	6: "main",
-	7: "retries",
+	1:  "queue",
+	2:  "owner",
+	3:  "token",
+	4:  "sequence",
+	5:  "overruled",
+	6:  "main",
+	7:  "retries",
+	8:  "unplaced",
+	9:  "sought",
+	10: "marked_by",
+	11: "marked_version",
 }
 
 type Subscription struct {
@@ -827,6 +1241,12 @@ type Subscription struct {
 	// The highest generation of a seek, and the broker groups that the last one went to.
 	Generation int64    `thrift:"generation,12" frugal:"12,default,i64" json:"generation"`
 	SeekHosts  []string `thrift:"seek_hosts,13" frugal:"13,default,list<string>" json:"seek_hosts"`
+	// For one that guests began: the topic's layout epoch then, and whether they choose where they start in the
+	// queues of that layout.
+	StartEpoch int32 `thrift:"start_epoch,14" frugal:"14,default,i32" json:"start_epoch"`
+	StartOpen  bool  `thrift:"start_open,15" frugal:"15,default,bool" json:"start_open"`
+	// The stamp of the command that made it.
+	Made int64 `thrift:"made,16" frugal:"16,default,i64" json:"made"`
 }
 
 func NewSubscription() *Subscription {
@@ -897,6 +1317,18 @@ func (p *Subscription) GetGeneration() (v int64) {
 func (p *Subscription) GetSeekHosts() (v []string) {
 	return p.SeekHosts
 }
+
+func (p *Subscription) GetStartEpoch() (v int32) {
+	return p.StartEpoch
+}
+
+func (p *Subscription) GetStartOpen() (v bool) {
+	return p.StartOpen
+}
+
+func (p *Subscription) GetMade() (v int64) {
+	return p.Made
+}
 func (p *Subscription) SetTopicID(val int64) {
 	p.TopicID = val
 }
@@ -936,6 +1368,15 @@ func (p *Subscription) SetGeneration(val int64) {
 func (p *Subscription) SetSeekHosts(val []string) {
 	p.SeekHosts = val
 }
+func (p *Subscription) SetStartEpoch(val int32) {
+	p.StartEpoch = val
+}
+func (p *Subscription) SetStartOpen(val bool) {
+	p.StartOpen = val
+}
+func (p *Subscription) SetMade(val int64) {
+	p.Made = val
+}
 
 func (p *Subscription) IsSetFilter() bool {
 	return p.Filter != nil
@@ -966,6 +1407,9 @@ var fieldIDToName_Subscription = map[int16]string{
 	11: "forced",
 	12: "generation",
 	13: "seek_hosts",
+	14: "start_epoch",
+	15: "start_open",
+	16: "made",
 }
 
 type Group struct {
@@ -981,6 +1425,12 @@ type Group struct {
 	Members []*Member `thrift:"members,8" frugal:"8,default,list<Member>" json:"members"`
 	// In order of topic id and reader.
 	Subscriptions []*Subscription `thrift:"subscriptions,9" frugal:"9,default,list<Subscription>" json:"subscriptions"`
+	// What its guests speak. Empty if its members are Perigee's own.
+	Protocol string `thrift:"protocol,10" frugal:"10,default,string" json:"protocol"`
+	// In order of topic id and queue.
+	Locks []*Lock `thrift:"locks,11" frugal:"11,default,list<Lock>" json:"locks"`
+	// The stamp of the last subscription that brought waiting retries with it, or else of the first guest.
+	RetriesSought int64 `thrift:"retries_sought,12" frugal:"12,default,i64" json:"retries_sought"`
 }
 
 func NewGroup() *Group {
@@ -1025,6 +1475,18 @@ func (p *Group) GetMembers() (v []*Member) {
 func (p *Group) GetSubscriptions() (v []*Subscription) {
 	return p.Subscriptions
 }
+
+func (p *Group) GetProtocol() (v string) {
+	return p.Protocol
+}
+
+func (p *Group) GetLocks() (v []*Lock) {
+	return p.Locks
+}
+
+func (p *Group) GetRetriesSought() (v int64) {
+	return p.RetriesSought
+}
 func (p *Group) SetName(val string) {
 	p.Name = val
 }
@@ -1052,6 +1514,15 @@ func (p *Group) SetMembers(val []*Member) {
 func (p *Group) SetSubscriptions(val []*Subscription) {
 	p.Subscriptions = val
 }
+func (p *Group) SetProtocol(val string) {
+	p.Protocol = val
+}
+func (p *Group) SetLocks(val []*Lock) {
+	p.Locks = val
+}
+func (p *Group) SetRetriesSought(val int64) {
+	p.RetriesSought = val
+}
 
 func (p *Group) String() string {
 	if p == nil {
@@ -1061,15 +1532,18 @@ func (p *Group) String() string {
 }
 
 var fieldIDToName_Group = map[int16]string{
-	1: "name",
-	2: "ordered",
-	3: "broadcast",
-	4: "paused",
-	5: "allocation",
-	6: "generation",
-	7: "revision",
-	8: "members",
-	9: "subscriptions",
+	1:  "name",
+	2:  "ordered",
+	3:  "broadcast",
+	4:  "paused",
+	5:  "allocation",
+	6:  "generation",
+	7:  "revision",
+	8:  "members",
+	9:  "subscriptions",
+	10: "protocol",
+	11: "locks",
+	12: "retries_sought",
 }
 
 type State struct {

@@ -11,6 +11,7 @@ import (
 
 // Client is designed to provide IDL-compatible methods with call-option parameter for kitex framework.
 type Client interface {
+	GetStarts(ctx context.Context, req *gatewire.StartsRequest, callOptions ...callopt.Option) (r *gatewire.StartsResponse, err error)
 	GetDrained(ctx context.Context, req *gatewire.DrainedRequest, callOptions ...callopt.Option) (r *gatewire.DrainedResponse, err error)
 }
 
@@ -41,6 +42,11 @@ func MustNewClient(destService string, opts ...client.Option) Client {
 
 type kGatesClient struct {
 	*kClient
+}
+
+func (p *kGatesClient) GetStarts(ctx context.Context, req *gatewire.StartsRequest, callOptions ...callopt.Option) (r *gatewire.StartsResponse, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.GetStarts(ctx, req)
 }
 
 func (p *kGatesClient) GetDrained(ctx context.Context, req *gatewire.DrainedRequest, callOptions ...callopt.Option) (r *gatewire.DrainedResponse, err error) {

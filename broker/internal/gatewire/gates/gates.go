@@ -14,6 +14,13 @@ import (
 var errInvalidMessageType = errors.New("invalid message type for service method handler")
 
 var serviceMethods = map[string]kitex.MethodInfo{
+	"GetStarts": kitex.NewMethodInfo(
+		getStartsHandler,
+		newGatesGetStartsArgs,
+		newGatesGetStartsResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
 	"GetDrained": kitex.NewMethodInfo(
 		getDrainedHandler,
 		newGatesGetDrainedArgs,
@@ -87,6 +94,30 @@ func newServiceInfo(hasStreaming bool, keepStreamingMethods bool, keepNonStreami
 	return svcInfo
 }
 
+func getStartsHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*gatewire.GatesGetStartsArgs)
+	realResult := result.(*gatewire.GatesGetStartsResult)
+	success, err := handler.(gatewire.Gates).GetStarts(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newGatesGetStartsArgs() interface{} {
+	return gatewire.NewGatesGetStartsArgs()
+}
+
+func newGatesGetStartsResult() interface{} {
+	return gatewire.NewGatesGetStartsResult()
+}
+
 func getDrainedHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
 	realArg := arg.(*gatewire.GatesGetDrainedArgs)
 	realResult := result.(*gatewire.GatesGetDrainedResult)
@@ -119,6 +150,20 @@ func newServiceClient(c client.Client) *kClient {
 	return &kClient{
 		c: c,
 	}
+}
+
+func (p *kClient) GetStarts(ctx context.Context, req *gatewire.StartsRequest) (r *gatewire.StartsResponse, err error) {
+	var _args gatewire.GatesGetStartsArgs
+	_args.Req = req
+	var _result gatewire.GatesGetStartsResult
+	if err = p.c.Call(ctx, "GetStarts", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
 }
 
 func (p *kClient) GetDrained(ctx context.Context, req *gatewire.DrainedRequest) (r *gatewire.DrainedResponse, err error) {
