@@ -27,6 +27,7 @@ const (
 type Cache struct {
 	entries      *ristretto.Cache[[]byte, *cached]
 	hits, misses atomic.Int64
+	opened       openBatches
 }
 
 type cached struct {
@@ -39,7 +40,7 @@ func NewCache(size int64) (*Cache, error) {
 	entries, err := ristretto.NewCache(&ristretto.Config[[]byte, *cached]{
 		MaxCost: size, NumCounters: max(size/bytesPerCounter, 10), BufferItems: 64,
 	})
-	return &Cache{entries: entries}, err
+	return &Cache{entries: entries, opened: openBatches{limit: size / 2}}, err
 }
 
 // Close stops the cache's goroutines.

@@ -112,11 +112,16 @@ func (s *source) recordOf(group string, failed *wire.FailedMessage) (r parked.Re
 		return r, err
 	}
 	attempt := s.markOrigin(&m, failed)
+	return s.service.failedRecord(group, failed, m, attempt), nil
+}
+
+// failedRecord makes a retry or a dead letter of m, which has no attempt header.
+func (s *Service) failedRecord(group string, failed *wire.FailedMessage, m batch.Message, attempt int32) (r parked.Record) {
 	now := time.Now()
 	r.Label = parked.Label{TopicID: failed.TopicID, Queue: failed.Queue, Group: group, Time: now.UnixMilli()}
 	if failed.Dead {
 		r.Kind, r.Attempts, r.Error = parked.DeadLetter, attempt, cut(failed.Error, parked.MaxError)
-		r.Expires = now.Add(s.service.DeadLetterRetention).UnixMilli()
+		r.Expires = now.Add(s.DeadLetterRetention).UnixMilli()
 		r.Due = r.Expires
 	} else {
 		r.Kind, r.Due = parked.Retry, r.Time+failed.DelayMs
@@ -126,7 +131,7 @@ func (s *source) recordOf(group string, failed *wire.FailedMessage) (r parked.Re
 	b.Reset(nil, m.Time)
 	b.Add(&m)
 	r.Message = b.Finish(batch.None)
-	return r, nil
+	return r
 }
 
 // markOrigin leaves m with origin headers and no attempt header, and returns the attempt that failed.

@@ -3,6 +3,7 @@
 //
 //	park.go         takes delayed and half messages
 //	handback.go     takes retries and dead letters
+//	resubmit.go     takes those that a consumer sends whole
 //	fire.go         acts on whatever comes due
 //	route.go        finds a parked message's queue by the layout of the moment
 //	plan.go         gathers what enters queues here into one command
