@@ -20,7 +20,9 @@ import (
 type Group struct {
 	Name                       string
 	Ordered, Broadcast, Paused bool
-	Members                    int
+	// Protocol is what its members speak, or last spoke: "rocketmq", or empty for Perigee's own.
+	Protocol string
+	Members  int
 	// Topics are those that the group has offsets for, by name.
 	Topics []string
 	// Lag is the sum of the queues' Lag and RetryLag.
@@ -39,7 +41,9 @@ type GroupList struct {
 type GroupDescription struct {
 	Name                       string
 	Ordered, Broadcast, Paused bool
-	Allocation                 perigee.Allocation
+	// Protocol is as in Group. If it is set, the members allocate queues in their own way, and Allocation means nothing.
+	Protocol   string
+	Allocation perigee.Allocation
 	// Members are in order of name.
 	Members []GroupMember
 	// Filters are in order of topic and reader, and Queues also of queue.
@@ -54,7 +58,7 @@ type GroupMember struct {
 	Name   string
 	Joined time.Time
 	Topics []string
-	// Outdated are the topics for which it has an older filter than the group, and so gets no queue.
+	// Outdated are the topics for which it has an older filter than the group. A native member gets no queue of them.
 	Outdated []string
 	// Queues is how many it owns.
 	Queues int
@@ -76,7 +80,8 @@ type GroupQueue struct {
 	Queue int
 	// Reader is, in a broadcast group, the name of the member that this concerns.
 	Reader string
-	// Owner is the name of the member that holds the queue's lease, if any does.
+	// Owner is the name of the member that holds the queue's lease, if any does. With another Protocol it is
+	// the one that has locked the queue, or else the one that last committed in it.
 	Owner string
 	// Offset is the committed one: everything before it is finished. The queue retains [Start, End), so
 	// if Offset is below Start, the group has missed the difference.
@@ -207,6 +212,7 @@ func (c *Client) Groups(ctx context.Context) (GroupList, error) {
 		}
 		g := &list.Groups[len(list.Groups)-1]
 		g.Paused, g.Members, g.Lag = g.Paused || share.Paused, max(g.Members, int(share.Members)), g.Lag+share.Lag
+		g.Ordered, g.Protocol = g.Ordered || share.Protocol != "" && share.Ordered, cmp.Or(g.Protocol, share.Protocol)
 		g.Topics = slices.Compact(slices.Sorted(slices.Values(append(g.Topics, share.Topics...))))
 	}
 	return list, nil
@@ -248,6 +254,8 @@ func mergeDescriptions(shares []*wire.GroupDescription) GroupDescription {
 	members := make(map[int64]int) // from an instance to its index
 	for _, share := range shares {
 		d.Paused = d.Paused || share.Paused
+		// A broker group learns that such members are ordered only when one locks a queue there.
+		d.Ordered, d.Protocol = d.Ordered || share.Protocol != "" && share.Ordered, cmp.Or(d.Protocol, share.Protocol)
 		for _, m := range share.Members {
 			if _, known := members[m.Instance]; !known {
 				members[m.Instance] = len(d.Members)

@@ -27,6 +27,7 @@ type GroupSummary struct {
 	State       string   `json:"state" doc:"active, idle, paused, no-member (with messages waiting), failing or behind."`
 	Ordered     bool     `json:"ordered"`
 	Broadcast   bool     `json:"broadcast"`
+	Protocol    string   `json:"protocol,omitempty" doc:"What its members speak, if not Perigee's own protocol: rocketmq."`
 	Members     int      `json:"members"`
 	Topics      []string `json:"topics"`
 	Lag         int64    `json:"lag" doc:"Over all of its topics."`
@@ -42,7 +43,7 @@ func (s *Service) Groups(ctx context.Context, in GroupsQuery) (out Groups, err e
 	for _, g := range now.Groups {
 		if in.Topic == "" || slices.Contains(g.Topics, in.Topic) {
 			all = append(all, GroupSummary{
-				Name: g.Name, State: groupState(now, g), Ordered: g.Ordered, Broadcast: g.Broadcast, Members: g.Members,
+				Name: g.Name, State: groupState(now, g), Ordered: g.Ordered, Broadcast: g.Broadcast, Protocol: g.Protocol, Members: g.Members,
 				Topics: listOf(g.Topics), Lag: g.Lag, DeadLetters: now.DeadLetters[g.Name],
 			})
 		}
@@ -65,7 +66,8 @@ type Group struct {
 	Ordered    bool         `json:"ordered"`
 	Broadcast  bool         `json:"broadcast"`
 	Paused     bool         `json:"paused"`
-	Allocation string       `json:"allocation"`
+	Protocol   string       `json:"protocol,omitempty" doc:"What its members speak, if not Perigee's own protocol: rocketmq."`
+	Allocation string       `json:"allocation" doc:"Means nothing if there is a protocol."`
 	Lag        int64        `json:"lag" doc:"Retries that are due included."`
 	Members    []Member     `json:"members"`
 	Filters    []Filter     `json:"filters"`
@@ -126,7 +128,8 @@ func (s *Service) Group(ctx context.Context, in GroupRef) (Group, error) {
 		return Group{}, err
 	}
 	out := Group{
-		Name: d.Name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Allocation: d.Allocation.String(), Incomplete: textOf(d.Incomplete),
+		Name: d.Name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Protocol: d.Protocol,
+		Allocation: d.Allocation.String(), Incomplete: textOf(d.Incomplete),
 		Members: convert(d.Members, func(m admin.GroupMember) Member {
 			return Member{Name: m.Name, Joined: m.Joined.UTC(), Topics: listOf(m.Topics), Outdated: listOf(m.Outdated), Queues: m.Queues}
 		}),

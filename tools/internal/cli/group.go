@@ -32,6 +32,7 @@ type groupJSON struct {
 	Ordered   bool     `json:"ordered"`
 	Broadcast bool     `json:"broadcast"`
 	Paused    bool     `json:"paused"`
+	Protocol  string   `json:"protocol,omitempty"`
 	Members   int      `json:"members"`
 	Topics    []string `json:"topics"`
 	Lag       int64    `json:"lag"`
@@ -55,7 +56,7 @@ func (a *app) listGroups(ctx context.Context, client *admin.Client, _ []string) 
 	default:
 		t := a.table("GROUP", "MODE", "STATE", "MEMBERS", "LAG", "TOPICS")
 		for _, g := range list.Groups {
-			t.row(g.Name, groupMode(g.Ordered, g.Broadcast), groupState(g.Paused, g.Members), g.Members, g.Lag, strings.Join(g.Topics, ","))
+			t.row(g.Name, groupMode(g.Ordered, g.Broadcast, g.Protocol), groupState(g.Paused, g.Members), g.Members, g.Lag, strings.Join(g.Topics, ","))
 		}
 		err = t.end()
 	}
@@ -65,13 +66,16 @@ func (a *app) listGroups(ctx context.Context, client *admin.Client, _ []string) 
 	return err
 }
 
-func groupMode(ordered, broadcast bool) string {
+func groupMode(ordered, broadcast bool, protocol string) string {
 	mode := "concurrent"
 	if ordered {
 		mode = "ordered"
 	}
 	if broadcast {
 		mode += ",broadcast"
+	}
+	if protocol != "" {
+		mode += "," + protocol
 	}
 	return mode
 }
@@ -91,7 +95,8 @@ type groupDescriptionJSON struct {
 	Ordered    bool              `json:"ordered"`
 	Broadcast  bool              `json:"broadcast"`
 	Paused     bool              `json:"paused"`
-	Allocation string            `json:"allocation"`
+	Protocol   string            `json:"protocol,omitempty"`
+	Allocation string            `json:"allocation,omitempty"`
 	Lag        int64             `json:"lag"`
 	Members    []groupMemberJSON `json:"members"`
 	Filters    []groupFilterJSON `json:"filters"`
@@ -159,8 +164,11 @@ func groupLag(d *admin.GroupDescription) (lag int64) {
 
 func groupAsJSON(d *admin.GroupDescription) groupDescriptionJSON {
 	out := groupDescriptionJSON{
-		Name: d.Name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Allocation: d.Allocation.String(), Lag: groupLag(d),
+		Name: d.Name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Protocol: d.Protocol, Lag: groupLag(d),
 		Members: []groupMemberJSON{}, Filters: []groupFilterJSON{}, Queues: []groupQueueJSON{},
+	}
+	if d.Protocol == "" {
+		out.Allocation = d.Allocation.String()
 	}
 	for _, m := range d.Members {
 		out.Members = append(out.Members, groupMemberJSON{m.Name, formatTime(m.Joined), append([]string{}, m.Topics...), m.Outdated, m.Queues})
@@ -179,9 +187,11 @@ func groupAsJSON(d *admin.GroupDescription) groupDescriptionJSON {
 func (a *app) printGroup(d *admin.GroupDescription) error {
 	t := a.table()
 	t.row("Group:", d.Name)
-	t.row("Mode:", groupMode(d.Ordered, d.Broadcast))
+	t.row("Mode:", groupMode(d.Ordered, d.Broadcast, d.Protocol))
 	t.row("State:", groupState(d.Paused, len(d.Members)))
-	t.row("Allocation:", d.Allocation)
+	if d.Protocol == "" {
+		t.row("Allocation:", d.Allocation)
+	}
 	t.row("Lag:", groupLag(d))
 	section := func(headings ...string) {
 		_ = t.end() // a.out keeps its error for Main
