@@ -1,0 +1,207 @@
+package rocketmq
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"testing"
+
+	rmq "github.com/apache/rocketmq-client-go/v2"
+	"github.com/apache/rocketmq-client-go/v2/consumer"
+	"github.com/apache/rocketmq-client-go/v2/primitive"
+
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/perigeetest"
+)
+
+// sideBySide runs subtests all at once. They mostly wait for the client's timers, so t.Parallel's limit of one
+// for each core would only add those up.
+func sideBySide(t *testing.T, tests map[string]func(*testing.T)) {
+	var running sync.WaitGroup
+	for name, test := range tests {
+		running.Go(func() { t.Run(name, test) })
+	}
+	running.Wait()
+}
+
+// scene is one test's topic and consumer group, which have the same name.
+type scene struct {
+	*bed
+	t      *testing.T
+	name   string
+	routes primitive.NsResolver
+	admin  *admin.Client
+	native *perigee.Producer
+}
+
+// newScene creates the topic on some broker groups, or with none named on all.
+func newScene(t *testing.T, b *bed, queues int, on ...string) *scene {
+	t.Helper()
+	s := &scene{bed: b, t: t, name: instance(), routes: b.resolver(), admin: b.Admin(t)}
+	_, err := s.admin.CreateTopic(bounded(t), admin.TopicSpec{Name: s.name, Queues: queues, Groups: on})
+	must(t, err)
+	s.native, err = b.Connect(t).NewProducer(perigee.ProducerConfig{})
+	must(t, err)
+	return s
+}
+
+func ownScene(t *testing.T, config perigeetest.Config, queues int, on ...string) *scene {
+	t.Helper()
+	return newScene(t, startBed(t, config), queues, on...)
+}
+
+func (s *scene) put(messages ...perigee.Message) {
+	s.t.Helper()
+	for i := range messages {
+		messages[i].Topic = s.name
+	}
+	_, err := s.native.SendBatch(bounded(s.t), messages)
+	must(s.t, err)
+}
+
+// fill sends count messages whose keys spread over the queues, and returns their bodies.
+func (s *scene) fill(prefix string, count int) (bodies []string) {
+	s.t.Helper()
+	var messages []perigee.Message
+	for i := range count {
+		bodies = append(bodies, fmt.Sprintf("%s-%04d", prefix, i))
+		messages = append(messages, perigee.Message{Key: fmt.Sprint("key-", i%32), Body: []byte(bodies[i])})
+	}
+	s.put(messages...)
+	return bodies
+}
+
+// group returns the zero value until the group exists.
+func (s *scene) group() admin.GroupDescription {
+	d, _ := s.admin.DescribeGroup(bounded(s.t), s.name)
+	return d
+}
+
+func (s *scene) awaitMembers(count int) {
+	s.t.Helper()
+	eventually(s.t, fmt.Sprint(count, " members"), func() bool { return len(s.group().Members) == count })
+}
+
+// awaitCommits has the consumers commit, as they do every 5 s, until the group has no lag.
+func (s *scene) awaitCommits(consumers ...*listener) {
+	s.t.Helper()
+	eventually(s.t, "the group to have no lag", func() bool {
+		for _, l := range consumers {
+			_ = l.PushConsumer.(interface{ PersistConsumerOffset() error }).PersistConsumerOffset()
+		}
+		d := s.group()
+		return d.Incomplete == nil && len(d.Queues) > 0 && !slices.ContainsFunc(d.Queues, func(q admin.GroupQueue) bool { return q.Lag+q.RetryLag > 0 })
+	})
+}
+
+// listener is a push consumer, and what it has been given.
+type listener struct {
+	rmq.PushConsumer
+	scene    *scene
+	instance string
+
+	mu  sync.Mutex
+	got []*primitive.MessageExt
+}
+
+type listening struct {
+	selector consumer.MessageSelector
+	// verdict, if set, decides what comes of each delivery.
+	verdict func(context.Context, *primitive.MessageExt) consumer.ConsumeResult
+	options []consumer.Option
+}
+
+func fromFirst(more ...consumer.Option) listening {
+	return listening{options: append(more, consumer.WithConsumeFromWhere(consumer.ConsumeFromFirstOffset))}
+}
+
+func (s *scene) consumerOptions(instance string, more ...consumer.Option) []consumer.Option {
+	// A broadcast consumer keeps its offsets under the home directory, and reads where only as the process starts.
+	s.t.Cleanup(func() {
+		dirs, _ := filepath.Glob(filepath.Join(os.Getenv("HOME"), ".rocketmq_client_go", "*@"+instance))
+		for _, dir := range dirs {
+			_ = os.RemoveAll(dir)
+		}
+	})
+	return append([]consumer.Option{consumer.WithNsResolver(s.routes), consumer.WithInstance(instance), consumer.WithGroupName(s.name)}, more...)
+}
+
+func (s *scene) listen(how listening) *listener {
+	s.t.Helper()
+	l := &listener{scene: s, instance: instance()}
+	var err error
+	l.PushConsumer, err = rmq.NewPushConsumer(s.consumerOptions(l.instance, how.options...)...)
+	must(s.t, err)
+	must(s.t, l.Subscribe(s.name, how.selector, func(ctx context.Context, messages ...*primitive.MessageExt) (consumer.ConsumeResult, error) {
+		result := consumer.ConsumeSuccess
+		if how.verdict != nil {
+			result = how.verdict(ctx, messages[0])
+		}
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.got = append(l.got, messages[0])
+		return result, nil
+	}))
+	must(s.t, l.Start())
+	s.t.Cleanup(func() { _ = l.Shutdown() })
+	return l
+}
+
+// refresh makes the listener's client fetch its routes, send a heartbeat and rebalance, as it does every 30 s.
+// Starting another consumer on the same client is the only way to ask for that.
+func (l *listener) refresh() {
+	s := l.scene
+	s.t.Helper()
+	idle := instance()
+	_, err := s.admin.CreateTopic(bounded(s.t), admin.TopicSpec{Name: idle, Queues: 1})
+	must(s.t, err)
+	c, err := rmq.NewPushConsumer(s.consumerOptions(l.instance, consumer.WithGroupName(idle))...)
+	must(s.t, err)
+	must(s.t, c.Subscribe(idle, consumer.MessageSelector{}, func(context.Context, ...*primitive.MessageExt) (consumer.ConsumeResult, error) {
+		return consumer.ConsumeSuccess, nil
+	}))
+	must(s.t, c.Start())
+	s.t.Cleanup(func() { _ = c.Shutdown() })
+}
+
+func (l *listener) messages() []*primitive.MessageExt {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.got)
+}
+
+// deliveries counts how often each body has come to any of the listeners.
+func deliveries(listeners ...*listener) map[string]int {
+	counts := make(map[string]int)
+	for _, l := range listeners {
+		for _, m := range l.messages() {
+			counts[string(m.Body)]++
+		}
+	}
+	return counts
+}
+
+func (s *scene) awaitBodies(bodies []string, listeners ...*listener) {
+	s.t.Helper()
+	eventually(s.t, fmt.Sprintf("%d messages from %s on", len(bodies), bodies[0]), func() bool {
+		counts := deliveries(listeners...)
+		return !slices.ContainsFunc(bodies, func(body string) bool { return counts[body] == 0 })
+	})
+}
+
+// awaitOnly waits for the bodies and for the commits, and then requires that nothing else has come, and nothing twice.
+func (s *scene) awaitOnly(bodies []string, listeners ...*listener) {
+	s.t.Helper()
+	s.awaitBodies(bodies, listeners...)
+	s.awaitCommits(listeners...)
+	counts := deliveries(listeners...)
+	maps.DeleteFunc(counts, func(body string, count int) bool { return count == 1 && slices.Contains(bodies, body) })
+	if len(counts) > 0 {
+		s.t.Fatalf("unwanted or repeated deliveries: %v", counts)
+	}
+}
