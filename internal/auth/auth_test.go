@@ -263,6 +263,19 @@ func TestFaultyCertificates(t *testing.T) {
 	}
 }
 
+func TestPEMAsEditorsSaveIt(t *testing.T) {
+	for _, end := range []string{"\r\n", "\r", "  \n    "} {
+		files := authtest.New(t)
+		for _, path := range []string{files.Cert, files.Key, files.CA} {
+			text, err := os.ReadFile(path)
+			must(t, errors.Join(err, authtest.Replace(path, []byte("\xEF\xBB\xBF"+strings.ReplaceAll(string(text), "\n", end)))))
+		}
+		config := files.Config()
+		config.Role = auth.Broker
+		open(t, config)
+	}
+}
+
 func TestCheckExposure(t *testing.T) {
 	files := authtest.New(t)
 	for _, c := range []struct {

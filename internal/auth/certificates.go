@@ -38,7 +38,7 @@ func (s *Security) loadIdentity(files fileSet) error {
 	}
 	id := &identity{}
 	if c.TLSCA != "" {
-		if id.authorities, err = ParseAuthorities(authorities); err != nil {
+		if id.authorities, err = parseAuthorities(authorities); err != nil {
 			return fmt.Errorf("tls_ca: %s: %w", c.TLSCA, err)
 		}
 	}
@@ -100,8 +100,8 @@ func checkChain(chain []*x509.Certificate, authorities *x509.CertPool, role Role
 	return nil
 }
 
-// ParseAuthorities returns the certificates of a PEM text. Unlike AppendCertsFromPEM, it skips no damaged one.
-func ParseAuthorities(text []byte) (*x509.CertPool, error) {
+// parseAuthorities returns the certificates of a PEM text. Unlike AppendCertsFromPEM, it skips no damaged one.
+func parseAuthorities(text []byte) (*x509.CertPool, error) {
 	certificates, err := parseCertificates(text)
 	if err != nil {
 		return nil, err
@@ -134,10 +134,10 @@ func parseCertificates(text []byte) ([]*x509.Certificate, error) {
 	return certificates, nil
 }
 
-// trimLines takes off the indentation that PEM gets on its way through YAML.
+// trimLines takes off the indentation that PEM gets on its way through YAML, and evens out the ends of lines.
 func trimLines(text []byte) []byte {
 	var trimmed []byte
-	for line := range bytes.Lines(text) {
+	for line := range bytes.FieldsFuncSeq(text, func(r rune) bool { return r == '\n' || r == '\r' }) {
 		trimmed = append(append(trimmed, bytes.TrimSpace(line)...), '\n')
 	}
 	return trimmed

@@ -58,6 +58,7 @@ type Security struct {
 	config   Config
 	identity atomic.Pointer[identity] // nil for good without tls_cert and tls_ca
 	users    *Users
+	warned   sync.Map // of the keys of exposed listeners
 
 	stop     context.CancelFunc
 	watchers sync.WaitGroup
@@ -143,11 +144,18 @@ func (s *Security) CheckExposure(key, address string) error {
 		return fmt.Errorf("%s is %s, which other machines can reach, and there is no auth_file; set one, listen on 127.0.0.1, "+
 			"or set allow_unauthenticated to let in everyone who can connect", key, address)
 	case s.users == nil:
-		s.config.Logger.Warn("everyone who can connect may do everything; set auth_file", key, address)
+		s.warnOnce("everyone who can connect may do everything; set auth_file", key, address)
 	case !s.hasCertificate():
-		s.config.Logger.Warn("secrets and messages cross the network in the clear; set tls_cert", key, address)
+		s.warnOnce("secrets and messages cross the network in the clear; set tls_cert", key, address)
 	}
 	return nil
+}
+
+// warnOnce lets a server check all its addresses before it opens any, and each listener its own again.
+func (s *Security) warnOnce(message, key, address string) {
+	if _, before := s.warned.LoadOrStore(key, true); !before {
+		s.config.Logger.Warn(message, key, address)
+	}
 }
 
 // Close stops watching the files. What was read last stays in force.

@@ -118,7 +118,7 @@ func (c *credentials) readAuthorities() error {
 		return fmt.Errorf("cannot read the CA file %s: %w", c.caFile, err)
 	}
 	var trimmed []byte // PEM gets indented on its way through YAML
-	for line := range bytes.Lines(text) {
+	for line := range bytes.FieldsFuncSeq(text, func(r rune) bool { return r == '\n' || r == '\r' }) {
 		trimmed = append(append(trimmed, bytes.TrimSpace(line)...), '\n')
 	}
 	config := cmp.Or(c.base.Clone(), &tls.Config{})

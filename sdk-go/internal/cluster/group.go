@@ -163,7 +163,8 @@ func (g *Group) finish(c *call, err error, blame bool) {
 		return
 	}
 	switch failure.Code {
-	case errcode.NotLeader, errcode.Unreachable, errcode.OutcomeUnknown, errcode.Stopping, errcode.NoMajority:
+	case errcode.NotLeader, errcode.Unreachable, errcode.OutcomeUnknown, errcode.Stopping, errcode.NoMajority,
+		errcode.Unauthenticated: // the certificate or the users of only this replica may be out of date
 		g.cluster.Invalidate()
 		if g.target != c.address {
 			return

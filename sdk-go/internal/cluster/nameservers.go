@@ -178,8 +178,11 @@ func (c *Cluster) askOne(s *server, request *wire.RouteRequest) answer {
 		err = errcode.New(errcode.NoBroker, "no broker is registered with the NameServer at %s; start one that reports to it (perigee-broker), or run `perigee dev`", s.address)
 	}
 	if errors.Is(err, errcode.Unauthenticated) {
-		err = errcode.Wrap(errcode.Unauthenticated, fmt.Errorf("the NameServer at %s refuses this client: %w; check the user (--user or PERIGEE_USER) "+
-			"and its secret (--secret-file, PERIGEE_SECRET_FILE or PERIGEE_SECRET)", s.address, err))
+		var hint string
+		if c.credentials.user == "" {
+			hint = "; no user is given (--user and --secret-file, or PERIGEE_USER and PERIGEE_SECRET_FILE)"
+		}
+		err = errcode.Wrap(errcode.Unauthenticated, fmt.Errorf("cannot use the NameServer at %s: %w%s", s.address, err, hint))
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
