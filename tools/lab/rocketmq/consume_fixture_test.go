@@ -122,12 +122,7 @@ func fromFirst(more ...consumer.Option) listening {
 
 func (s *scene) consumerOptions(instance string, more ...consumer.Option) []consumer.Option {
 	// A broadcast consumer keeps its offsets under the home directory, and reads where only as the process starts.
-	s.t.Cleanup(func() {
-		dirs, _ := filepath.Glob(filepath.Join(os.Getenv("HOME"), ".rocketmq_client_go", "*@"+instance))
-		for _, dir := range dirs {
-			_ = os.RemoveAll(dir)
-		}
-	})
+	s.t.Cleanup(func() { _ = os.RemoveAll(filepath.Join(os.Getenv("HOME"), ".rocketmq_client_go", s.name)) })
 	return append([]consumer.Option{consumer.WithNsResolver(s.routes), consumer.WithInstance(instance), consumer.WithGroupName(s.name)}, more...)
 }
 
