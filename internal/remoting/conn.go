@@ -33,6 +33,8 @@ type Conn struct {
 	reader reader
 	end    sync.Once
 	held   atomic.Int32
+	// spoke is set by its first whole request, and known by the first that was signed, if they have to be.
+	spoke, known atomic.Bool
 	// encoding is that of the last reply, and so one that the client reads.
 	encoding                atomic.Uint32
 	quiet, reading, writing since
@@ -51,6 +53,7 @@ func newConn(s *Server, remote net.Addr) *Conn {
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.reader.request.Conn = c
 	c.quiet.set(s.now())
+	c.known.Store(s.config.Users == nil)
 	return c
 }
 
@@ -91,7 +94,7 @@ func (c *Conn) enqueue(head outgoing, remark string, fields []Field, body []byte
 	}
 	// Replies cannot be refused, so they may pass the limit. Far beyond it, whoever is behind has to go.
 	limit := s.config.Limits.BytesInFlight
-	if c.unsent > maxUnsent || c.unsent > smallBacklog && s.used.Load() > limit+limit/2 {
+	if c.unsent > maxUnsent || c.unsent > writeSize && !c.known.Load() || c.unsent > smallBacklog && s.used.Load() > limit+limit/2 {
 		c.mu.Unlock()
 		c.drop("it does not read its replies")
 		return

@@ -18,6 +18,8 @@ type reader struct {
 	// partial is the start of a frame. Its capacity is counted in the server's bytes: it grows with what has
 	// arrived, so that claiming a size costs the server nothing.
 	partial []byte
+	// unsigned is how much of that is also counted in the server's unsigned bytes.
+	unsigned int64
 	// skip is what is still to come of a frame that has been refused.
 	skip    int
 	request Request
@@ -116,7 +118,7 @@ func (c *Conn) keep(data []byte, goal int) bool {
 		size := max(min(2*needed, goal), smallFrame)
 		if size == smallFrame {
 			c.server.used.Add(smallFrame)
-		} else if !c.server.reserve(size - cap(r.partial)) {
+		} else if !c.reservePartial(size - cap(r.partial)) {
 			return false
 		}
 		r.partial = append(make([]byte, 0, size), r.partial...)
@@ -125,7 +127,22 @@ func (c *Conn) keep(data []byte, goal int) bool {
 	return true
 }
 
+// reservePartial keeps strangers to a share of the memory. A signature covers the body, so their frames have
+// to be read before they can be refused.
+func (c *Conn) reservePartial(bytes int) bool {
+	s := c.server
+	if !c.known.Load() {
+		c.reader.unsigned += int64(bytes)
+		if s.unsigned.Add(int64(bytes)) > s.unsignedLimit() {
+			return false // the frame is dropped, and its count with it
+		}
+	}
+	return s.reserve(bytes)
+}
+
 func (c *Conn) dropPartial() {
+	c.server.unsigned.Add(-c.reader.unsigned)
+	c.reader.unsigned = 0
 	c.server.used.Add(-int64(cap(c.reader.partial)))
 	c.reader.partial = nil
 }
@@ -170,8 +187,11 @@ func (c *Conn) dispatch(frame []byte, headerEnd int, refusal error) error {
 func (c *Conn) admit(request *Request, reply *Reply, size int) (err error) {
 	s, route, code := c.server, reply.route, RequestCode(request.Code)
 	if users := s.config.Users; users != nil {
-		if err = request.authenticate(users); err == nil && route != s.unsupported {
-			err = route.Needs(request)
+		c.spoke.Store(true)
+		if err = request.authenticate(users); err == nil {
+			if c.known.Store(true); route != s.unsupported {
+				err = route.Needs(request)
+			}
 		}
 		if err != nil {
 			s.warn(&s.refused, c, "refused a RocketMQ request", "request", code.String(), "error", err)

@@ -34,7 +34,9 @@ const (
 	stallTimeout = 30 * time.Second
 	// pressedTimeout stands in for it while the server is short of memory.
 	pressedTimeout = 2 * time.Second
-	warnInterval   = time.Second
+	// greetingTimeout is how long a connection may take over its first request, if requests must be signed.
+	greetingTimeout = 10 * time.Second
+	warnInterval    = time.Second
 )
 
 var errBusy = errcode.New(errcode.Busy, "the server holds as many bytes as max_bytes_in_flight allows; try again later")
@@ -62,6 +64,8 @@ type Server struct {
 
 	// used is the bytes of frames being read, requests being served and replies not yet written.
 	used atomic.Int64
+	// unsigned is the part of that which connections hold that have not yet signed a request.
+	unsigned atomic.Int64
 	// backlog is what netpoll has read, and no connection has looked at yet.
 	backlog atomic.Int64
 
@@ -186,7 +190,7 @@ func (s *Server) sweep() {
 		case <-ticker.C:
 		}
 		now, patience := s.now(), stallTimeout
-		if s.used.Load() > s.config.Limits.BytesInFlight/2 {
+		if s.used.Load() > s.config.Limits.BytesInFlight/2 || s.unsigned.Load() > s.unsignedLimit()/2 {
 			patience = pressedTimeout
 		}
 		for _, c := range s.connections() {
@@ -195,6 +199,8 @@ func (s *Server) sweep() {
 				c.drop("it is too slow to finish a frame")
 			case c.writing.longerThan(patience, now):
 				c.drop("it does not read its replies")
+			case !c.known.Load() && !c.spoke.Load() && c.quiet.longerThan(greetingTimeout, now):
+				c.Close()
 			case c.held.Load() == 0 && c.quiet.longerThan(s.config.Limits.IdleTimeout, now):
 				c.Close()
 			}
@@ -214,6 +220,8 @@ func (t *since) longerThan(limit, now time.Duration) bool {
 	at := time.Duration(t.at.Load())
 	return at != 0 && now-at > limit
 }
+
+func (s *Server) unsignedLimit() int64 { return max(s.config.Limits.BytesInFlight/4, MaxFrame) }
 
 func (s *Server) reserve(bytes int) bool {
 	if s.used.Add(int64(bytes)) > s.config.Limits.BytesInFlight {

@@ -260,6 +260,33 @@ func TestWithoutRoomARequestIsRefused(t *testing.T) {
 	})
 }
 
+func TestStrangersLeaveRoomForUsers(t *testing.T) {
+	const limit = 4 * MaxFrame
+	security, err := auth.Open(authtest.New(t).Config())
+	must(t, err)
+	defer security.Close()
+	r := &rig{t: t}
+	r.Server = &Server{config: Config{Users: security.Users(), Limits: rpc.Limits{BytesInFlight: limit}, Logger: slog.New(slog.DiscardHandler)}, unsupported: &route{}}
+	frame := AppendRequest(nil, JSON, echo, 1, nil, make([]byte, MaxFrame-200))
+	var strangers []*Conn
+	for range 8 {
+		c := newConn(r.Server, &net.TCPAddr{})
+		c.socket = io.Discard
+		c.feed(frame[:len(frame)-1])
+		strangers = append(strangers, c)
+	}
+	r.workers.Wait()
+	if used := r.used.Load(); used < MaxFrame/2 || used > limit/4+8*smallFrame {
+		t.Errorf("unfinished frames of strangers hold %d bytes of %d", used, limit)
+	}
+	for _, c := range strangers {
+		c.dropPartial()
+	}
+	if used, unsigned := r.used.Load(), r.unsigned.Load(); used != 0 || unsigned != 0 {
+		t.Errorf("%d bytes are still counted, %d of them unsigned", used, unsigned)
+	}
+}
+
 func TestAClientThatDoesNotReadIsDropped(t *testing.T) {
 	const limit = 8 << 20
 	onBothTransports(t, rpc.Limits{BytesInFlight: limit}, func(t *testing.T, r *rig) {

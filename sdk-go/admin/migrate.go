@@ -118,7 +118,8 @@ func (c *Client) AdoptGroup(ctx context.Context, topic string, group GroupDescri
 			return none, errcode.New(errcode.GroupConflict, "the new cluster has a consumer group %s that differs in being ordered or broadcast; delete one of the two", group.Name)
 		}
 		for _, f := range group.Filters {
-			if f.Topic != topic || slices.ContainsFunc(here.Subscriptions, func(s *wire.GroupSubscription) bool { return s.Topic == topic && s.Reader == f.Reader }) {
+			// A broadcast member of another protocol keeps its own offsets, and does not follow a migration.
+			if f.Topic != topic || f.Reader != "" && group.Protocol != "" || slices.ContainsFunc(here.Subscriptions, func(s *wire.GroupSubscription) bool { return s.Topic == topic && s.Reader == f.Reader }) {
 				continue
 			}
 			// A member that comes and goes without asking for a queue leaves just the subscription behind.

@@ -141,7 +141,7 @@ func (a *Adapter) heartbeat(ctx context.Context, r *remoting.Request) (remoting.
 	for _, producer := range h.Producers {
 		// Every client names a producer group, and needs the right to it only for transactions.
 		if r.User.MayGroup(auth.Send, producer.Group) && names.ProducerGroup.Check(producer.Group) == nil {
-			a.producers.note(r.Conn, producer.Group)
+			a.producers.note(r.Conn, r.User, producer.Group)
 		}
 	}
 	for _, consumer := range h.Consumers {

@@ -31,7 +31,8 @@ func (a *Adapter) queryMessage(ctx context.Context, r *remoting.Request) (remoti
 		return remoting.Response{}, err
 	}
 	topic, key := a.Core.Topics.Named(r.Text("topic")), r.Text("key")
-	if topic == nil || key == "" {
+	// The rights to a name such as %DLQ%g are those to the group, which do not open a real topic of that name.
+	if topic == nil || key == "" || !r.User.MayTopic(auth.Consume, topic.Name) {
 		return remoting.Response{}, errNoMessage
 	}
 	head, _ := a.Core.Topics.Head()

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/internal/remoting"
 )
 
@@ -24,10 +25,15 @@ type producers struct {
 	count   int
 }
 
-// producerGroup has when each connection was last heard from.
-type producerGroup map[*remoting.Conn]time.Time
+// producerGroup has each connection's last heartbeat.
+type producerGroup map[*remoting.Conn]heard
 
-func (p *producers) note(conn *remoting.Conn, name string) {
+type heard struct {
+	at   time.Time
+	from *auth.User
+}
+
+func (p *producers) note(conn *remoting.Conn, user *auth.User, name string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if groups := p.byConn[conn]; !groups[name] {
@@ -44,7 +50,7 @@ func (p *producers) note(conn *remoting.Conn, name string) {
 		p.byConn[conn][name] = true
 		p.count++
 	}
-	p.byGroup[name][conn] = time.Now()
+	p.byGroup[name][conn] = heard{time.Now(), user}
 }
 
 func (p *producers) leave(conn *remoting.Conn, name string) {
@@ -79,16 +85,17 @@ func (p *producers) groups() []string {
 	return slices.Collect(maps.Keys(p.byGroup))
 }
 
-// pick returns one of a group's connections at random, so that one which never answers does not get every check.
-// It returns nil if there is none.
-func (p *producers) pick(name string) *remoting.Conn {
+// pick returns one of a group's connections whose user suits, or nil. It picks at random, so that one which
+// never answers does not get every check.
+func (p *producers) pick(name string, suits func(*auth.User) bool) *remoting.Conn {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for conn, heard := range p.byGroup[name] {
-		if time.Since(heard) < producerExpiry {
+		if time.Since(heard.at) >= producerExpiry {
+			p.remove(conn, name)
+		} else if suits(heard.from) {
 			return conn
 		}
-		p.remove(conn, name)
 	}
 	return nil
 }

@@ -166,7 +166,7 @@ func (a *Adapter) parkingOf(s *sending) (parking, error) {
 			return parking{}, err
 		}
 		// The first check may be due before the client's next heartbeat.
-		a.producers.note(s.Conn, group)
+		a.producers.note(s.Conn, s.User, group)
 		return parking{producerGroup: group}, nil
 	case m.Delayed():
 		return parking{due: m.Due(time.Now().UnixMilli())}, nil

@@ -84,8 +84,7 @@ func (a *Adapter) checkTransactions() {
 		head, _ := a.Core.Topics.Head()
 		for _, group := range a.producers.groups() {
 			// First, because a check counts as made once it is taken.
-			conn := a.producers.pick(group)
-			if conn == nil {
+			if a.producers.pick(group, func(*auth.User) bool { return true }) == nil {
 				continue
 			}
 			due, err := a.Scheduler.PollChecks(a.ctx, &wire.PollChecksRequest{ClusterID: head.ClusterID, ProducerGroup: group, Limit: checksPerTick})
@@ -93,6 +92,11 @@ func (a *Adapter) checkTransactions() {
 				break // it no longer leads
 			}
 			for _, check := range due.Checks {
+				// A check carries the message.
+				conn := a.producers.pick(group, func(u *auth.User) bool { return u.MayTopic(auth.Send, check.Topic) })
+				if conn == nil {
+					continue
+				}
 				if err := a.ask(conn, group, check); err != nil {
 					a.Logger.Warn("cannot ask a RocketMQ producer about a transaction", "producer_group", group, "error", err)
 				}

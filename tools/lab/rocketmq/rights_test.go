@@ -143,6 +143,19 @@ func enforceRights(t *testing.T, servers procs.Servers) {
 		awaitStored(t, client, "own", 2)
 	})
 
+	t.Run("check-backs", func(t *testing.T) {
+		owner, outsider := as(t, keys(authtest.Admin), leader.RocketMQAddress), as(t, keys("outsider"), leader.RocketMQAddress)
+		for _, topic := range []string{"vault", "own"} {
+			owner.call(remoting.Success, remoting.SendMessageV2, rawFields{"b": topic, "e": "0", "i": "TRAN_MSG\x01true\x02PGROUP\x01own-checks"}, nil)
+		}
+		outsider.call(remoting.Success, remoting.HeartbeatRequest, nil, []byte(`{"clientID":"c","producerDataSet":[{"groupName":"own-checks"}]}`))
+		for range 3 {
+			if check := outsider.read(); check.Text("topic") != "own" {
+				t.Fatalf("the outsider was asked about a message of topic %q", check.Text("topic"))
+			}
+		}
+	})
+
 	t.Run("Go client", func(t *testing.T) {
 		for _, c := range []struct {
 			signer primitive.Credentials

@@ -234,6 +234,7 @@ func (p *pull) fill(l *look, h hosted) error {
 		}
 		return true
 	})
+	h.queue.CountOut(l.count, len(l.body))
 	if l.status, l.next = remoting.Success, int64(next); l.count == 0 {
 		l.status = remoting.PullRetryImmediately
 	}
