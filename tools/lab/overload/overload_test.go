@@ -29,7 +29,9 @@ var (
 )
 
 const (
-	producers, nonReaders, dribblers = 4500, 400, 100
+	// There are a hundred to spare, since those that stall are dropped and take a moment to come back.
+	connections                      = 5000
+	producers, nonReaders, dribblers = 4600, 400, 100
 
 	storeRate   = 8 << 20 // bytes a second
 	memoryLimit = 1 << 30
@@ -117,7 +119,7 @@ func TestABrokerOutlastsOverload(t *testing.T) {
 		peakSockets.Store(max(peakSockets.Load(), sockets(b.Pid())))
 		took := time.Since(start)
 		if peakMemory.Load() < memoryLimit && (took < *duration || float64(c.offered.Load()*bodySize) < 10*storeRate*took.Seconds() ||
-			peakSockets.Load() < producers+nonReaders+dribblers || c.count(errcode.Busy) == 0 || c.dropped.Load() == 0 || pulls.done.Load() < 5) {
+			peakSockets.Load() < connections || c.count(errcode.Busy) == 0 || c.dropped.Load() == 0 || pulls.done.Load() < 5) {
 			return fmt.Errorf("the overload is not complete after %v: %d sockets, %d offers, %d Busy, %d stalled peers dropped, %d pulls",
 				took, peakSockets.Load(), c.offered.Load(), c.count(errcode.Busy), c.dropped.Load(), pulls.done.Load())
 		}
