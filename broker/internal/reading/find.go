@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"math"
+	"math/bits"
 
 	"github.com/perigeemq/perigee/broker/internal/topics"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -43,7 +45,7 @@ func (r *Reader) Find(ctx context.Context, req *wire.FindRequest) (*wire.FindRes
 	}
 	for candidate, err := range candidates {
 		if err == nil {
-			err = s.add(candidate, func(r *batch.Reader) bool { return req.Key == "" || hasKey(&r.View, req.Key) })
+			err = s.add(ctx, candidate, func(r *batch.Reader) bool { return req.Key == "" || hasKey(&r.View, req.Key) })
 		}
 		if err != nil {
 			return nil, r.Explain(err)
@@ -67,7 +69,7 @@ func hasKey(m *batch.View, key string) bool {
 }
 
 // FindByID implements the RPC.
-func (r *Reader) FindByID(req *wire.FindByIDRequest) (*wire.FindResponse, error) {
+func (r *Reader) FindByID(ctx context.Context, req *wire.FindByIDRequest) (*wire.FindResponse, error) {
 	topic, err := r.topic(req.ClusterID, req.TopicID)
 	if err != nil {
 		return nil, err
@@ -76,7 +78,7 @@ func (r *Reader) FindByID(req *wire.FindByIDRequest) (*wire.FindResponse, error)
 	queue, entry, err := s.store.ByOrdinal(uint64(req.Ordinal))
 	if err == nil && queue.Topic == topic.Dir() && entry.Term == uint64(req.Epoch) {
 		index := int(uint64(req.Ordinal) - entry.Ordinal)
-		err = s.add(engine.Located{QueueID: queue, Entry: entry}, func(r *batch.Reader) bool { return r.Index == index })
+		err = s.add(ctx, engine.Located{QueueID: queue, Entry: entry}, func(r *batch.Reader) bool { return r.Index == index })
 	}
 	if err != nil && !errors.Is(err, engine.ErrNotFound) && !errors.Is(err, engine.ErrTrimmed) {
 		return nil, r.Explain(err)
@@ -85,7 +87,11 @@ func (r *Reader) FindByID(req *wire.FindByIDRequest) (*wire.FindResponse, error)
 }
 
 // add takes the wanted messages of a batch, as far as the limits allow.
-func (s *search) add(at engine.Located, wanted func(*batch.Reader) bool) error {
+func (s *search) add(ctx context.Context, at engine.Located, wanted func(*batch.Reader) bool) error {
+	// In powers of two, so that a long search asks only a few times.
+	if err := rpc.Reserve(ctx, 1<<bits.Len(uint(maxReply-s.room+int(at.Size)))); err != nil {
+		return err
+	}
 	data, err := s.store.ReadBatch(at.Entry, s.buffer[:0])
 	if errors.Is(err, engine.ErrTrimmed) {
 		return nil

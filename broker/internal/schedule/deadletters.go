@@ -7,6 +7,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -24,7 +25,7 @@ func setOf(box *wire.DeadLetterBox) (parked.Set, error) {
 }
 
 // ListDeadLetters implements the RPC.
-func (s *Service) ListDeadLetters(_ context.Context, req *wire.ListDeadLettersRequest) (*wire.ListDeadLettersResponse, error) {
+func (s *Service) ListDeadLetters(ctx context.Context, req *wire.ListDeadLettersRequest) (*wire.ListDeadLettersResponse, error) {
 	if _, err := s.Reader.Leading(req.ClusterID); err != nil {
 		return nil, err
 	}
@@ -34,6 +35,11 @@ func (s *Service) ListDeadLetters(_ context.Context, req *wire.ListDeadLettersRe
 	}
 	set.TopicID = req.TopicID
 	ids, total := s.Store.Page(set, uint64(max(req.First, 0)), int(req.Limit)+1)
+	if len(ids) > 0 {
+		if err := rpc.Reserve(ctx, replyBytes); err != nil {
+			return nil, err
+		}
+	}
 	response, size := &wire.ListDeadLettersResponse{Total: total}, 0
 	for i, id := range ids {
 		r, err := s.Store.Read(id)

@@ -50,6 +50,6 @@ func (s *Service) Find(ctx context.Context, req *wire.FindRequest) (*wire.FindRe
 	return s.Reader.Find(ctx, req)
 }
 
-func (s *Service) FindByID(_ context.Context, req *wire.FindByIDRequest) (*wire.FindResponse, error) {
-	return s.Reader.FindByID(req)
+func (s *Service) FindByID(ctx context.Context, req *wire.FindByIDRequest) (*wire.FindResponse, error) {
+	return s.Reader.FindByID(ctx, req)
 }

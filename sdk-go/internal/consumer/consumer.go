@@ -1,7 +1,7 @@
 // Package consumer reads topics, alone or as a member of a consumer group.
 //
-// A Consumer has a link to each broker group of its topics. The link's puller (pull.go) fills a stream
-// for each queue (stream.go), and Poll (poll.go) or a dispatcher's workers (dispatch.go) empty them in
+// A Consumer has a link to each broker group of its topics. The link's puller (pull.go, receive.go) fills a
+// stream for each queue (stream.go), and Poll (poll.go) or a dispatcher's workers (dispatch.go) empty them in
 // turn. Which streams exist is decided by the topics' layouts (solo.go), or by the leases of the link's
 // member (member.go). Each stream's ledger (ledger.go) holds what is finished, until it is committed
 // (commit.go). Topics and links come and go with the routes (follow.go).
