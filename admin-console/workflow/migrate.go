@@ -52,7 +52,7 @@ func (r *Runner) examine(ctx context.Context, request Request) (topic admin.Topi
 	if err != nil {
 		return topic, to, err
 	}
-	target, err := admin.Connect(ctx, perigee.Config{NameServers: request.NameServers})
+	target, err := r.client.ConnectTo(ctx, request.NameServers)
 	if err != nil {
 		return topic, to, onTarget(err)
 	}
