@@ -17,12 +17,11 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/net/netutil"
-
 	"github.com/perigeemq/perigee/admin-console/internal/api"
 	"github.com/perigeemq/perigee/admin-console/internal/monitor"
 	"github.com/perigeemq/perigee/admin-console/internal/web"
 	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/internal/httplimit"
 	"github.com/perigeemq/perigee/internal/metrics"
 )
 
@@ -72,6 +71,7 @@ func Start(config Config) (*Server, error) {
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
 	}
+	httplimit.Watch(server)
 	served := make(chan struct{})
 	go func() {
 		defer close(served)
@@ -94,7 +94,7 @@ func listen(address string, security *auth.Security) (net.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	listener = netutil.LimitListener(listener, maxConnections)
+	listener = httplimit.Listener(listener, maxConnections)
 	if secure := security.ServerTLS(); secure != nil {
 		listener = tls.NewListener(listener, secure)
 	}

@@ -13,9 +13,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"golang.org/x/net/netutil"
 
 	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/internal/httplimit"
 )
 
 const (
@@ -72,7 +72,7 @@ func Serve(config Config) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("metrics_listen: %w", err)
 	}
-	listener = netutil.LimitListener(listener, maxConnections)
+	listener = httplimit.Listener(listener, maxConnections)
 	if secure := config.Security.ServerTLS(); secure != nil {
 		listener = tls.NewListener(listener, secure)
 	}
@@ -87,7 +87,8 @@ func Serve(config Config) (*Server, error) {
 		// Any stranger can fail a handshake, and must not fill the log that way.
 		ErrorLog: slog.NewLogLogger(config.Logger.Handler(), slog.LevelDebug),
 	}
-	// Otherwise idle connections could hold every place, and keep the probes out.
+	httplimit.Watch(s.http)
+	// A scraper that kept its connection would be the first to lose it to a newcomer.
 	s.http.SetKeepAlivesEnabled(false)
 	s.serving.Go(func() {
 		if err := s.http.Serve(listener); !errors.Is(err, http.ErrServerClosed) {

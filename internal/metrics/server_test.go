@@ -1,14 +1,18 @@
 package metrics
 
 import (
+	"errors"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/internal/auth/authtest"
@@ -177,5 +181,29 @@ func TestCloseWaitsForScrapesAndTheyAreLimited(t *testing.T) {
 	}()
 	if err := s.Close(); err != nil || running.Load() != 0 {
 		t.Errorf("Close returned %v with %d collectors running", err, running.Load())
+	}
+}
+
+func TestAProbeGetsPastSilentConnections(t *testing.T) {
+	s := serve(t, Config{})
+	began := time.Now()
+	var newest net.Conn
+	for range maxConnections {
+		conn, err := net.Dial("tcp", s.Addr())
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer conn.Close()
+		newest = conn
+	}
+	if status, _ := get(t, http.DefaultClient, "http://"+s.Addr()+"/healthz", "", ""); status != http.StatusOK {
+		t.Errorf("the probe got %d", status)
+	}
+	if took := time.Since(began); took >= readTimeout {
+		t.Fatalf("the probe took %v, as if it had waited for the others to time out", took)
+	}
+	_ = newest.SetReadDeadline(time.Now().Add(10 * time.Millisecond))
+	if _, err := newest.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Errorf("the newest connection made the room, and not the oldest: %v", err)
 	}
 }
