@@ -10,7 +10,7 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
 
-// ChangeRequest is the query of a plan, and the body of a start.
+// ChangeRequest is the body of a plan and of a start, and the form of the page that plans.
 type ChangeRequest struct {
 	TopicRef
 	Kind         string   `query:"kind" json:"kind" doc:"expand, move or migrate."`

@@ -1,6 +1,7 @@
 package web
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -18,6 +19,8 @@ const maxLogged = 2000
 type change struct {
 	// request is the JSON that was asked for, once it has been read.
 	request string
+	// failure is one that a page shows beside its form, and so does not return.
+	failure error
 }
 
 type changeKey struct{}
@@ -36,14 +39,20 @@ func noteRequest[In any](ctx context.Context, in In) {
 		c.request = fmt.Sprintf(`{"body_bytes":%d}`, len(send.Body)+len(send.BodyBase64))
 		return
 	}
-	text, _ := json.Marshal(in) // it was read from JSON
+	text, _ := json.Marshal(in) // it holds only what JSON or a form can
 	c.request = fmt.Sprintf("%.*s", maxLogged, text)
+}
+
+func noteFailure(ctx context.Context, err error) {
+	if c, ok := ctx.Value(changeKey{}).(*change); ok {
+		c.failure = err
+	}
 }
 
 func (c *change) log(logger *slog.Logger, route route, r *http.Request, err error) {
 	logger = logger.With("user", auth.UserOf(r.Context()), "from", r.RemoteAddr, "what", route.summary,
 		"method", r.Method, "path", fmt.Sprintf("%.*s", maxLogged, r.URL.Path), "request", c.request)
-	if err == nil {
+	if err = cmp.Or(err, c.failure); err == nil {
 		logger.Info("asked for a change", "outcome", "done")
 		return
 	}

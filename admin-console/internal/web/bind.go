@@ -14,24 +14,35 @@ import (
 // maxBody leaves room for a message of the largest size, in base64.
 const maxBody = 17 << 20
 
+// maxForm is for the forms that pages post.
+const maxForm = 64 << 10
+
 func badRequest(format string, args ...any) error {
 	return refuse(http.StatusBadRequest, "InvalidArgument", format, args...)
 }
 
-// bind fills the struct that in points to: from the body of a POST or else the query, and from the path.
+// bind fills the struct that in points to: from the path, and from the body of a POST or else the query. The
+// body is JSON for the API, and a form for a page.
 func bind(in any, w http.ResponseWriter, r *http.Request) error {
 	query := r.URL.Query()
-	if r.Method == http.MethodPost {
+	fromJSON := r.Method == http.MethodPost && isAPI(r.URL.Path)
+	if fromJSON {
 		if err := bindBody(in, w, r); err != nil {
 			return err
 		}
+	} else if r.Method == http.MethodPost {
+		r.Body = http.MaxBytesReader(w, r.Body, maxForm)
+		if r.ParseForm() != nil {
+			return badRequest("the body is not a form of at most %d KiB", maxForm>>10)
+		}
+		query = r.PostForm
 	}
 	value := reflect.ValueOf(in).Elem()
 	for _, field := range reflect.VisibleFields(value.Type()) {
 		if name := field.Tag.Get("path"); name != "" {
 			value.FieldByIndex(field.Index).SetString(r.PathValue(name))
 		}
-		if name := field.Tag.Get("query"); name != "" && r.Method != http.MethodPost {
+		if name := field.Tag.Get("query"); name != "" && !fromJSON {
 			// A form sends its empty fields too.
 			texts := slices.DeleteFunc(query[name], func(text string) bool { return text == "" })
 			if delete(query, name); len(texts) > 0 && set(value.FieldByIndex(field.Index), texts) != nil {

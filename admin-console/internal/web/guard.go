@@ -27,7 +27,7 @@ func (s *server) admit(route route, r *http.Request) error {
 		return refuse(http.StatusForbidden, "ForeignHost", "this console does not answer to the host %.200q; if it should, add the name to its hosts setting", r.Host)
 	}
 	// A link from elsewhere may open a page, since searches are meant to be shared.
-	followsLink := route.access != changes && r.Method == http.MethodGet && !isAPI(r.URL.Path) &&
+	followsLink := r.Method == http.MethodGet && !isAPI(r.URL.Path) &&
 		r.Header.Get("Sec-Fetch-Mode") == "navigate" && r.Header.Get("Sec-Fetch-Dest") == "document"
 	if crossSite(route, r) && !followsLink {
 		return refuse(http.StatusForbidden, "CrossSite", "the console refuses requests that another site makes; open it directly")

@@ -149,6 +149,9 @@ func TestEveryRouteNeedsItsRole(t *testing.T) {
 	unlisted := slices.Concat(publicRoutes, readOnlyRoutes)
 	var walked []string
 	for _, r := range routes(&server{}) {
+		if r.access == changes && r.method == http.MethodGet {
+			t.Errorf("a link to %s would make a change", r.path)
+		}
 		walked = append(walked, r.method+" "+r.path)
 		if r.method == http.MethodGet && !slices.Contains(unlisted, "GET "+r.path) {
 			walked = append(walked, "HEAD "+r.path) // the mux serves it with the handler of GET

@@ -91,23 +91,25 @@ type planView struct {
 	Problem string
 }
 
-type planInput struct {
-	api.ChangeRequest
-	Show bool `query:"show"`
-}
-
-func (p pages) plan(ctx context.Context, in planInput) (v planView, err error) {
+func (p pages) planForm(ctx context.Context, in api.ChangeRequest) (v planView, err error) {
 	if !slices.Contains([]string{"expand", "move", "migrate"}, in.Kind) {
 		return v, badRequest("the kind of change is %.40q; it must be expand, move or migrate", in.Kind)
 	}
 	if v.Topic, err = p.Topic(ctx, in.TopicRef); err != nil {
 		return v, err
 	}
-	if in.Show {
-		v.Plan, v.Problem = attempt(p.PlanChange(ctx, in.ChangeRequest))
-	}
 	v.Brokers, err = p.Brokers(ctx, api.None{})
 	return v, err
+}
+
+func (p pages) plan(ctx context.Context, in api.ChangeRequest) (v planView, err error) {
+	if v, err = p.planForm(ctx, in); err != nil {
+		return v, err
+	}
+	plan, err := p.PlanChange(ctx, in)
+	noteFailure(ctx, err)
+	v.Plan, v.Problem = attempt(plan, err)
+	return v, nil
 }
 
 type groupView struct {

@@ -25,6 +25,11 @@ type view struct {
 // Admin reports whether the viewer may see messages and make changes.
 func (v view) Admin() bool { return v.User.May(auth.Admin) }
 
+// MayOpen reports whether the viewer may open the page of a problem. Of those, only dead letters show messages.
+func (v view) MayOpen(page string) bool {
+	return v.Admin() || !strings.HasPrefix(page, "/dead-letters/")
+}
+
 // Section is the first part of the path, which the navigation marks.
 func (v view) Section() string {
 	section, _, _ := strings.Cut(strings.TrimPrefix(v.url.Path, "/"), "/")
@@ -60,12 +65,20 @@ func page[In, Out any](access access, path, name string, operation func(context.
 		if err := bind(&in, w, r); err != nil {
 			return err
 		}
+		noteRequest(r.Context(), in)
 		out, err := operation(r.Context(), in)
 		if err != nil {
 			return err
 		}
 		return render(w, r, http.StatusOK, parsed, in, out)
 	}}
+}
+
+// submission is the page that answers a posted form. It is guarded and logged as a change.
+func submission[In, Out any](path, name string, operation func(context.Context, In) (Out, error), summary string) route {
+	r := page(changes, path, name, operation)
+	r.method, r.summary = http.MethodPost, summary
+	return r
 }
 
 // render writes nothing if it fails.

@@ -9,10 +9,10 @@ const (
 	// reads changes nothing, and shows nothing of a message. It is all that a read-only user may do.
 	reads access = "read"
 	// inspects shows messages, or whether a key has any. It is for admins, since the brokers keep messages
-	// from the monitor right too.
+	// from the monitor right too. So are the forms that lead to a change.
 	inspects access = "inspect"
 	// changes also covers the plan of a change, because that of a migration connects to an address of the
-	// caller's choosing.
+	// caller's choosing. Each is logged, and none is a GET, which a mere link could make.
 	changes access = "change"
 )
 
@@ -39,7 +39,8 @@ func routes(srv *server) []route {
 		page(inspects, "/topics/{topic}/messages", "messages", p.messages),
 		page(inspects, "/topics/{topic}/messages/{id}", "message", s.Message),
 		page(reads, "/topics/{topic}/scaling", "scaling", p.scaling),
-		page(changes, "/topics/{topic}/plan", "plan", p.plan),
+		page(inspects, "/topics/{topic}/plan", "plan", p.planForm),
+		submission("/topics/{topic}/plan", "plan", p.plan, "Plan an expansion, a move or a migration"),
 		page(reads, "/groups", "groups", s.Groups),
 		page(reads, "/groups/{group}", "group", p.group),
 		page(inspects, "/groups/{group}/seek", "seek", p.seek),
@@ -65,7 +66,7 @@ func routes(srv *server) []route {
 		endpoint(changes, "POST", topic+"/messages/{id}/redeliver", s.Redeliver, "Deliver a message again to one group"),
 
 		endpoint(reads, "GET", apiPrefix+"/changes", s.Changes, "List expansions, moves and migrations"),
-		endpoint(changes, "GET", topic+"/plan", s.PlanChange, "Plan an expansion, a move or a migration"),
+		endpoint(changes, "POST", topic+"/plan", s.PlanChange, "Plan an expansion, a move or a migration"),
 		endpoint(changes, "POST", topic+"/change", s.StartChange, "Start an expansion, a move or a migration"),
 		endpoint(reads, "GET", topic+"/change", s.Progress, "What is left to drain of the latest change"),
 		endpoint(changes, "POST", topic+"/change/resume", s.ResumeChange, "Take the steps that can be taken now"),

@@ -98,7 +98,7 @@ func (s *server) handler(route route) http.HandlerFunc {
 
 // serveUser serves a request whose user is known.
 func (s *server) serveUser(route route, w http.ResponseWriter, r *http.Request) (err error) {
-	mutates := route.access == changes && route.method != http.MethodGet
+	mutates := route.access == changes
 	if mutates {
 		c := &change{}
 		r = r.WithContext(withChange(r.Context(), c))
@@ -108,7 +108,7 @@ func (s *server) serveUser(route route, w http.ResponseWriter, r *http.Request) 
 		return err
 	}
 	timeout := readTimeout
-	if route.access == changes || route.out == reflect.TypeFor[api.Download]() {
+	if mutates || route.out == reflect.TypeFor[api.Download]() {
 		timeout = LongestRequest
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), timeout)

@@ -75,7 +75,7 @@ func TestBadRequestsNameTheirFault(t *testing.T) {
 		{"GET /topics/t/messages?after=x", "", 400, "page before"},
 		{"GET /topics/t/messages/abc", "", 400, "InvalidArgument"},
 		{"GET /topics/t/messages/" + strings.Repeat("0", 40), "", 404, "MessageNotFound"},
-		{"GET /topics/t/plan?kind=shrink", "", 400, "expand, move or migrate"},
+		{"POST /topics/t/plan", `{"kind":"shrink"}`, 400, "expand, move or migrate"},
 		{"GET /groups/nobody", "", 404, "GroupNotFound"},
 		{"POST /dead-letters/g/drop", `{}`, 400, "select from 1"},
 		{"GET /topics/t/pause", "", 404, "NoSuchRoute"},
@@ -234,14 +234,16 @@ func TestAMoveAndAMigration(t *testing.T) {
 	r.handle("g", "t", true, accept)()
 	id := r.send(keyed("t", 10)...)[0].ID.String()
 
-	r.api("GET /topics/t/plan?kind=move&queues=1&broker_groups=b", "", 200, `"keys_moved":1`, `"group":"g","ordered":true,"members":0,"lag":10`)
+	r.api("POST /topics/t/plan", `{"kind":"move","queues":1,"broker_groups":["b"]}`, 200, `"keys_moved":1`, `"group":"g","ordered":true,"members":0,"lag":10`)
 	r.api("POST /topics/t/change", `{"kind":"move","queues":1,"broker_groups":["b"]}`, 200, `"phase":"draining"`, `"remaining":10`, `"retired":true`)
 	r.api("POST /topics/t/change/abort", "", 409)
 	r.api("GET /topics/t/messages", "", 200, `"key":"k9"`)
 	r.api("GET /topics/t/messages/"+id, "", 200, `"state":"pending"`)
 	r.api("POST /topics/t/change/release", `{"group":"g"}`, 200, `"done":true`)
 
-	r.await("/topics/t/plan?show=true&kind=migrate&nameservers="+target.NameServer(), "Start the migration")
+	eventually(t, func() error {
+		return r.request("POST", "/topics/t/plan", "kind=migrate&nameservers="+target.NameServer(), asForm...).check(200, "Start the migration")
+	})
 	r.api("POST /topics/t/change", `{"kind":"migrate","nameservers":["`+target.NameServer()+`"]}`, 200, `"phase":"draining"`)
 	r.await("/topics/t/scaling", "On the cluster at")
 	r.api("GET /changes", "", 200, `"ready":false`, `"migrating":1`)

@@ -2,9 +2,14 @@ package console_test
 
 import (
 	"cmp"
+	"log/slog"
+	"net"
 	"net/url"
+	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	console "github.com/perigeemq/perigee/admin-console"
@@ -55,12 +60,53 @@ func TestWhatTheGuardsLetThrough(t *testing.T) {
 	must(t, r.request("GET", "/", "", "Host", "other.example").check(403, "hosts setting"))
 	link := []string{"Sec-Fetch-Site", "cross-site", "Sec-Fetch-Mode", "navigate", "Sec-Fetch-Dest", "document"}
 	must(t, r.request("GET", "/topics/t/messages?key=k", "", link...).check(200))
-	must(t, r.request("GET", "/topics/t/plan?kind=migrate", "", link...).check(403))
-	// Over plain HTTP, an image without a referrer carries no header that says where it is.
-	must(t, r.request("GET", "/topics/t/plan?kind=migrate", "", "User-Agent", "Mozilla/5.0").check(403))
-	must(t, r.request("GET", "/topics/t/plan?kind=migrate", "", "User-Agent", "Mozilla/5.0", "Referer", r.url+"/").check(200))
+	plan := func(headers ...string) reply {
+		return r.request("POST", "/topics/t/plan", "kind=move", append(headers, asForm...)...)
+	}
+	must(t, plan(link...).check(403))
+	must(t, plan("Origin", "null").check(403))
+	must(t, plan("User-Agent", "Mozilla/5.0").check(403)) // a browser that does not say where it is
+	must(t, plan("User-Agent", "Mozilla/5.0", "Origin", r.url).check(200, "Start the move"))
 	link[5] = "iframe"
 	must(t, r.request("GET", "/topics", "", link...).check(403))
+}
+
+func TestOnlyALoggedPostCallsAnotherCluster(t *testing.T) {
+	t.Parallel()
+	c := perigeetest.Start(t, perigeetest.Config{})
+	c.CreateTopic(t, "t", 1)
+	log, err := os.Create(filepath.Join(t.TempDir(), "log"))
+	must(t, err)
+	defer log.Close()
+	server, err := console.Start(console.Config{Listen: "127.0.0.1:0", NameServers: []string{c.NameServer()}, Logger: slog.New(slog.NewTextHandler(log, nil))})
+	must(t, err)
+	defer server.Close()
+	r := &rig{t: t, url: "http://" + server.Addr()}
+
+	other, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	defer other.Close()
+	var calls atomic.Int32
+	go func() {
+		for conn, err := other.Accept(); err == nil; conn, err = other.Accept() {
+			calls.Add(1)
+			conn.Close()
+		}
+	}()
+	form := "kind=migrate&nameservers=" + other.Addr().String()
+	must(t, r.request("GET", "/topics/t/plan?show=true&"+form, "", "Sec-Fetch-Site", "none").check(200, "Show the plan"))
+	r.api("GET /topics/t/plan?"+form, "", 404)
+	if calls.Load() > 0 {
+		t.Fatal("a link made the console call the address in it")
+	}
+	must(t, r.request("POST", "/topics/t/plan", form, asForm...).check(200, "the new cluster: "))
+	r.api("POST /topics/t/plan", `{"kind":"migrate","nameservers":["`+other.Addr().String()+`"]}`, 503)
+	text, err := os.ReadFile(log.Name())
+	must(t, err)
+	logged := regexp.MustCompile(`/topics/t/plan request=.*` + other.Addr().String() + `.* outcome=NoNameServer`)
+	if calls.Load() == 0 || len(logged.FindAll(text, -1)) != 2 {
+		t.Errorf("after two plans and %d calls, the log is:\n%s", calls.Load(), text)
+	}
 }
 
 func TestBadSettingsAreRefused(t *testing.T) {

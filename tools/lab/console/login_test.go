@@ -32,6 +32,7 @@ func TestLoginInABrowser(t *testing.T) {
 	open.send(keyed("orders", 1)...)
 	open.kill("audit", "orders", 1, "no good")
 	open.stick("billing", "orders", "no good")
+	open.api("POST /topics/orders/change", `{"kind":"expand","queues":2}`, 200, `"phase":"draining"`)
 
 	files := authtest.New(t)
 	log, err := os.Create(filepath.Join(t.TempDir(), "log"))
@@ -58,14 +59,14 @@ func TestLoginInABrowser(t *testing.T) {
 		b.open(pages[i])
 		b.see("#account", "read-only")
 		b.holds(`!document.getElementById('failed') && !document.documentElement.outerHTML.includes('body 0')`)
-		buttons, err := evaluate[[]string](b, `[...document.querySelectorAll('button, .button')].filter(e => e.checkVisibility()).map(e => e.textContent)`)
+		buttons, err := evaluate[[]string](b, `[...document.querySelectorAll('button, .button')].map(e => e.textContent)`)
 		must(t, err)
 		for _, button := range buttons {
 			if !slices.Contains([]string{"Log out", "Light / dark", "Filter"}, button) {
 				t.Errorf("%s offers a read-only user %q", pages[i], button)
 			}
 		}
-		links, err := evaluate[[]string](b, `[...document.links].filter(a => a.checkVisibility() && getComputedStyle(a).pointerEvents !== 'none').map(a => a.pathname)`)
+		links, err := evaluate[[]string](b, `[...document.links].map(a => a.pathname)`)
 		must(t, err)
 		for _, link := range links {
 			if !slices.Contains(pages, link) && !strings.HasPrefix(link, "/api/") {

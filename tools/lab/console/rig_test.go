@@ -74,6 +74,8 @@ type reply struct {
 	body   string
 }
 
+var asForm = []string{"Content-Type", "application/x-www-form-urlencoded"}
+
 // request takes headers as names and values.
 func (r *rig) request(method, path, body string, headers ...string) reply {
 	r.t.Helper()
