@@ -8,7 +8,7 @@
 #   DIR/ca.key          signs certificates; keep it off the servers
 #
 # The certificate lasts a year, and names localhost, 127.0.0.1 and each line of HOSTS_FILE. Running this again
-# renews it, and keeps the authority and the users.
+# renews it, and keeps the authority, the users, and whatever else DIR/server/ca.pem trusts.
 set -euo pipefail
 fail() {
   echo "make-secrets.sh: $*" >&2
@@ -68,7 +68,11 @@ new_key "$work/server.key"
 quietly openssl req -new -sha256 -key "$work/server.key" -subj "/CN=Perigee server" -config "$work/openssl.cnf" -out "$work/request"
 quietly openssl x509 -req -sha256 -in "$work/request" -CA ca.pem -CAkey ca.key -set_serial "0x$(openssl rand -hex 16)" -days 365 \
   -extfile "$work/openssl.cnf" -extensions server -out "$work/server.pem"
-cp ca.pem "$work"
+# The servers may have been given other authorities to trust, for a migration or a rotation.
+if [ -e server/ca.pem ]; then cp server/ca.pem "$work"; else cp ca.pem "$work"; fi
+if ! openssl verify -CAfile "$work/ca.pem" "$work/server.pem" >/dev/null 2>&1; then
+  { echo && openssl x509 -in ca.pem; } >>"$work/ca.pem"
+fi
 chmod 644 "$work/ca.pem" "$work"/server.*
 mv "$work/ca.pem" "$work"/server.* server
 

@@ -209,3 +209,22 @@ func TestMakeSecretsRenewsOnlyTheCertificate(t *testing.T) {
 		t.Errorf("others can enter the directory: %v, %v", info, err)
 	}
 }
+
+func TestMakeSecretsKeepsOtherAuthorities(t *testing.T) {
+	t.Parallel()
+	hosts := filepath.Join(dirOf(t, map[string]string{"hosts": "a.example"}), "hosts")
+	ours, theirs := t.TempDir(), t.TempDir()
+	run := func(secrets string) (trusted string) {
+		if output, err := makeSecrets(t, secrets, hosts); err != nil {
+			t.Fatal(err, output)
+		}
+		return readText(t, filepath.Join(secrets, "server", "ca.pem"))
+	}
+	own, other := run(ours), run(theirs)
+	for before, want := range map[string]string{own + other: own + other, other: other + "\n" + own} {
+		must(t, os.WriteFile(filepath.Join(ours, "server", "ca.pem"), []byte(before), 0o600))
+		if got := run(ours); got != want {
+			t.Errorf("after a renewal the servers trust\n%s\nand not\n%s", got, want)
+		}
+	}
+}
