@@ -23,9 +23,11 @@ type budget struct {
 	// served or refused, and have returned the latest reply's receipt. A peer that only stalls, or never
 	// reads, gets no further than newcomers, and so holds up none of them.
 	requests, replies, newcomers *share
-	methods                      map[string]*method
-	unknown                      *method
-	held                         atomic.Int64
+	// polls is for requests that wait for news, which may take far longer than serving one does.
+	polls   *share
+	methods map[string]*method
+	unknown *method
+	held    atomic.Int64
 }
 
 // method has a share of its own, so that a flood of sends leaves room for a large heartbeat.
@@ -37,7 +39,8 @@ type method struct {
 func newBudget(total int64, methods []string) *budget {
 	b := &budget{methods: make(map[string]*method)}
 	eighth := max(total/8, 1)
-	b.requests, b.replies, b.newcomers = b.newShare(3*eighth), b.newShare(2*eighth), b.newShare(2*eighth)
+	b.requests, b.replies, b.newcomers = b.newShare(3*eighth-eighth/2), b.newShare(2*eighth), b.newShare(2*eighth)
+	b.polls = b.newShare(eighth / 2)
 	b.unknown = &method{unknownMethod, b.newShare(0)}
 	for _, name := range methods {
 		b.methods[name] = &method{name, b.newShare(eighth / int64(len(methods)))}

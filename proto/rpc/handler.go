@@ -67,6 +67,31 @@ func Reserve(ctx context.Context, size int) error {
 	return nil
 }
 
+// StandAside moves what the call of ctx holds of Limits.BytesInFlight to the share for polls, so that the call
+// is in no other's way. A handler calls it before it waits for news. It fails with Busy if that share is full.
+// Outside a call it does nothing.
+func StandAside(ctx context.Context) error {
+	call := servedCall(ctx)
+	if call == nil {
+		return nil
+	}
+	s := call.link.server
+	for i, h := range call.held {
+		if h.from == s.budget.polls {
+			continue
+		}
+		moved, ok := s.budget.polls.try(h.n)
+		if !ok {
+			s.counts.busy.Add(1)
+			return errcode.New(errcode.Busy, "the server is at its limit of %d bytes of waiting polls; try again shortly", s.budget.polls.size)
+		}
+		h.release()
+		call.held[i] = moved
+		call.link.watch.holds(nil)
+	}
+	return nil
+}
+
 // holdReply finds room for what was not reserved of a reply. It does not wait, since the reply exists already.
 func (c *served) holdReply(size int) bool {
 	return size <= c.reserved+smallFrame || c.hold(size-c.reserved, c.link.server.budget.replies, false)

@@ -11,13 +11,24 @@ import (
 // Limits bounds what a server's peers can make it hold. A zero field means its default.
 type Limits struct {
 	// Connections is the most that are open at once; one more is refused with Busy. The default is 10,000.
-	// It is lowered to three quarters of the process's limit on open files.
+	// It is lowered to MaxConnections.
 	Connections int
 	// BytesInFlight bounds the requests being read or served, and the replies not yet written. A call that
 	// finds no room is refused with Busy. Frames of up to 4 KiB do not count. The default is 256 MiB.
 	BytesInFlight int64
 	// IdleTimeout is how long a connection may go without a call. The default is 5 minutes.
 	IdleTimeout time.Duration
+}
+
+// MaxConnections is the most that one listener may hold under the process's limit on open files.
+func MaxConnections() int { return listenerShare(openFileLimit()) }
+
+// listenerShare sets descriptors aside for the store, the metrics listener and the calls that a server makes,
+// and divides the rest among a broker's three listeners. They share no pool, or a crowd of clients could keep
+// the replicas out.
+func listenerShare(files int) int {
+	const listeners, setAside = 3, 2048
+	return max((files-min(setAside, files/2))/listeners, 1)
 }
 
 func (l Limits) resolve(logger *slog.Logger) (Limits, error) {
@@ -27,10 +38,10 @@ func (l Limits) resolve(logger *slog.Logger) (Limits, error) {
 	l.Connections = cmp.Or(l.Connections, 10_000)
 	l.BytesInFlight = cmp.Or(l.BytesInFlight, 256<<20)
 	l.IdleTimeout = cmp.Or(l.IdleTimeout, 5*time.Minute)
-	if files := openFileLimit(); l.Connections > files/4*3 {
+	if most := MaxConnections(); l.Connections > most {
 		logger.Warn("the limit on open files lowers the limit on connections; raise it with ulimit -n or LimitNOFILE",
-			"open_files", files, "wanted", l.Connections, "connections", files/4*3)
-		l.Connections = files / 4 * 3
+			"open_files", openFileLimit(), "wanted", l.Connections, "connections", most)
+		l.Connections = most
 	}
 	return l, nil
 }

@@ -119,8 +119,13 @@ func TestAConnectionOverTheLimitIsBusy(t *testing.T) {
 
 func TestLimitsAreChecked(t *testing.T) {
 	logger := slog.New(slog.DiscardHandler)
-	if limits, err := (Limits{Connections: openFileLimit()}).resolve(logger); err != nil || limits.Connections >= openFileLimit() {
-		t.Errorf("connections may take every descriptor: %+v, %v", limits, err)
+	if limits, err := (Limits{Connections: openFileLimit()}).resolve(logger); err != nil || 3*limits.Connections >= openFileLimit() {
+		t.Errorf("three listeners may take every descriptor: %+v, %v", limits, err)
+	}
+	for files, want := range map[int]int{1024: 512, 4096: 2048, 65536: 2048} {
+		if left := files - 3*listenerShare(files); left < want || left > want+2 {
+			t.Errorf("of %d descriptors, three full listeners leave %d, want %d", files, left, want)
+		}
 	}
 	if _, err := (Limits{BytesInFlight: -1}).resolve(logger); err == nil {
 		t.Error("a negative limit was accepted")
@@ -172,7 +177,7 @@ func TestAFullBudgetRefusesOnlyLargeCalls(t *testing.T) {
 		results := make(chan error, 100)
 		var held int32
 		// Each size goes on until the newcomers' share has refused it, and then the proven connections' too.
-		for _, size := range []int{4<<20 - 100, 8000} {
+		for _, size := range []int{2<<20 - 100, 8000} {
 			for refused := 0; refused < 2; {
 				go func() { results <- f.send(t.Context(), zeros[:size]) }()
 				eventually(t, "the send was held or refused", func() bool { return handler.entered.Load() > held || len(results) > 0 })
@@ -188,7 +193,7 @@ func TestAFullBudgetRefusesOnlyLargeCalls(t *testing.T) {
 				}
 			}
 		}
-		if stats := f.server.Stats(); stats.BytesInFlight < 20<<20 || stats.BytesInFlight > 32<<20 || stats.RefusedCalls < 4 {
+		if stats := f.server.Stats(); stats.BytesInFlight < 18<<20 || stats.BytesInFlight > 32<<20 || stats.RefusedCalls < 4 {
 			t.Errorf("%+v", stats)
 		}
 		if err := f.pull(t, &wire.PullRequest{MaxBytes: 1 << 20}); err != nil {
@@ -207,6 +212,47 @@ func TestAFullBudgetRefusesOnlyLargeCalls(t *testing.T) {
 		}
 		f.awaitHolding(t, 0)
 	})
+}
+
+// poller is a hoarder whose pulls wait until the server stops.
+type poller struct {
+	hoarder
+	waiting atomic.Int32
+}
+
+func (p *poller) Pull(ctx context.Context, _ *wire.PullRequest) (*wire.PullResponse, error) {
+	if err := StandAside(ctx); err != nil {
+		return nil, err
+	}
+	p.waiting.Add(1)
+	<-ctx.Done()
+	return &wire.PullResponse{}, nil
+}
+
+func TestWaitingPollsLeaveSendsTheirRoom(t *testing.T) {
+	t.Parallel()
+	s := setup{timeouts: patient}
+	s.server.Limits.BytesInFlight = 32 << 20
+	handler := &poller{}
+	f := s.serve(t, "127.0.0.1:0", handler)
+	large := &wire.PullRequest{Cursors: []*wire.Cursor{{Lane: string(zeros[:1<<20-1000])}}}
+	results := make(chan error, 3)
+	for i, req := range []*wire.PullRequest{large, large, {}} { // a small one needs no room
+		go func() { results <- f.pull(t, req) }()
+		eventually(t, "the poll was held", func() bool { return int(handler.waiting.Load()) > i })
+	}
+	if err := f.pull(t, large); !errors.Is(err, errcode.Busy) || !strings.Contains(err.Error(), "waiting polls") {
+		t.Errorf("a poll beyond the share: %v", err)
+	}
+	f.awaitHolding(t, 2<<20)
+	if err := f.with(t, s.client).send(t.Context(), zeros[:8<<20-1000]); err != nil {
+		t.Errorf("a send that needs all of the newcomers' share: %v", err)
+	}
+	f.server.Close()
+	for range cap(results) {
+		<-results
+	}
+	f.awaitHolding(t, 0)
 }
 
 func TestWhatIsSentAheadIsNotRead(t *testing.T) {

@@ -66,7 +66,8 @@ func (r *Reader) Pull(ctx context.Context, req *wire.PullRequest) (*wire.PullRes
 	rpc.AfterReply(ctx, func() { rpc.PutBuffer(p.buffer) })
 
 	err := p.gather(ctx)
-	if err == nil && len(p.news) == 0 && req.WaitMs > 0 {
+	// A pull without a cursor takes no right, so it must not take a place among the held ones.
+	if err == nil && len(p.news) == 0 && req.WaitMs > 0 && len(req.Cursors) > 0 {
 		err = p.wait(ctx, min(time.Duration(req.WaitMs)*time.Millisecond, maxWait))
 	}
 	if err != nil {
@@ -86,6 +87,9 @@ func (p *pull) changedTopics() (changed []*wire.TopicVersion) {
 }
 
 func (p *pull) wait(ctx context.Context, wait time.Duration) error {
+	if err := rpc.StandAside(ctx); err != nil {
+		return err
+	}
 	if err := p.Held.Hold(); err != nil {
 		return err
 	}
