@@ -6,14 +6,5 @@ import (
 	"github.com/perigeemq/perigee/proto/rpc"
 )
 
-type clientKey struct{}
-
-// WithClient returns a life for NewDirectory that says how to call other servers.
-func WithClient(life context.Context, config rpc.ClientConfig) context.Context {
-	return context.WithValue(life, clientKey{}, config)
-}
-
-func clientOf(life context.Context) rpc.ClientConfig {
-	config, _ := life.Value(clientKey{}).(rpc.ClientConfig)
-	return config
-}
+// WithClient returns life unchanged: NewDirectory takes the configuration itself.
+func WithClient(life context.Context, _ rpc.ClientConfig) context.Context { return life }

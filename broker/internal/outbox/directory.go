@@ -51,8 +51,8 @@ type layout struct {
 }
 
 // NewDirectory returns a directory that works until life ends. Own returns this cluster's NameServers.
-func NewDirectory(life context.Context, own func() []string) *Directory {
-	pool := rpc.NewPool(clientOf(life))
+func NewDirectory(life context.Context, client rpc.ClientConfig, own func() []string) *Directory {
+	pool := rpc.NewPool(client)
 	return &Directory{
 		life: life, own: own, pool: pool, layouts: make(map[topicKey]*layout),
 		routes: locate.NewRoutes(pool), schedule: schedule.MustNewClient("broker", pool.Options()...),
