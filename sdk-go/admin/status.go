@@ -75,6 +75,7 @@ type ReplicaStatus struct {
 }
 
 // ClusterStatus asks the NameServers, and then every replica at once. Brokers that are down are no error.
+// A user without the monitor right gets perigee.ErrForbidden.
 func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 	survey, err := c.cluster.Survey(ctx, true)
 	if err != nil {
@@ -102,10 +103,29 @@ func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ClusterStatus{}, ctx.Err()
 	}
+	if err := forbidden(groups); err != nil {
+		return ClusterStatus{}, err
+	}
 	return ClusterStatus{
 		Name: info.Name, Home: info.Home, CatalogVersion: info.CatalogVersion,
 		NameServers: c.cluster.NameServers(), Topics: len(survey.Topics), Groups: groups,
 	}, nil
+}
+
+// forbidden returns the replicas' refusal of the user, unless one of them answered. Then it is their users
+// files that differ, and the status shows where.
+func forbidden(groups []BrokerGroupStatus) (refusal error) {
+	for _, g := range groups {
+		for _, r := range g.Replicas {
+			if r.Err == nil {
+				return nil
+			}
+			if errors.Is(r.Err, errcode.Forbidden) {
+				refusal = r.Err
+			}
+		}
+	}
+	return refusal
 }
 
 // report is a replica and what it said; status is nil if it did not answer.
@@ -145,6 +165,8 @@ func (c *Client) askReplicas(ctx context.Context, group string, replicas []*wire
 		}
 		s, err := rpc.Call(ctx, r.Address, c.cluster.Broker.Status, &wire.Empty{})
 		switch {
+		case errors.Is(err, errcode.Forbidden):
+			out.Err = err
 		case err != nil:
 			out.Err = errcode.New(errcode.Unreachable, "the advertised address of broker %q is unreachable (%v)", r.Node, err)
 		case s.Group != group || s.Node != r.Node:

@@ -12,6 +12,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/reading"
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/internal/remoting"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -46,8 +47,8 @@ func (p *Policy) Rules() auth.Rules {
 		"CreateTopic":       auth.On(createTopic),
 		"DeleteTopic":       auth.On(func(u *auth.User, r *wire.DeleteTopicRequest) error { return u.Topic(auth.Admin, r.Name) }),
 		"ChangeLayout":      auth.On(changeLayout),
-		"AbortLayoutChange": auth.On(func(u *auth.User, r *wire.TopicRef) error { return u.Topic(auth.Admin, r.Name) }),
-		"MarkMigration":     auth.On(func(u *auth.User, r *wire.MarkMigrationRequest) error { return u.Topic(auth.Admin, r.Name) }),
+		"AbortLayoutChange": auth.On(p.abortChange),
+		"MarkMigration":     admin,
 		"PauseTopic":        auth.On(func(u *auth.User, r *wire.PauseTopicRequest) error { return u.Topic(auth.Admin, r.Name) }),
 		"ForgetQueues":      auth.On(func(u *auth.User, r *wire.ForgetQueuesRequest) error { return u.Topic(auth.Admin, r.Name) }),
 
@@ -168,13 +169,20 @@ func (p *Policy) pull(u *auth.User, r *wire.PullRequest) error {
 	return nil
 }
 
+// A topic that a send creates may have the queues that RocketMQ's clients expect on each broker group. The
+// caller names the groups, so the total has a bound of its own.
+const (
+	autoQueuesPerGroup = remoting.DefaultTopicQueues
+	maxAutoQueues      = 64 * autoQueuesPerGroup
+)
+
 // A migration names other NameServers, to which brokers and clients then give their secrets. So it takes
 // more than a right on the topic, here and in changeLayout.
 func createTopic(u *auth.User, r *wire.CreateTopicRequest) error {
 	switch {
 	case r.Origin != nil:
 		return u.Cluster(auth.Admin)
-	case r.Auto && r.Queues == 0:
+	case r.Auto && int(r.Queues) <= min(autoQueuesPerGroup*len(r.Groups), maxAutoQueues):
 		return u.Topic(auth.Send, r.Name)
 	}
 	return u.Topic(auth.Admin, r.Name)
@@ -185,6 +193,16 @@ func changeLayout(u *auth.User, r *wire.ChangeLayoutRequest) error {
 		return u.Cluster(auth.Admin)
 	}
 	return u.Topic(auth.Admin, r.Name)
+}
+
+func (p *Policy) abortChange(u *auth.User, r *wire.TopicRef) error {
+	if err := u.Topic(auth.Admin, r.Name); err != nil {
+		return err
+	}
+	if topic := p.Reader.Topics.Named(r.Name); topic != nil && topic.Change != nil && topic.Change.Kind == wire.ChangeKind_Migrate {
+		return u.Cluster(auth.Admin)
+	}
+	return nil
 }
 
 func group(u *auth.User, right auth.Right, ref *wire.GroupRef) error {

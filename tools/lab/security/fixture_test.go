@@ -58,7 +58,12 @@ func start(t *testing.T, config testbed.Config) *bed {
 		t.Skip("tests with real processes need Linux")
 	}
 	t.Parallel()
-	b := &bed{t: t, files: authtest.New(t, shop, clerk, owner), dir: t.TempDir()}
+	return startWith(t, config, authtest.New(t, shop, clerk, owner))
+}
+
+// startWith can give a second cluster the authority and the users of the first.
+func startWith(t *testing.T, config testbed.Config, files *authtest.Files) *bed {
+	b := &bed{t: t, files: files, dir: t.TempDir()}
 	var err error
 	config.Servers, err = build()
 	b.must(err)

@@ -126,6 +126,7 @@ func TestRefusalsAreFinalAndNamed(t *testing.T) {
 	expect("a reader's timer", errOf(reader.SendAt(b.ctx, order(""), time.Now())), perigee.ErrForbidden)
 	expect("a sender's join", errOf(b.connect(b.config(shop.Name)).NewConsumer(b.ctx, billing)), perigee.ErrForbidden)
 	expect("a sender's deletion", b.manage(shop.Name).DeleteTopic(b.ctx, "orders"), perigee.ErrForbidden)
+	expect("a sender's look at the cluster", errOf(b.manage(shop.Name).ClusterStatus(b.ctx)), perigee.ErrForbidden)
 
 	// Rights and users are taken away from clients that are running.
 	fixed := b.config(owner.Name)
