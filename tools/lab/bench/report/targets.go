@@ -10,6 +10,8 @@ import (
 type target struct {
 	row    Row
 	metric metric
+	// system is the way of running Perigee that is judged, if not the usual one.
+	system string
 	// against leaves out the row or the system where that is the target's own. Of several, the lowest counts.
 	against []Key
 	// One of least and most is set. replicated, if set, is least with more than one replica.
@@ -53,7 +55,22 @@ var targets = slices.Concat(
 		{row: Large, metric: restart, against: own(Small), most: 1.5},
 		{row: Large, metric: lookUp, most: 20},
 	},
+	sameClient(Send128, Send1K, Callers),
 )
+
+// perigeeRemoting is Perigee under the client of rocketMQSolo.
+const perigeeRemoting = "perigee-remoting"
+
+// sameClient has the targets for RocketMQ's own producer. Where that is the limit, only the servers' CPU time
+// tells them apart, so each rate has that beside it: two thirds is 1.5 times as much work for the time.
+func sameClient(rows ...Row) (all []target) {
+	for _, row := range rows {
+		all = append(all,
+			target{row: row, metric: rate, system: perigeeRemoting, against: peer(rocketMQSolo), least: 1.5},
+			target{row: row, metric: serverCPU, system: perigeeRemoting, against: peer(rocketMQSolo), most: 0.667})
+	}
+	return all
+}
 
 func peer(system string) []Key { return []Key{{System: system}} }
 
@@ -105,11 +122,14 @@ func (r Results) Verdicts() []Verdict {
 }
 
 func (t target) judge(in *Invocation, replicas int) (v Verdict, ok bool) {
-	value := t.metric.over(in.find(Key{t.row, replicas, perigee})).median
+	value := t.metric.over(in.find(Key{t.row, replicas, cmp.Or(t.system, perigee)})).median
 	if value == 0 {
 		return v, false
 	}
 	v = Verdict{Work: t.metric.label(t.row), Against: "-", Replicas: replicas}
+	if t.system != "" {
+		v.Work += " (" + t.system + ")"
+	}
 	unit, lowest := " "+t.metric.unit, 0.0
 	for _, key := range t.against {
 		median := func(system string) float64 {

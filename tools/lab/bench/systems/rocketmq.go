@@ -2,27 +2,16 @@ package systems
 
 import (
 	"context"
-	"embed"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"net"
-	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/perigeemq/perigee/tools/lab/bench/traffic"
-	"github.com/perigeemq/perigee/tools/lab/internal/jvm"
-	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 	"github.com/perigeemq/perigee/tools/lab/internal/rocketmq"
 )
-
-//go:embed java
-var javaDriver embed.FS
 
 const (
 	// The binary form of headers is cheaper than the default, JSON.
@@ -58,25 +47,16 @@ func RocketMQ(gather bool) System {
 		Name: name, Version: rocketmq.Version, JIT: true,
 		Notes: "Java client; BatchCQ topics; explicit batches; single messages " + singles + "; pull consumer; key index off; a master and slaves, acknowledged by a majority",
 		Install: func(ctx context.Context, cache string) (Start, error) {
-			in, err := rocketmq.Install(ctx, cache)
-			if err != nil {
-				return nil, err
-			}
-			sources, err := fs.Sub(javaDriver, "java")
-			if err != nil {
-				return nil, err
-			}
-			in.ClassPath, err = jvm.Compile(ctx, cache, in.ClassPath, sources)
+			in, err := installDriver(ctx, cache)
 			return func(ctx context.Context, setup Setup) (Cluster, error) { return startRocketMQ(ctx, in, setup, gather) }, err
 		},
 	}
 }
 
 type rocketCluster struct {
+	*javaDriver
 	servers *rocketmq.Cluster
 	started time.Time
-	driver  *procs.Group
-	address string // the driver's
 }
 
 func startRocketMQ(ctx context.Context, in rocketmq.Installation, setup Setup, gather bool) (Cluster, error) {
@@ -86,124 +66,26 @@ func startRocketMQ(ctx context.Context, in rocketmq.Installation, setup Setup, g
 	if setup.Sync {
 		config.Settings = slices.Concat(config.Settings, []string{"flushDiskType=SYNC_FLUSH"})
 	}
-	driver, err := procs.NewGroup()
-	if err != nil {
-		return nil, err
-	}
 	servers, err := in.Start(ctx, config)
 	if err != nil {
-		driver.Close()
 		return nil, err
 	}
-	c := &rocketCluster{servers: servers, started: time.Now(), driver: driver}
-	if err := c.startDriver(ctx, in, setup.Dir, gather); err != nil {
-		c.Close()
+	c := &rocketCluster{servers: servers, started: time.Now()}
+	c.javaDriver, err = startDriver(ctx, in, driverConfig{
+		dir: setup.Dir, nameServer: servers.NameServer, brokerName: rocketmq.BrokerName, brokers: servers.Brokers, gather: gather,
+	})
+	if err != nil {
+		servers.Close()
 		return nil, err
 	}
 	return c, nil
-}
-
-func (c *rocketCluster) startDriver(ctx context.Context, in rocketmq.Installation, dir string, gather bool) error {
-	noise := filepath.Join(dir, "noise")
-	if err := errors.Join(os.WriteFile(noise, traffic.Noise(), 0o644), c.driver.Assign(&c.address)); err != nil {
-		return err
-	}
-	_, port, _ := strings.Cut(c.address, ":")
-	spec, err := in.Spec(filepath.Join(dir, "driver"), append([]string{
-		"-Xms2g", "-Xmx2g", "-XX:+UseParallelGC", rocketBinary, fmt.Sprint("-Dbench.gather=", gather),
-		"Driver", port, c.servers.NameServer, rocketmq.BrokerName, noise,
-	}, c.servers.Brokers...)...)
-	if err != nil {
-		return err
-	}
-	if err := c.driver.Start(spec); err != nil {
-		return err
-	}
-	if err := c.driver.AwaitListening(ctx, c.address); err != nil {
-		return err
-	}
-	return await(ctx, "the brokers", func(ctx context.Context) error { return c.tell(ctx, "ready") })
-}
-
-// ask sends a request to java/Driver.java, and returns the numbers of its reply.
-func (c *rocketCluster) ask(ctx context.Context, request string) ([]int64, error) {
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", c.address)
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	if _, err := fmt.Fprintln(conn, request); err != nil {
-		return nil, err
-	}
-	reply, err := io.ReadAll(conn)
-	if err != nil {
-		return nil, err
-	}
-	fields, ok := strings.CutPrefix(string(reply), "ok ")
-	if !ok {
-		return nil, fmt.Errorf("the driver answers %q with %q", request, strings.TrimSpace(fields))
-	}
-	var numbers []int64
-	for field := range strings.FieldsSeq(fields) {
-		n, err := strconv.ParseInt(field, 10, 64)
-		if err != nil {
-			return nil, err
-		}
-		numbers = append(numbers, n)
-	}
-	return numbers, nil
-}
-
-func (c *rocketCluster) tell(ctx context.Context, request string) error {
-	_, err := c.ask(ctx, request)
-	return err
-}
-
-func (c *rocketCluster) do(ctx context.Context, verb string, j traffic.Job, argument int64) (traffic.Outcome, error) {
-	reply, err := c.ask(ctx, fmt.Sprintf("%s %s %d %d %d %d %t %d %d", verb, j.Topic.Name, j.Topic.Queues, j.First, j.Messages, j.Size, j.Keyed, j.Cap, argument))
-	if err != nil {
-		return traffic.Outcome{}, err
-	}
-	outcome := traffic.Outcome{Messages: reply[0], Elapsed: time.Duration(reply[1]), Tally: traffic.Tally(reply[2])}
-	for _, latency := range reply[3:] {
-		outcome.Latencies = append(outcome.Latencies, time.Duration(latency))
-	}
-	return outcome, nil
-}
-
-func (c *rocketCluster) Send(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
-	return c.do(ctx, "send", job, 0)
-}
-
-func (c *rocketCluster) Call(ctx context.Context, job traffic.Job, callers int) (traffic.Outcome, error) {
-	return c.do(ctx, "call", job, int64(callers))
-}
-
-func (c *rocketCluster) Consume(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
-	return c.do(ctx, "consume", job, 0)
-}
-
-func (c *rocketCluster) Relay(ctx context.Context, job traffic.Job, interval time.Duration) (traffic.Outcome, error) {
-	return c.do(ctx, "relay", job, int64(interval))
 }
 
 func (c *rocketCluster) Create(ctx context.Context, topic traffic.Topic) error {
 	if err := c.tell(ctx, fmt.Sprintf("create %s %d", topic.Name, topic.Queues)); err != nil {
 		return err
 	}
-	return await(ctx, "the topic's route", func(ctx context.Context) error {
-		_, err := c.Stored(ctx, topic)
-		return err
-	})
-}
-
-func (c *rocketCluster) Stored(ctx context.Context, topic traffic.Topic) (int64, error) {
-	reply, err := c.ask(ctx, fmt.Sprintf("stored %s %d", topic.Name, topic.Queues))
-	if err != nil {
-		return 0, err
-	}
-	return reply[0], nil
+	return c.awaitRoute(ctx, topic)
 }
 
 // Clear lets the shared log expire, since a restart would lose what the JVMs have compiled. The empty
@@ -225,10 +107,10 @@ func (c *rocketCluster) Clear(ctx context.Context) error {
 }
 
 func (c *rocketCluster) Pids() (servers []int, client int) {
-	return c.servers.Pids(), c.driver.Pids()[0]
+	return c.servers.Pids(), c.pid()
 }
 
 func (c *rocketCluster) Close() {
-	c.driver.Close()
+	c.close()
 	c.servers.Close()
 }

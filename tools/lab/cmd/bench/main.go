@@ -35,7 +35,7 @@ type options struct {
 func main() {
 	var o options
 	pflag.CommandLine.SortFlags = false
-	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "nats", "kafka", "rocketmq"}, "systems to measure; there are also nats-split, nats-async and rocketmq-solo")
+	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "nats", "kafka", "rocketmq"}, "systems to measure; there are also nats-split, nats-async, rocketmq-solo and perigee-remoting")
 	pflag.StringSliceVar(&o.workloads, "workloads", []string{"short"}, "names from above, or their starts (burst is both sizes), or short, long or all")
 	pflag.IntSliceVar(&o.config.Replicas, "replicas", []int{1, 3}, "sizes of cluster: 1, 3 or 5")
 	pflag.IntVar(&o.config.Runs, "runs", 3, "recorded runs of each workload, from 1 to 100")
@@ -143,7 +143,7 @@ func (o *options) check() (err error) {
 }
 
 func (o *options) choose() error {
-	known := append([]systems.System{systems.Perigee(o.config.Profiles != "")}, systems.Peers()...)
+	known := append([]systems.System{systems.Perigee(o.config.Profiles != ""), systems.PerigeeRemoting()}, systems.Peers()...)
 	var err1, err2 error
 	o.config.Systems, err1 = pick("system", known, o.systems, func(s systems.System, name string) bool { return s.Name == name })
 	o.config.Workloads, err2 = pick("workload", bench.Workloads(), o.workloads, func(w bench.Workload, name string) bool {

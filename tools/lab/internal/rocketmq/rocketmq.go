@@ -28,27 +28,42 @@ const (
 //go:embed java
 var java embed.FS
 
-// Installation is RocketMQ's NameServer, broker, client and admin tools.
+// Installation is some of RocketMQ's parts, and programs that use them.
 type Installation struct{ Java, ClassPath string }
 
-// Install fetches and compiles what is not in cache yet.
-func Install(ctx context.Context, cache string) (in Installation, err error) {
+// Install fetches the NameServer, the broker, the client and the admin tools, unless they are in cache.
+func Install(ctx context.Context, cache string) (Installation, error) {
+	in, err := fetch(ctx, cache, "broker", "namesrv", "client", "tools")
+	if err != nil {
+		return in, err
+	}
+	return in.With(ctx, cache, java)
+}
+
+// InstallClient is Install for the client alone, which cannot Start a cluster.
+func InstallClient(ctx context.Context, cache string) (Installation, error) {
+	return fetch(ctx, cache, "client")
+}
+
+func fetch(ctx context.Context, cache string, parts ...string) (in Installation, err error) {
 	if in.Java, err = jvm.Tool("java"); err != nil {
 		return in, err
 	}
 	var artifacts []string
-	for _, part := range []string{"broker", "namesrv", "client", "tools"} {
+	for _, part := range parts {
 		artifacts = append(artifacts, "org.apache.rocketmq:rocketmq-"+part+":"+Version)
 	}
-	jars, err := jvm.ClassPath(ctx, cache, artifacts...)
+	in.ClassPath, err = jvm.ClassPath(ctx, cache, artifacts...)
+	return in, err
+}
+
+// With adds the programs in the directory "java" of files, which it compiles unless they are in cache.
+func (in Installation) With(ctx context.Context, cache string, files fs.FS) (Installation, error) {
+	sources, err := fs.Sub(files, "java")
 	if err != nil {
 		return in, err
 	}
-	sources, err := fs.Sub(java, "java")
-	if err != nil {
-		return in, err
-	}
-	in.ClassPath, err = jvm.Compile(ctx, cache, jars, sources)
+	in.ClassPath, err = jvm.Compile(ctx, cache, in.ClassPath, sources)
 	return in, err
 }
 
