@@ -66,22 +66,33 @@ func (c *remotingCluster) Create(ctx context.Context, topic traffic.Topic) error
 func (c *remotingCluster) Clear(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	bed := c.servers.bed
+	bed, group := c.servers.bed, c.servers.bed.Groups[0]
+	leader, _, err := bed.AwaitLeader(ctx, group)
+	if err != nil {
+		return err
+	}
 	for _, b := range bed.AllBrokers() {
 		b.Kill()
 	}
 	bed.NameServers[0].Kill()
-	err := errors.Join(bed.Crashes(), bed.NameServers[0].Start(ctx))
+	err = errors.Join(bed.Crashes(), bed.NameServers[0].Start(ctx))
 	for _, b := range bed.AllBrokers() {
 		err = errors.Join(err, os.RemoveAll(b.Dir()), b.Start(ctx))
 	}
 	if err != nil {
 		return err
 	}
-	if err := bed.AwaitHealthy(ctx); err != nil {
+	if err := errors.Join(bed.AwaitHealthy(ctx), c.servers.connect(ctx)); err != nil {
 		return err
 	}
-	return c.servers.connect(ctx)
+	// The client keeps the master's address, and would send through a follower.
+	err = await(ctx, "the same leader", func(ctx context.Context) error {
+		if now, _ := bed.Leader(ctx, group); now == leader {
+			return nil
+		}
+		return errors.Join(errors.New("another leads"), c.servers.Admin.TransferLeadership(ctx, group, leader.Node))
+	})
+	return errors.Join(err, bed.AwaitHealthy(ctx))
 }
 
 func (c *remotingCluster) Pids() (servers []int, client int) {

@@ -18,7 +18,7 @@ import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
 
 /**
  * Drives RocketMQ's Java client for rocketmq.go. A connection carries one line of request, and one of reply:
- * "ok" and numbers, or "error" and why. Arguments: PORT NAMESERVER BROKER_NAME NOISE_FILE MASTER [SLAVE...].
+ * "ok" and numbers, or "error" and why. Arguments: PORT NAMESERVER BROKER_NAME NOISE_FILE [MASTER [SLAVE...]].
  */
 public final class Driver {
     private final DefaultMQAdminExt admin = new DefaultMQAdminExt(30_000);

@@ -1,0 +1,122 @@
+package rocketmq
+
+import (
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/perigeemq/perigee/broker"
+	"github.com/perigeemq/perigee/internal/auth/authtest"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/perigeetest"
+)
+
+const crossOverNote = "naïve \"😀\" <b>"
+
+// TestJavaClient runs java/Scenarios.java, with the client's default intervals.
+func TestJavaClient(t *testing.T) {
+	t.Parallel()
+	java := installJava(t)
+	// Each scenario checks what the Java client sees. These then check what Perigee's own sees.
+	scenarios := map[string]func(t *testing.T, client *admin.Client, name string){
+		"modes": nil, "compressed": nil, "delayed": nil, "look-up": nil, "refused": nil, "binary": nil, "signed": nil,
+		"lite-pull": nil, "ordered": nil, "broadcast": nil, "filters": nil,
+		"transactions": onlyCommittedAreStored, "cross-over": answerCrossesOver, "push": groupIsShown,
+		"retries": poisonIsDead, "ordered-retries": poisonIsDead,
+	}
+	names := slices.Sorted(maps.Keys(scenarios))
+
+	b := startBed(t, perigeetest.Config{Groups: 2, Broker: func(c *broker.Config) {
+		c.AutoCreateTopics, c.TransactionChecks = false, 1000
+		c.TransactionCheckAfter, c.TransactionCheckInterval = 100*time.Millisecond, 300*time.Millisecond
+	}})
+	client := b.Admin(t)
+	for _, name := range names {
+		createOn(t, client, name, 4)
+	}
+	native, err := b.Connect(t).NewProducer(perigee.ProducerConfig{})
+	must(t, err)
+	_, err = native.Send(bounded(t), &perigee.Message{
+		Topic: "cross-over", Key: "customer", LookupKeys: []string{"k1"}, Tag: "asked",
+		Headers: []perigee.Header{{Name: "note", Value: crossOverNote}}, Body: []byte("from Go"),
+	})
+	must(t, err)
+
+	own := authtest.Rights{Send: []string{"signed"}, Consume: []string{"signed"}}
+	files := authtest.New(t, authtest.User{Name: "signed", Topics: own, Groups: own})
+	secure, operator := startProcesses(t, buildServers(t), files)
+	createOn(t, operator, "signed", 4)
+	createOn(t, operator, "forbidden", 1)
+
+	results := t.TempDir()
+	process := startJava(t, java, b.RocketMQNameServer(), append([]string{
+		"-Dlab.secure=" + secure.RocketMQAddresses()[0], "-Dlab.secret=" + files.Secret("signed"),
+		"-Dtls.test.mode.enable=false", "-Dtls.client.authServer=true", "-Dtls.client.trustCertPath=" + files.CA,
+		"Scenarios", results,
+	}, names...)...)
+	for _, name := range names {
+		t.Run(name, func(t *testing.T) {
+			var failure []byte
+			eventually(t, "the scenario to end", func() bool {
+				running := process.Running()
+				if failure, err = os.ReadFile(filepath.Join(results, name)); err != nil && !running {
+					t.Fatalf("the JVM has ended (%v)", process.Wait())
+				}
+				return err == nil
+			})
+			if len(failure) > 0 {
+				t.Fatalf("%s", failure)
+			}
+			if check := scenarios[name]; check != nil {
+				check(t, client, name)
+			}
+		})
+	}
+}
+
+func onlyCommittedAreStored(t *testing.T, client *admin.Client, topic string) {
+	described, err := client.Topic(bounded(t), topic)
+	must(t, err)
+	eventually(t, "every transaction to end", func() bool {
+		counts, err := client.CountParked(t.Context(), described, described.Hosts())
+		return err == nil && !slices.ContainsFunc(counts, func(c admin.ParkedCount) bool { return c.Total() > 0 })
+	})
+	if got := sortedBodies(awaitStored(t, client, topic, 2)); !slices.Equal(got, []string{"commit", "later commit"}) {
+		t.Errorf("stored %q", got)
+	}
+}
+
+func answerCrossesOver(t *testing.T, client *admin.Client, topic string) {
+	found, err := client.Find(bounded(t), admin.Query{Topic: topic, Key: "k3"})
+	must(t, err)
+	if len(found.Messages) != 1 {
+		t.Fatalf("found %+v", found.Messages)
+	}
+	m := found.Messages[0]
+	if string(m.Body) != "from Java" || m.Tag != "answered" || !slices.Contains(m.LookupKeys, "k2") ||
+		!slices.Contains(m.Headers, perigee.Header{Name: "note", Value: crossOverNote}) {
+		t.Errorf("got %+v", m)
+	}
+}
+
+func groupIsShown(t *testing.T, client *admin.Client, group string) {
+	eventually(t, "the group to show its one member, and no lag", func() bool {
+		d, err := client.DescribeGroup(t.Context(), group)
+		return err == nil && len(d.Members) == 1 && len(d.Queues) == 4 && !slices.ContainsFunc(d.Queues, func(q admin.GroupQueue) bool { return q.Lag > 0 })
+	})
+}
+
+func poisonIsDead(t *testing.T, client *admin.Client, group string) {
+	var page admin.DeadLetterPage
+	eventually(t, "the dead letter", func() bool {
+		page, _ = client.DeadLetters(t.Context(), admin.DeadLetterQuery{DeadLetterBox: admin.DeadLetterBox{Group: group}, Limit: 10})
+		return len(page.Letters) > 0
+	})
+	if len(page.Letters) != 1 || string(page.Letters[0].Message.Body) != "poison" || page.Letters[0].Attempts != 3 {
+		t.Errorf("the dead letters are %+v", page.Letters)
+	}
+}
