@@ -24,14 +24,14 @@ func TestJavaClient(t *testing.T) {
 	// Each scenario checks what the Java client sees. These then check what Perigee's own sees.
 	scenarios := map[string]func(t *testing.T, client *admin.Client, name string){
 		"modes": nil, "compressed": nil, "delayed": nil, "look-up": nil, "refused": nil, "binary": nil, "signed": nil,
-		"lite-pull": nil, "ordered": nil, "broadcast": nil, "filters": nil,
+		"lite-pull": nil, "ordered": nil, "broadcast": nil, "filters": nil, "gathered": nil, "auto-create": nil,
 		"transactions": onlyCommittedAreStored, "cross-over": answerCrossesOver, "push": groupIsShown,
 		"retries": poisonIsDead, "ordered-retries": poisonIsDead,
 	}
 	names := slices.Sorted(maps.Keys(scenarios))
 
 	b := startBed(t, perigeetest.Config{Groups: 2, Broker: func(c *broker.Config) {
-		c.AutoCreateTopics, c.TransactionChecks = false, 1000
+		c.AutoCreateTopics, c.TransactionChecks = true, 1000
 		c.TransactionCheckAfter, c.TransactionCheckInterval = 100*time.Millisecond, 300*time.Millisecond
 	}})
 	client := b.Admin(t)

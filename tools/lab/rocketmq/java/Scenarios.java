@@ -32,6 +32,8 @@ public final class Scenarios {
     private static void run(Scene s) throws Exception {
         switch (s.name) {
             case "modes" -> Sending.inEachMode(s);
+            case "gathered" -> Sending.gathered(s);
+            case "auto-create" -> Sending.toNewTopic(s);
             case "compressed" -> Sending.compressed(s);
             case "delayed" -> Sending.delayed(s);
             case "transactions" -> Sending.transactions(s);

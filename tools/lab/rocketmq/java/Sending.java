@@ -3,8 +3,12 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Future;
+import java.util.stream.IntStream;
 import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
@@ -66,6 +70,29 @@ final class Sending extends Checks {
                 equal(receipt.getOffsetMsgId().split(",")[0], ((MessageClientExt) m).getOffsetMsgId());
             }
         }
+    }
+
+    /** The client gathers the sends of several threads into a batch, and splits the reply among them. */
+    static void gathered(Scene s) throws Exception {
+        DefaultMQProducer producer = new DefaultMQProducer(s.name);
+        producer.setAutoBatch(true);
+        producer.batchMaxDelayMs(200);
+        s.started(producer);
+        List<String> sent = IntStream.range(0, 16).mapToObj(i -> "m" + i).toList();
+        List<Callable<SendResult>> sends = sent.stream().<Callable<SendResult>>map(body -> () -> producer.send(s.message(body))).toList();
+        List<Future<SendResult>> receipts = Executors.newCachedThreadPool().invokeAll(sends);
+        List<MessageExt> got = Scene.listen(s.consumer());
+        awaitOnly(sent, got);
+        for (MessageExt m : got) {
+            SendResult receipt = stored(receipts.get(sent.indexOf(body(m))).get());
+            equal(List.of(m.getQueueId(), m.getQueueOffset()), List.of(receipt.getMessageQueue().getQueueId(), receipt.getQueueOffset()));
+        }
+    }
+
+    static void toNewTopic(Scene existing) throws Exception {
+        Scene s = new Scene(existing.name + "-new");
+        List<String> sent = s.fill(s.producer(), "m", 20);
+        awaitOnly(sent, Scene.listen(s.consumer()));
     }
 
     /** The client compresses a body of 4 KiB or more. */
@@ -173,7 +200,6 @@ final class Sending extends Checks {
         reserved.putUserProperty("perigee.attempt", "1");
         fails("CODE: 13", () -> producer.send(reserved));
         fails("CODE: 13", () -> producer.send(List.of(s.message("beside it"), reserved)));
-        fails("No route info", () -> producer.send(new Message("absent", new byte[1])));
         MessageQueue queue = producer.fetchPublishMessageQueues(s.name).get(0);
         fails("CODE: 3", () -> producer.recallMessage(s.name, RecallMessageHandle.HandleV1.buildHandle(s.name, queue.getBrokerName(), "1", "id")));
         awaitOnly(s.fill(producer, "after", 4), Scene.listen(s.consumer()));
