@@ -67,7 +67,8 @@ func (s *service) Route(ctx context.Context, req *wire.RouteRequest) (*wire.Rout
 	defer s.mu.Unlock()
 	response, err := s.registry.Route(req)
 	if err == nil && req.All {
-		response.Topics = visibleTopics(auth.UserOf(ctx), response.Topics)
+		user := auth.UserOf(ctx)
+		response.Topics, response.Partial = visibleTopics(user, response.Topics), !user.May(auth.Monitor)
 	}
 	return response, err
 }

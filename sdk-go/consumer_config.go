@@ -101,7 +101,8 @@ type ConsumerConfig struct {
 	// Allocation is Average by default. If members differ, the latest to join chooses for all.
 	Allocation Allocation
 	// Prefetch is roughly how many bytes are fetched ahead of the application: 64 KiB or more, 32 MiB by
-	// default. One reply from each broker group, about 1 MiB before it is decompressed, may go beyond it.
+	// default. Two replies from each broker group, each about 1 MiB before it is decompressed, may go beyond
+	// it. With ReuseMemory the memory in use can be twice as much.
 	Prefetch int
 	// ReuseMemory makes the messages of a Poll, with their strings and bodies, valid only until the next
 	// Poll, which spares the garbage collector. Whatever is kept longer must be copied, or it will change.

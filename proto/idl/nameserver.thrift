@@ -92,6 +92,8 @@ struct RouteResponse {
     1: Cluster cluster
     // Those that exist, by name.
     2: list<common.Topic> topics
+    // With `all`: the caller may not see every topic, so some may be left out.
+    3: bool partial
 }
 
 service NameServer {

@@ -613,6 +613,8 @@ type RouteResponse struct {
 	Cluster *Cluster `thrift:"cluster,1" frugal:"1,default,Cluster" json:"cluster"`
 	// Those that exist, by name.
 	Topics []*Topic `thrift:"topics,2" frugal:"2,default,list<Topic>" json:"topics"`
+	// With `all`: the caller may not see every topic, so some may be left out.
+	Partial bool `thrift:"partial,3" frugal:"3,default,bool" json:"partial"`
 }
 
 func NewRouteResponse() *RouteResponse {
@@ -634,11 +636,18 @@ func (p *RouteResponse) GetCluster() (v *Cluster) {
 func (p *RouteResponse) GetTopics() (v []*Topic) {
 	return p.Topics
 }
+
+func (p *RouteResponse) GetPartial() (v bool) {
+	return p.Partial
+}
 func (p *RouteResponse) SetCluster(val *Cluster) {
 	p.Cluster = val
 }
 func (p *RouteResponse) SetTopics(val []*Topic) {
 	p.Topics = val
+}
+func (p *RouteResponse) SetPartial(val bool) {
+	p.Partial = val
 }
 
 func (p *RouteResponse) IsSetCluster() bool {
@@ -655,6 +664,7 @@ func (p *RouteResponse) String() string {
 var fieldIDToName_RouteResponse = map[int16]string{
 	1: "cluster",
 	2: "topics",
+	3: "partial",
 }
 
 type NameServer interface {

@@ -34,6 +34,9 @@ func (c Cluster) Survey(ctx context.Context, m *Manifest) (p Present, err error)
 			return p, errcode.New(errcode.WrongCluster, "the NameServers serve cluster %s (id %08x), and the backup is of cluster %s (id %08x); "+
 				"stop the brokers of the other cluster, or name other NameServers", cluster.Name, uint32(cluster.ID), m.Cluster, uint32(m.ClusterID))
 		}
+		if route.Partial { // it would pass for a catalog in which the rest was deleted
+			return p, errcode.New(errcode.Forbidden, "a restore must see every topic; use a user with the cluster's admin or monitor right")
+		}
 		if p.Catalog == nil || cluster.CatalogVersion > p.Catalog.Version {
 			// A route has no tombstones, so the floor sends every older copy the whole.
 			p.Catalog = &wire.CatalogDelta{
@@ -66,8 +69,8 @@ func (c Cluster) checkStopped(ctx context.Context, group string, addresses []str
 		case err == nil && status.Group == group:
 			return fmt.Errorf("broker %s/%s is running at %s; stop every broker of the group first, or the cluster would have two groups of one name",
 				group, status.Node, address)
-		case code == errcode.Unauthenticated, code == errcode.Forbidden:
-			return fmt.Errorf("check that the broker at %s has stopped: %w", address, err)
+		case err != nil && code != errcode.Unreachable && code != errcode.Unsupported:
+			return fmt.Errorf("the broker at %s may still be running: %w", address, err)
 		}
 	}
 	return ctx.Err()

@@ -61,18 +61,22 @@ func (l *link) receive(p *pull, reply *wire.PullResponse) error {
 		}
 	}
 	c.openGates()
-	if n := len(reply.Queues); n > 0 {
-		for _, s := range p.streams[:reply.Queues[n-1].Cursor+1] {
-			s.served = true
-		}
-	}
 	l.backlog = l.backlog || size >= int(p.request.MaxBytes)/4
-	l.servedGoLast()
+	l.servedGoLast(p, reply.Queues)
 	return nil
 }
 
-// servedGoLast gives the other streams the first places in the next pull.
-func (l *link) servedGoLast() {
+// servedGoLast gives the first places in the next pull to the streams that the broker did not get to.
+func (l *link) servedGoLast(p *pull, news []*wire.Pulled) {
+	if len(news) == 0 {
+		return
+	}
+	last := news[len(news)-1]
+	for _, s := range p.streams[:last.Cursor] {
+		s.served = true
+	}
+	// The last may have had no room for its next batch.
+	p.streams[last.Cursor].served = len(last.Batches) > 0 || len(news) == 1
 	waiting := l.streams[:0]
 	for _, s := range l.streams {
 		if s.served {

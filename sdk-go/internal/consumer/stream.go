@@ -23,7 +23,7 @@ type stream struct {
 	cursor wire.Cursor
 	// behind is set unless the last pull reached the queue's end.
 	behind bool
-	// served is set while a reply is taken in, if the broker got as far as this stream.
+	// served is servedGoLast's.
 	served bool
 	// notBefore holds back the pulls of a queue that has just failed.
 	notBefore time.Duration

@@ -159,8 +159,10 @@ func (a *app) printRestored(file string, config broker.RestoreConfig, r broker.R
 		a.note("Ordered groups wait for messages that the backup lacks, until 'perigee topic release' lets them go on, in: %s.", strings.Join(r.Stranded, ", "))
 	}
 	if r.Home && !r.Current {
-		a.note("Restart any NameServer that served the cluster after the backup, so that it forgets the later topics.")
+		a.note("The home now has the topics of its backup. If another broker group has later ones, start that and restore again.\n" +
+			"If none has, restart any NameServer that served the cluster after the backup, so that it forgets them.")
 	}
+	a.note("If this group is restored again from this backup or an older one, pass --after-term %d.", r.Term)
 	if age := time.Since(r.Backup.Taken); age >= time.Hour {
 		a.note("The backup is %s old. The broker deletes expired messages as it starts; raise its retention to keep them.", count(int(age.Hours()), "hour"))
 	}

@@ -114,6 +114,15 @@ func TestBackupOverTLSNeedsTheClustersAdmin(t *testing.T) {
 		}
 	}
 	get(broker.CreateBackup(ctx, file, broker.BackupConfig{Remote: as(authtest.Admin)}))(t)
+	// Another group keeps the catalog in the NameServer.
+	s.startBroker(broker.Config{Dir: t.TempDir(), Group: "b", TLSCert: files.Cert, TLSKey: files.Key, TLSCA: files.CA, AuthFile: files.Users})
+	s.until("the other group has the catalog", func() bool {
+		_, err := broker.CreateBackup(ctx, filepath.Join(t.TempDir(), "b.backup"), broker.BackupConfig{Remote: as(authtest.Admin), Group: "b"})
+		return err == nil
+	})
 	must(t, b.Close())
+	if _, err := broker.RestoreBackup(ctx, file, broker.RestoreConfig{Dir: t.TempDir(), Remote: new(as("shop"))}); !errors.Is(err, errcode.Forbidden) {
+		t.Errorf("a restore by a user who may not see every topic gave %v", err)
+	}
 	get(broker.RestoreBackup(ctx, file, broker.RestoreConfig{Dir: t.TempDir(), Remote: new(as(authtest.Admin))}))(t)
 }
