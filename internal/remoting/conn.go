@@ -6,6 +6,8 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+
+	"github.com/perigeemq/perigee/proto/errcode"
 )
 
 const (
@@ -108,6 +110,20 @@ func (c *Conn) enqueue(head outgoing, remark string, fields []Field, body []byte
 	c.unsent += size
 	s.used.Add(int64(size))
 	c.mu.Unlock()
+}
+
+// Congested returns a Busy error if a large reply should not be made now, because the client is far behind with
+// its replies or the server is out of room.
+func (c *Conn) Congested() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.unsent > MaxFrame {
+		return errcode.New(errcode.Busy, "the client has yet to read %d bytes of replies", c.unsent)
+	}
+	if c.server.used.Load() > c.server.config.Limits.BytesInFlight {
+		return errBusy
+	}
+	return nil
 }
 
 // Flush has the queued replies written.

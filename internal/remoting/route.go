@@ -1,11 +1,13 @@
 package remoting
 
 import (
+	"cmp"
 	"context"
 	"time"
 
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
 )
 
 // Route says how one request code is served. It has either Handle or Inline.
@@ -55,6 +57,11 @@ func (r *Request) Go(reply Reply, handler Handler) {
 		return
 	}
 	c.handle(&Request{Frame: r.clone(), Conn: c, User: r.User, secret: r.secret}, reply, handler)
+}
+
+// MostHeld returns how many small requests can wait in a Handle, and leave most of the limits' bytes to others.
+func MostHeld(limits rpc.Limits) int {
+	return int(cmp.Or(limits.BytesInFlight, defaultBytesInFlight) / 3 / (handleCost + 4*inlineCost))
 }
 
 // Check returns why a request's user may not make it, or nil.

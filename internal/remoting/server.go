@@ -12,7 +12,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/perigeemq/perigee/internal/auth"
@@ -84,11 +83,7 @@ type Server struct {
 // Serve serves the routes until Close. It owns ln, which must be a TCP listener.
 func Serve(ln net.Listener, config Config) (*Server, error) {
 	limits := &config.Limits
-	limits.Connections = cmp.Or(limits.Connections, defaultConnections)
-	// Connections must leave descriptors for the store.
-	if files := new(syscall.Rlimit); syscall.Getrlimit(syscall.RLIMIT_NOFILE, files) == nil {
-		limits.Connections = int(min(uint64(limits.Connections), files.Cur/4*3))
-	}
+	limits.Connections = min(cmp.Or(limits.Connections, defaultConnections), rpc.MaxConnections())
 	limits.BytesInFlight = cmp.Or(limits.BytesInFlight, defaultBytesInFlight)
 	limits.IdleTimeout = cmp.Or(limits.IdleTimeout, defaultIdleTimeout)
 	s := &Server{

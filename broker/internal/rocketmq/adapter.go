@@ -13,6 +13,7 @@
 package rocketmq
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"net"
@@ -144,13 +145,14 @@ func (a *Adapter) heartbeat(ctx context.Context, r *remoting.Request) (remoting.
 			a.producers.note(r.Conn, r.User, producer.Group)
 		}
 	}
-	for _, consumer := range h.Consumers {
-		if err := r.User.Group(auth.Consume, consumer.Group); err != nil {
-			return remoting.Response{}, err
-		}
-	}
+	// The consumers of one process share a heartbeat, so one that is refused must not cost the others theirs.
+	h.Consumers = slices.DeleteFunc(h.Consumers, func(consumer remoting.ConsumerData) bool {
+		refusal := r.User.Group(auth.Consume, consumer.Group)
+		err = cmp.Or(err, refusal)
+		return refusal != nil
+	})
 	if a.Consumers.Heartbeat != nil {
-		err = a.Consumers.Heartbeat(ctx, r, h)
+		err = cmp.Or(err, a.Consumers.Heartbeat(ctx, r, h))
 	}
 	return remoting.Response{}, err
 }

@@ -178,7 +178,7 @@ func consumeFiltered(s *scene) {
 func consumeBroadcast(s *scene) {
 	how := fromFirst(consumer.WithConsumerModel(consumer.BroadCasting))
 	bodies := s.fill("m", 100)
-	one, two := s.listen(how), s.listen(how)
+	one, two := s.listen(how), s.listen(fromFirst(consumer.WithConsumerModel(consumer.BroadCasting), consumer.WithConsumerOrder(true)))
 	s.awaitOnly(bodies, one)
 	s.awaitOnly(bodies, two)
 	if d := s.group(); !d.Broadcast || len(d.Members) != 2 || len(d.Queues) != 4 {

@@ -143,6 +143,25 @@ func enforceRights(t *testing.T, servers procs.Servers) {
 		awaitStored(t, client, "own", 2)
 	})
 
+	t.Run("retries", func(t *testing.T) {
+		owner, outsider := as(t, keys(authtest.Admin), leader.RocketMQAddress), as(t, keys("outsider"), leader.RocketMQAddress)
+		pull := rawFields{"consumerGroup": "own-retries", "topic": "%RETRY%own-retries", "queueId": "0", "queueOffset": "0", "maxMsgNums": "1", "sysFlag": "0"}
+		for _, want := range []struct {
+			name   string
+			status remoting.Status
+		}{{"own", remoting.PullNotFound}, {"vault", remoting.NoPermission}} {
+			owner.call(remoting.Success, remoting.UpdateConsumerOffset, rawFields{"consumerGroup": "own-retries", "topic": want.name, "queueId": "0", "commitOffset": "0"}, nil)
+			outsider.call(want.status, remoting.PullMessage, pull, nil)
+		}
+	})
+
+	t.Run("a shared heartbeat", func(t *testing.T) {
+		outsider := as(t, keys("outsider"), leader.RocketMQAddress)
+		outsider.call(remoting.NoPermission, remoting.HeartbeatRequest, nil,
+			[]byte(`{"clientID":"c","consumerDataSet":[{"groupName":"keepers"},{"groupName":"own-beat","subscriptionDataSet":[{"topic":"own","subString":"*"}]}]}`))
+		outsider.call(remoting.Success, remoting.GetConsumerListByGroup, rawFields{"consumerGroup": "own-beat"}, nil)
+	})
+
 	t.Run("check-backs", func(t *testing.T) {
 		owner, outsider := as(t, keys(authtest.Admin), leader.RocketMQAddress), as(t, keys("outsider"), leader.RocketMQAddress)
 		for _, topic := range []string{"vault", "own"} {

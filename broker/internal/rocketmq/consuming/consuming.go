@@ -39,8 +39,8 @@ const (
 	// lockLease is the 30 s for which clients trust a lock, their 1 s timeout for the call, and a margin. It is
 	// also how long a queue stands still when the Go client loses it, since that does not unlock.
 	lockLease = 33*time.Second + groups.LockMargin
-	// DefaultMaxHeld is that of Config.
-	DefaultMaxHeld = 1 << 16
+	// maxBuilding bounds the replies to pulls that are being made.
+	maxBuilding = 8
 	// maxRequestBody bounds the JSON of a request.
 	maxRequestBody = 1 << 20
 )
@@ -51,7 +51,7 @@ type Config struct {
 	Keeper    *groups.Keeper
 	Scheduler *schedule.Service
 	Host      record.Host
-	// MaxHeld bounds the pulls that wait for messages. Zero is DefaultMaxHeld.
+	// MaxHeld bounds the pulls that wait for messages.
 	MaxHeld int
 	Logger  *slog.Logger
 }
@@ -62,6 +62,8 @@ type Service struct {
 	guests *groups.Guests
 	reader *reading.Reader
 	held   atomic.Int64
+	// building has a token for each reply that is being made.
+	building chan struct{}
 	// regrouped holds a token once a group's members may have changed.
 	regrouped chan struct{}
 
@@ -75,12 +77,10 @@ type Service struct {
 
 // New starts a service, which runs until Close.
 func New(config Config) *Service {
-	if config.MaxHeld == 0 {
-		config.MaxHeld = DefaultMaxHeld
-	}
 	s := &Service{
 		Config: config, reader: config.Groups.Reader, regrouped: make(chan struct{}, 1), sessions: make(map[*remoting.Conn]*session),
-		guests: groups.NewGuests(config.Groups, groups.GuestConfig{Protocol: protocol, Silence: silence, LockLease: lockLease, Keeper: config.Keeper}),
+		building: make(chan struct{}, maxBuilding),
+		guests:   groups.NewGuests(config.Groups, groups.GuestConfig{Protocol: protocol, Silence: silence, LockLease: lockLease, Keeper: config.Keeper}),
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.workers.Go(func() { command.WhileLeading(s.ctx, s.reader.Log, s.guests.Lead) })
@@ -144,8 +144,10 @@ func (s *Service) resolve(t target) (hosted, error) {
 		return hosted{}, err
 	}
 	topic := s.reader.Topics.Named(t.topic)
+	// The rights to a name such as %DLQ%g are those to the group, which must not open a real topic of that name.
+	_, ofGroup := remoting.GroupOfTopic(t.topic)
 	switch {
-	case topic == nil:
+	case topic == nil || ofGroup:
 		return hosted{}, remoting.Errorf(remoting.TopicNotExist, "no such topic: %.130q", t.topic)
 	case t.number < 0 || t.number >= int64(len(topic.Hosted)):
 		return hosted{}, remoting.Errorf(remoting.SystemError, "topic %s has %d queues on broker group %s, and so no queue %d",

@@ -75,7 +75,9 @@ func (st *standing) doubts(offset int64) bool {
 	}
 	// Ids ascend, so only while this broker group has the topic's first queues can no number have passed on.
 	renumbered := st.topic.Layout.Epoch > 1 && firstEpoch(st.hosted) > 1
-	return st.Overruled || renumbered && st.Version != st.topic.Version && offset > st.Offset
+	// Before the first commit, the offset may be from an earlier topic of this name.
+	uncommitted := !st.broadcast && st.Version == 0
+	return st.Overruled || (uncommitted || renumbered && st.Version != st.topic.Version) && offset > st.Offset
 }
 
 // firstEpoch returns that of the topic's oldest queue here.
@@ -115,7 +117,7 @@ func (se *session) cursorAt(key cursorKey, st *standing, offset int64) (cursor, 
 		c.footing = st.footing()
 		return c, ok
 	}
-	if st.broadcast && st.Subscribed && !st.Unplaced && st.Version == 0 && offset > st.Offset {
+	if st.broadcast && st.Subscribed && !st.Unplaced && st.Version == 0 && offset > st.Offset && se.asked[key.target] == st.identity() {
 		return cursor{}, false // it took the end of a queue that has come since it subscribed: see maxOffset
 	}
 	return cursor{footing: st.footing()}, se.asked[key.target] == st.identity() || !st.doubts(offset)

@@ -2,6 +2,7 @@ package consuming
 
 import (
 	"context"
+	"slices"
 
 	"github.com/perigeemq/perigee/broker/internal/groups"
 	"github.com/perigeemq/perigee/internal/auth"
@@ -63,9 +64,12 @@ func (s *Service) lock(ctx context.Context, r *remoting.Request) (remoting.Respo
 	if err != nil {
 		return remoting.Response{}, err
 	}
-	held, err := s.guests.Lock(ctx, req.seat, req.queues)
-	if err != nil {
-		return remoting.Response{}, err
+	// A broadcast member shares no queue, but the Go client reads none in order that it has not locked.
+	held := slices.Repeat([]bool{true}, len(req.queues))
+	if !s.sessionOf(r.Conn).seat(req.seat.Group).Broadcast {
+		if held, err = s.guests.Lock(ctx, req.seat, req.queues); err != nil {
+			return remoting.Response{}, err
+		}
 	}
 	locked := []namedQueue{}
 	for i, q := range req.named {
@@ -82,7 +86,7 @@ func (s *Service) lock(ctx context.Context, r *remoting.Request) (remoting.Respo
 
 func (s *Service) unlock(ctx context.Context, r *remoting.Request) (remoting.Response, error) {
 	req, err := s.parseLocks(r)
-	if err == nil {
+	if err == nil && !s.sessionOf(r.Conn).seat(req.seat.Group).Broadcast {
 		err = s.guests.Unlock(ctx, req.seat, req.queues)
 	}
 	return remoting.Response{}, err

@@ -62,7 +62,7 @@ func (s *Service) queryOffset(ctx context.Context, r *remoting.Request) (remotin
 	}
 	se := s.sessionOf(r.Conn)
 	if key.isRetries() {
-		retries, err := s.retries(key.group)
+		retries, err := s.retries(r.User, key.group)
 		if err == nil {
 			se.place(key, footing{sought: retries.Sought})
 		}
@@ -91,7 +91,7 @@ func (s *Service) updateOffset(ctx context.Context, r *remoting.Request) (remoti
 	se := s.sessionOf(r.Conn)
 	var storing *groups.Storing
 	if key.isRetries() {
-		storing, err = s.commitRetries(se, key, offset)
+		storing, err = s.commitRetries(r.User, se, key, offset)
 	} else {
 		var st standing
 		if st, err = s.stand(ctx, se, key, true); err != nil {

@@ -212,11 +212,22 @@ func (p *pull) lookAtQueue(ctx context.Context, first bool) (look, error) {
 		l.watch = []*topics.Queue{st.queue}
 		return l, nil
 	}
-	err = p.fill(&l, st.hosted)
+	err = p.build(func() error { return p.fill(&l, st.hosted) })
 	if start, _ := st.bounds(); errors.Is(err, engine.ErrTrimmed) && start > l.start {
 		return p.lookAtQueue(ctx, false)
 	}
 	return l, err
+}
+
+// build runs read, which makes a reply that the listener can count only once it is made. So few are made at
+// once, and none for a client that is far behind with its replies.
+func (p *pull) build(read func() error) error {
+	p.building <- struct{}{}
+	defer func() { <-p.building }()
+	if err := p.request.Conn.Congested(); err != nil {
+		return err
+	}
+	return read()
 }
 
 // fill reads from the pull's offset up to the end that l has.

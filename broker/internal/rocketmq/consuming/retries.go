@@ -8,6 +8,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/groups"
 	"github.com/perigeemq/perigee/broker/internal/rocketmq/record"
 	"github.com/perigeemq/perigee/broker/internal/schedule"
+	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/internal/remoting"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/storelib/engine"
@@ -20,12 +21,16 @@ import (
 // retryPause spaces the looks of a held pull of retries, since every send to the group's topics wakes it.
 const retryPause = 100 * time.Millisecond
 
-// retries fails unless the broker leads.
-func (s *Service) retries(group string) (groups.Retries, error) {
+// retries fails unless the broker leads, and the user may consume every topic whose retries it would get.
+func (s *Service) retries(user *auth.User, group string) (groups.Retries, error) {
 	if _, err := s.reader.Log.Leading(); err != nil {
 		return groups.Retries{}, err
 	}
-	return s.guests.Retries(group)
+	retries, err := s.guests.Retries(group)
+	for _, topic := range retries.Topics {
+		err = cmp.Or(err, user.Topic(auth.Consume, topic.Name))
+	}
+	return retries, err
 }
 
 func entryAt(lane groups.Lane, offset int64) (engine.Entry, error) {
@@ -57,8 +62,8 @@ func offsetOf(lane groups.Lane, ordinal int64) (int64, error) {
 
 // commitRetries counts only what this connection has been given. So no offset from before a lost tail can
 // pass a message, at the price of a few repeats after a client reconnects.
-func (s *Service) commitRetries(se *session, key cursorKey, ordinal int64) (storing *groups.Storing, err error) {
-	retries, err := s.retries(key.group)
+func (s *Service) commitRetries(user *auth.User, se *session, key cursorKey, ordinal int64) (storing *groups.Storing, err error) {
+	retries, err := s.retries(user, key.group)
 	c, known := se.cursor(key)
 	if err != nil || !known || c.state == displaced || c.sought != retries.Sought {
 		return nil, err
@@ -81,11 +86,11 @@ func (s *Service) commitRetries(se *session, key cursorKey, ordinal int64) (stor
 
 func (p *pull) lookAtRetries(first bool) (look, error) {
 	if first {
-		if _, err := p.commitRetries(p.session, p.key, max(p.commit, 0)); err != nil {
+		if _, err := p.commitRetries(p.request.User, p.session, p.key, max(p.commit, 0)); err != nil {
 			return look{}, err
 		}
 	}
-	retries, err := p.retries(p.key.group)
+	retries, err := p.retries(p.request.User, p.key.group)
 	if err != nil {
 		return look{}, err
 	}
@@ -109,7 +114,7 @@ func (p *pull) lookAtRetries(first bool) (look, error) {
 		return l, nil
 	}
 	if len(retries.Lanes) > 0 {
-		if err := p.merge(&l, retries.Lanes); err != nil && l.count == 0 {
+		if err := p.build(func() error { return p.merge(&l, retries.Lanes) }); err != nil && l.count == 0 {
 			return l, err
 		}
 	}
@@ -143,7 +148,7 @@ func (p *pull) merge(l *look, lanes []groups.Lane) error {
 			l.end = max(l.end, int64(last.Ordinal)+int64(last.Count))
 		}
 	}
-	retries, err := p.retries(p.key.group)
+	retries, err := p.retries(p.request.User, p.key.group)
 	if err != nil || l.end == p.offset {
 		return err
 	}
