@@ -34,7 +34,7 @@ type Config struct {
 
 	Flush              string        `toml:"flush" help:"async acknowledges from a majority's page cache, sync from its disks (default async)"`
 	FlushInterval      time.Duration `toml:"flush_interval" help:"how often async mode flushes (default 500ms)"`
-	MaxUnflushed       int64         `toml:"max_unflushed" unit:"bytes" help:"sends wait once this much is not yet flushed (default 1GiB)"`
+	MaxUnflushed       int64         `toml:"max_unflushed" unit:"bytes" help:"sends wait once this much is not yet flushed (default 512MiB)"`
 	SegmentSize        int64         `toml:"segment_size" unit:"bytes" help:"size of a commit log file, at least 64KiB (default 1GiB)"`
 	Retention          time.Duration `toml:"retention" help:"how long messages are kept, consumed or not (default 72h)"`
 	RetentionBytes     int64         `toml:"retention_bytes" unit:"bytes" help:"the oldest segments are deleted once the log is larger (default: no limit)"`

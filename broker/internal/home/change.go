@@ -11,6 +11,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/command"
 	"github.com/perigeemq/perigee/broker/internal/records"
 	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -124,6 +125,10 @@ func (h *Home) AbortLayoutChange(ctx context.Context, req *wire.TopicRef) (*wire
 	return h.updateAndSpread(ctx, req.Name, req.ID, func(topic wire.Topic) (*wire.Topic, error) {
 		if topic.Change == nil {
 			return nil, errcode.New(errcode.ChangeConflict, "topic %s has no change under way; one that is published cannot be taken back", topic.Name)
+		}
+		// The call's rule has checked this too, but a migration may have been proposed since.
+		if err := auth.UserOf(ctx).Cluster(auth.Admin); err != nil && topic.Change.Kind == wire.ChangeKind_Migrate {
+			return nil, err
 		}
 		return aborted(topic, "an operator aborted it", time.Now().UnixMilli()), nil
 	})

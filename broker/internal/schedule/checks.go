@@ -8,6 +8,7 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -71,6 +72,9 @@ func (s *Service) PollChecks(ctx context.Context, req *wire.PollChecksRequest) (
 			return &wire.PollChecksResponse{Checks: due}, nil
 		}
 		if !held {
+			if err := rpc.StandAside(ctx); err != nil {
+				return nil, err
+			}
 			if err := s.Reader.Held.Hold(); err != nil {
 				return nil, err
 			}

@@ -26,7 +26,6 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/command"
 	"github.com/perigeemq/perigee/broker/internal/janitor"
-	"github.com/perigeemq/perigee/broker/internal/outbox"
 	"github.com/perigeemq/perigee/broker/internal/reading"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
@@ -96,7 +95,7 @@ func Maintain(ctx context.Context, store *parked.Store, log *command.Log, logger
 
 // Lead fires timers, runs the outbox and ends check-backs until ctx ends. It is work for command.WhileLeading.
 func (s *Service) Lead(ctx context.Context, term uint64) {
-	d := s.startDispatcher(outbox.WithClient(ctx, s.Client), term)
+	d := s.startDispatcher(ctx, term)
 	defer d.close()
 	s.dispatcher.Store(d)
 	defer s.dispatcher.Store(nil)

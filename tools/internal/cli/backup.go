@@ -18,7 +18,7 @@ import (
 type backupJSON struct {
 	File       string `json:"file"`
 	Cluster    string `json:"cluster"`
-	Group      string `json:"group"`
+	Group      string `json:"broker_group"`
 	Taken      string `json:"taken"`
 	FirstIndex int64  `json:"first_index"`
 	LastIndex  int64  `json:"last_index"`

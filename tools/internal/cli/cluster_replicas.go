@@ -16,7 +16,7 @@ func (a *app) changed(action, group, node, note string) error {
 	if a.json {
 		return a.printJSON(struct {
 			Action string `json:"action"`
-			Group  string `json:"group"`
+			Group  string `json:"broker_group"`
 			Node   string `json:"node"`
 		}{action, group, node})
 	}

@@ -146,7 +146,7 @@ func startDevConsole(cluster *localcluster.Cluster, config localcluster.Config) 
 
 func (a *app) printDev(cluster *localcluster.Cluster, config localcluster.Config, consoleURL string) error {
 	type brokerJSON struct {
-		Group   string `json:"group"`
+		Group   string `json:"broker_group"`
 		Node    string `json:"node"`
 		Address string `json:"address"`
 		Dir     string `json:"dir"`

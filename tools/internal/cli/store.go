@@ -33,7 +33,7 @@ type problemJSON struct {
 type reportJSON struct {
 	Dir        string        `json:"dir"`
 	Cluster    string        `json:"cluster"`
-	Group      string        `json:"group"`
+	Group      string        `json:"broker_group"`
 	Node       string        `json:"node"`
 	CleanStop  bool          `json:"clean_stop"`
 	FirstIndex uint64        `json:"first_index"`

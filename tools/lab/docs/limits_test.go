@@ -24,7 +24,7 @@ var internalLimits = map[string]string{
 	"broker/internal/registrar":          "maxBackoff maxRounds",
 	"broker/internal/replication":        "MaxCommand maxDamageReports maxPeers",
 	"broker/internal/rocketmq":           "maxBuilding",
-	"broker/internal/rocketmq/consuming": "maxCursors maxScanBytes maxScanMessages",
+	"broker/internal/rocketmq/consuming": "maxBuilding maxCursors maxScanBytes maxScanMessages",
 	"broker/internal/schedule":           "maxShipmentBytes",
 	"broker/internal/schedule/parked":    "maxTokens",
 	"internal/auth":                      "maxFaults",

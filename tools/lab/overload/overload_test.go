@@ -10,7 +10,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -40,9 +39,8 @@ const (
 )
 
 func TestABrokerOutlastsOverload(t *testing.T) {
-	var files syscall.Rlimit
-	if must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files)); files.Cur < 8192 {
-		t.Skipf("5,000 connections need a limit on open files of 8192, not %d", files.Cur)
+	if most := rpc.MaxConnections(); most < 5100 {
+		t.Skipf("the limit on open files allows a listener %d connections, and the test opens over 5,000", most)
 	}
 	servers, err := procs.Build(t.Context(), t.TempDir(), "faults")
 	must(t, err)

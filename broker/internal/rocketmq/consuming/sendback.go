@@ -61,7 +61,7 @@ func (s *Service) sendBack(ctx context.Context, r *remoting.Request) (remoting.R
 
 // findFailed returns where the message with an ordinal lies, if that is in a queue or lane that the group reads.
 func (s *Service) findFailed(group string, ordinal int64) (*topics.Topic, *wire.FailedMessage, error) {
-	retries, err := s.retries(r.User, group)
+	retries, err := s.retries(nil, group) // the right is checked for the one topic
 	if err != nil {
 		return nil, nil, err
 	}
@@ -97,7 +97,7 @@ func (s *Service) findFailed(group string, ordinal int64) (*topics.Topic, *wire.
 // the user's right to the group.
 func (s *Service) SendToRetry(ctx context.Context, r *remoting.Request, sent *record.Retry) error {
 	group, _ := remoting.GroupOfTopic(sent.Topic)
-	retries, err := s.retries(r.User, group)
+	retries, err := s.retries(nil, group) // the right is checked for the one topic
 	if err != nil {
 		return err
 	}
