@@ -5,13 +5,10 @@
 package nameserver
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"sync"
-	"time"
 
 	"github.com/cloudwego/kitex/server"
 
@@ -19,62 +16,6 @@ import (
 	"github.com/perigeemq/perigee/proto/rpc"
 	stub "github.com/perigeemq/perigee/proto/wire/nameserver"
 )
-
-// Config configures a NameServer. The zero value of each field means its default.
-type Config struct {
-	// Listen is the address to serve on; port 0 picks a free one. Default 127.0.0.1:7870.
-	Listen string `toml:"listen" help:"address to serve brokers and clients on"`
-	// ScanInterval is how often silent brokers are looked for. Default 10 s.
-	ScanInterval time.Duration `toml:"scan_interval" help:"how often to look for silent brokers"`
-	// BrokerExpiry is how long a broker may be silent before it is dropped. Keep it well above the
-	// brokers' heartbeat interval. Default 120 s.
-	BrokerExpiry time.Duration `toml:"broker_expiry" help:"how long a broker may be silent before it is dropped"`
-
-	RocketMQListen string `toml:"rocketmq_listen" help:"address to serve RocketMQ's clients on, by convention port 9876 (default: off)"`
-
-	TLSCert              string `toml:"tls_cert" help:"PEM file of this server's certificate; with it every listener takes only TLS"`
-	TLSKey               string `toml:"tls_key" help:"PEM file of the certificate's key"`
-	TLSCA                string `toml:"tls_ca" help:"PEM file of the authorities that sign the servers' certificates"`
-	AuthFile             string `toml:"auth_file" help:"TOML file of users and their rights; with it every call needs credentials"`
-	AllowUnauthenticated bool   `toml:"allow_unauthenticated" help:"listen beyond loopback although there is no auth_file"`
-
-	MetricsListen string `toml:"metrics_listen" help:"address to serve metrics, health and readiness on (default: off)"`
-	Pprof         bool   `toml:"pprof" help:"serve Go's profiles on metrics_listen too"`
-
-	MaxConnections int           `toml:"max_connections" help:"most connections to one listener (default 10000)"`
-	IdleTimeout    time.Duration `toml:"idle_timeout" help:"how long a connection may go without a request (default 5m)"`
-
-	// Logger defaults to one that discards.
-	Logger *slog.Logger `toml:"-"`
-}
-
-// DefaultConfig returns the defaults, spelt out.
-func DefaultConfig() Config {
-	return Config{Listen: "127.0.0.1:7870", ScanInterval: 10 * time.Second, BrokerExpiry: 120 * time.Second}
-}
-
-func (c *Config) limits() rpc.Limits {
-	return rpc.Limits{Connections: c.MaxConnections, IdleTimeout: c.IdleTimeout}
-}
-
-// openSecurity reads the certificates and users, and checks that no listener is exposed without them.
-func (c *Config) openSecurity() (*auth.Security, error) {
-	security, err := auth.Open(auth.Config{
-		TLSCert: c.TLSCert, TLSKey: c.TLSKey, TLSCA: c.TLSCA, AuthFile: c.AuthFile, AllowUnauthenticated: c.AllowUnauthenticated,
-		Role: auth.NameServer, Logger: c.Logger,
-	})
-	if err != nil {
-		return nil, err
-	}
-	err = cmp.Or(
-		security.CheckExposure("listen", c.Listen), security.CheckExposure("rocketmq_listen", c.RocketMQListen),
-		security.CheckExposure("metrics_listen", c.MetricsListen),
-	)
-	if err != nil {
-		return nil, errors.Join(err, security.Close())
-	}
-	return security, nil
-}
 
 // Server is a running NameServer.
 type Server struct {
@@ -89,11 +30,7 @@ type Server struct {
 
 // Start starts a NameServer, and returns once it serves.
 func Start(config Config) (*Server, error) {
-	defaults := DefaultConfig()
-	config.Listen = cmp.Or(config.Listen, defaults.Listen)
-	config.ScanInterval = cmp.Or(config.ScanInterval, defaults.ScanInterval)
-	config.BrokerExpiry = cmp.Or(config.BrokerExpiry, defaults.BrokerExpiry)
-	config.Logger = cmp.Or(config.Logger, slog.New(slog.DiscardHandler))
+	config = config.withDefaults()
 	if config.ScanInterval < 0 || config.BrokerExpiry < 0 {
 		return nil, fmt.Errorf("scan_interval (%s) and broker_expiry (%s) must be positive", config.ScanInterval, config.BrokerExpiry)
 	}

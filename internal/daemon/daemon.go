@@ -30,7 +30,6 @@ type Program[C any] struct {
 	Name, Summary string
 	// EnvPrefix starts the names of its environment variables.
 	EnvPrefix string
-	Defaults  C
 	Start     func(config C, logger *slog.Logger) (Server[C], error)
 }
 
@@ -62,7 +61,7 @@ func (p Program[C]) Main() int {
 		fmt.Printf("A flag such as --log-level is also the variable %s_LOG_LEVEL, and the key log_level in\n"+
 			"the config file. A flag beats a variable, which beats the file.\n", p.EnvPrefix)
 	}
-	loader := settings.New(flags, p.EnvPrefix, os.Environ(), Settings[C]{Server: p.Defaults})
+	loader := settings.New(flags, p.EnvPrefix, os.Environ(), Settings[C]{})
 	printConfig := flags.Bool("print-config", false, "print what the file, variables and flags set, as TOML, and exit")
 	version := flags.Bool("version", false, "print the version and exit")
 	switch err := flags.Parse(os.Args[1:]); {

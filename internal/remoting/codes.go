@@ -159,7 +159,6 @@ const (
 	QueryNotFound           Status = 22
 	SubscriptionParseFailed Status = 23
 	SubscriptionNotExist    Status = 24
-	SubscriptionNotLatest   Status = 25
 	GroupNotExist           Status = 26
 )
 

@@ -48,7 +48,7 @@ const (
 type Language uint8
 
 const (
-	OtherLanguage Language = iota
+	_ Language = iota
 	Java
 	Go
 )

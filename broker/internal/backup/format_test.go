@@ -43,14 +43,14 @@ func read(t testing.TB, file []byte) (data []string, err error) {
 	return data, err
 }
 
-func wantFault(t *testing.T, file []byte, text string) *FormatError {
+func wantFault(t *testing.T, file []byte, text string) FormatError {
 	t.Helper()
 	_, err := read(t, file)
 	fault, ok := errors.AsType[*FormatError](err)
 	if !ok || fault.File != "a.backup" || !strings.Contains(err.Error(), text) {
 		t.Fatalf("got %v, want a fault with %q", err, text)
 	}
-	return fault
+	return *fault
 }
 
 func TestGoldenBytes(t *testing.T) {
@@ -73,7 +73,7 @@ func TestEveryCutAndFlipIsRefusedWhereItIs(t *testing.T) {
 	for at := range good {
 		flipped := slices.Clone(good)
 		flipped[at] ^= 0x10
-		for _, fault := range []*FormatError{wantFault(t, good[:at], "cut short"), wantFault(t, flipped, "")} {
+		for _, fault := range []FormatError{wantFault(t, good[:at], "cut short"), wantFault(t, flipped, "")} {
 			if distance := int64(at) - fault.Position; distance < 0 || distance > 120 {
 				t.Errorf("a fault at byte %d is reported as: %v", at, fault)
 			}

@@ -14,7 +14,6 @@ func main() {
 		Name:      "perigee-nameserver",
 		Summary:   "Runs a Perigee NameServer, which tells clients where the brokers and topics are.",
 		EnvPrefix: "PERIGEE_NAMESERVER",
-		Defaults:  nameserver.DefaultConfig(),
 		Start:     start,
 	}.Main())
 }

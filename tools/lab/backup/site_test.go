@@ -13,6 +13,7 @@ import (
 	"github.com/perigeemq/perigee/nameserver"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -131,15 +132,7 @@ func (s *site) transactions() *perigee.TransactionProducer {
 
 func (s *site) until(what string, done func() bool) {
 	s.t.Helper()
-	ticker := time.NewTicker(20 * time.Millisecond)
-	defer ticker.Stop()
-	for !done() {
-		select {
-		case <-ticker.C:
-		case <-s.ctx.Done():
-			s.t.Fatalf("timed out waiting until %s", what)
-		}
-	}
+	await.Until(s.t, what, done)
 }
 
 func must(t *testing.T, err error) {

@@ -18,6 +18,7 @@ import (
 	"github.com/perigeemq/perigee/nameserver"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 )
 
 const (
@@ -104,15 +105,7 @@ func (s *site) stored(topic string) []perigee.Received {
 
 func (s *site) until(what string, done func() bool) {
 	s.t.Helper()
-	ticker := time.NewTicker(20 * time.Millisecond)
-	defer ticker.Stop()
-	for !done() {
-		select {
-		case <-ticker.C:
-		case <-s.ctx.Done():
-			s.t.Fatalf("timed out waiting until %s", what)
-		}
-	}
+	await.Until(s.t, what, done)
 }
 
 func must(t *testing.T, err error) {

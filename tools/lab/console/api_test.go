@@ -13,6 +13,7 @@ import (
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -31,7 +32,7 @@ func TestATopicFromCreationToDeletion(t *testing.T) {
 	r.api("GET "+topic+"/messages/"+id, "", 200, `"key":"k"`, `"headers":[{"name":"h","value":"v"}]`, `"body_base64":"AP8="`)
 	r.api("GET "+topic, "", 200, `"messages":1`)
 	r.api("GET /topics", "", 200, `"messages":1`)
-	eventually(t, func() error {
+	await.NoError(t, func() error {
 		history := decode[struct{ Samples []struct{ Rate float64 } }](t, r.api("GET /history?topic=%25a%7C%252F", "", 200).body)
 		if !slices.ContainsFunc(history.Samples, func(s struct{ Rate float64 }) bool { return s.Rate > 0 }) {
 			return fmt.Errorf("no sample counts the message: %v", history)
@@ -241,7 +242,7 @@ func TestAMoveAndAMigration(t *testing.T) {
 	r.api("GET /topics/t/messages/"+id, "", 200, `"state":"pending"`)
 	r.api("POST /topics/t/change/release", `{"group":"g"}`, 200, `"done":true`)
 
-	eventually(t, func() error {
+	await.NoError(t, func() error {
 		return r.request("POST", "/topics/t/plan", "kind=migrate&nameservers="+target.NameServer(), asForm...).check(200, "Start the migration")
 	})
 	r.api("POST /topics/t/change", `{"kind":"migrate","nameservers":["`+target.NameServer()+`"]}`, 200, `"phase":"draining"`)

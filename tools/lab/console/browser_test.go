@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"github.com/chromedp/chromedp"
+
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 )
 
 // startBrowser returns a headless Chromium that keeps off the network.
@@ -96,7 +98,7 @@ func evaluate[T any](b tab, script string) (T, error) {
 func (b tab) click(selector, text string) {
 	b.t.Helper()
 	var at []float64
-	eventually(b.t, func() (err error) {
+	await.NoError(b.t, func() (err error) {
 		at, err = evaluate[[]float64](b, fmt.Sprintf(`document.readyState !== 'complete' ? [] : [...document.querySelectorAll(%q)]
 			.filter(e => e.textContent.includes(%q) && !e.disabled).flatMap(e => {
 				e.scrollIntoView({block: 'nearest'});
@@ -119,7 +121,7 @@ func (b tab) press(keys string) {
 // see waits until an element shows some texts.
 func (b tab) see(selector string, texts ...string) {
 	b.t.Helper()
-	eventually(b.t, func() error {
+	await.NoError(b.t, func() error {
 		shown, err := evaluate[string](b, `document.readyState === 'complete' && document.querySelector(`+strconv.Quote(selector)+`)?.innerText || ''`)
 		for _, text := range texts {
 			if err == nil && !strings.Contains(shown, text) {

@@ -13,6 +13,7 @@ import (
 
 	console "github.com/perigeemq/perigee/admin-console"
 	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -26,23 +27,6 @@ func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
-	}
-}
-
-// eventually waits until check returns nil.
-func eventually(t testing.TB, check func() error) {
-	t.Helper()
-	deadline := time.After(patience)
-	for tick := time.Tick(30 * time.Millisecond); ; {
-		err := check()
-		if err == nil {
-			return
-		}
-		select {
-		case <-tick:
-		case <-deadline:
-			t.Fatal(err)
-		}
 	}
 }
 
@@ -120,7 +104,7 @@ func (r *rig) api(call, body string, status int, parts ...string) reply {
 // await waits until a page or an endpoint has some parts.
 func (r *rig) await(path string, parts ...string) (re reply) {
 	r.t.Helper()
-	eventually(r.t, func() error {
+	await.NoError(r.t, func() error {
 		re = r.request("GET", path, "")
 		return re.check(200, parts...)
 	})

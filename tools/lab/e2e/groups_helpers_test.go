@@ -19,6 +19,7 @@ import (
 	"github.com/perigeemq/perigee/proto/wire/nameserver"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -180,15 +181,7 @@ func (b *groupBed) handle(config perigee.HandlerConfig, handler func(context.Con
 
 func (b *groupBed) until(what string, done func() bool) {
 	b.Helper()
-	ticker := time.NewTicker(2 * time.Millisecond)
-	defer ticker.Stop()
-	for !done() {
-		select {
-		case <-ticker.C:
-		case <-b.ctx.Done():
-			b.Fatalf("timed out waiting until %s", what)
-		}
-	}
+	await.Until(b, what, done)
 }
 
 func (b *groupBed) describe() admin.GroupDescription {

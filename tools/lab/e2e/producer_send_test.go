@@ -15,6 +15,7 @@ import (
 	"github.com/perigeemq/perigee/broker"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -94,13 +95,7 @@ func (b *sendBench) wantFailure(err, kind error, words string) {
 // until repeats try until it succeeds.
 func (b *sendBench) until(what string, try func() bool) {
 	b.t.Helper()
-	ticker := time.NewTicker(10 * time.Millisecond)
-	defer ticker.Stop()
-	for deadline := time.Now().Add(time.Minute); !try(); <-ticker.C {
-		if time.Now().After(deadline) {
-			b.t.Fatalf("timed out waiting until %s", what)
-		}
-	}
+	await.Until(b.t, what, try)
 }
 
 // sendSequences sends 0 to rounds-1 under each of several keys, calls meanwhile before each round, and

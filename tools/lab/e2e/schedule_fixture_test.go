@@ -11,6 +11,7 @@ import (
 	"github.com/perigeemq/perigee/broker"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -70,13 +71,7 @@ func (c *scheduleClients) wantError(err, kind error, words string) {
 
 func (c *scheduleClients) until(what string, try func() bool) {
 	c.t.Helper()
-	ticker := time.NewTicker(10 * time.Millisecond)
-	defer ticker.Stop()
-	for deadline := time.Now().Add(2 * time.Minute); !try(); <-ticker.C {
-		if time.Now().After(deadline) {
-			c.t.Fatalf("timed out waiting until %s", what)
-		}
-	}
+	await.Until(c.t, what, try)
 }
 
 func (c *scheduleClients) sendIn(delay time.Duration, key, body string) perigee.TimerID {

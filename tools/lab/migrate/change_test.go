@@ -9,6 +9,7 @@ import (
 	"github.com/perigeemq/perigee/admin-console/workflow"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 )
 
 func expansion(queues int, groups ...string) workflow.Request {
@@ -274,7 +275,7 @@ func BenchmarkExpansion(b *testing.B) {
 	l := startLoad(b, s.Connect(b), 20)
 	quiet := func() {
 		goal := l.acked.Load() + 5000
-		eventually(b, "the load has gone on", func() bool { return l.acked.Load() >= goal })
+		await.Until(b, "the load has gone on", func() bool { return l.acked.Load() >= goal })
 	}
 	quiet()
 	l.longest.Store(0)

@@ -16,6 +16,7 @@ import (
 	"github.com/perigeemq/perigee/admin-console/workflow"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -53,7 +54,7 @@ func (s *site) topic() admin.Topic {
 
 func (s *site) awaitStep(step admin.ChangeStep) {
 	s.t.Helper()
-	eventually(s.t, "the change is "+string(step), func() bool {
+	await.Until(s.t, "the change is "+string(step), func() bool {
 		change := s.topic().Change
 		return change != nil && change.Step == step
 	})
@@ -62,7 +63,7 @@ func (s *site) awaitStep(step admin.ChangeStep) {
 // finish resumes a topic's workflow until it is done.
 func (s *site) finish(name string) {
 	s.t.Helper()
-	eventually(s.t, "the workflow is done", func() bool {
+	await.Until(s.t, "the workflow is done", func() bool {
 		return got(s.runner.Resume(s.t.Context(), name))(s.t).Phase == workflow.PhaseDone
 	})
 }
@@ -102,17 +103,6 @@ func wantError(t testing.TB, err, kind error) {
 	t.Helper()
 	if !errors.Is(err, kind) {
 		t.Fatalf("got %v; want %v", err, kind)
-	}
-}
-
-func eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	ticker := time.NewTicker(10 * time.Millisecond)
-	defer ticker.Stop()
-	for deadline := time.Now().Add(patience); !holds(); <-ticker.C {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
 	}
 }
 
@@ -189,7 +179,7 @@ func (l *load) note(began time.Time, err error) {
 func (l *load) advance() {
 	l.t.Helper()
 	goal := l.acked.Load() + 4*keys
-	eventually(l.t, "more sends are acknowledged", func() bool { return l.acked.Load() >= goal })
+	await.Until(l.t, "more sends are acknowledged", func() bool { return l.acked.Load() >= goal })
 }
 
 // stop returns how many messages were sent.
@@ -222,7 +212,7 @@ func (s *sequence) see(m *perigee.Received) {
 
 func (s *sequence) await(total int64) {
 	s.t.Helper()
-	eventually(s.t, fmt.Sprintf("%d messages are handled", total), func() bool { return s.count.Load() >= total })
+	await.Until(s.t, fmt.Sprintf("%d messages are handled", total), func() bool { return s.count.Load() >= total })
 	if n := s.count.Load(); n != total {
 		s.t.Fatalf("got %d messages; want %d", n, total)
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/perigeemq/perigee/admin-console/workflow"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 )
 
 // run keeps a runner of its own going, as a console does, until stop is called or the test ends.
@@ -46,9 +47,9 @@ func TestMigrationKeepsOrderAndOutlivesTheOldCluster(t *testing.T) {
 	stopOne, stopOther := old.run(), old.run()
 
 	// One group crosses over while the other has not begun.
-	eventually(t, "the quick group has its done flag", func() bool { return slices.Contains(old.topic().Successor.Released, "quick") })
+	await.Until(t, "the quick group has its done flag", func() bool { return slices.Contains(old.topic().Successor.Released, "quick") })
 	goal := l.acked.Load() + keys
-	eventually(t, "the quick group reads the new cluster", func() bool { return quick.count.Load() >= goal })
+	await.Until(t, "the quick group reads the new cluster", func() bool { return quick.count.Load() >= goal })
 	status := got(old.runner.Status(t.Context(), topic))(t)
 	if g := status.Groups[1]; status.Phase != workflow.PhaseDraining || g.Name != "slow" || g.Done || g.Remaining == 0 || len(next.topic().Queues) != 7 {
 		t.Fatalf("got %+v", status)
@@ -58,7 +59,7 @@ func TestMigrationKeepsOrderAndOutlivesTheOldCluster(t *testing.T) {
 	}
 	stopOne()
 	close(open)
-	eventually(t, "the migration is finished", func() bool { return old.topic().Successor.Finished })
+	await.Until(t, "the migration is finished", func() bool { return old.topic().Successor.Finished })
 	stopOther()
 	if h := got(old.runner.Handover(t.Context()))(t); len(h.Migrating) > 0 || !strings.Contains(h.Next, next.NameServer()) {
 		t.Fatalf("got %+v", h)
@@ -145,7 +146,7 @@ func TestRetiredHomeGroupIsSwitchedOffUnderLoad(t *testing.T) {
 		t.Fatalf("got %+v, and the topic %+v", left, s.topic())
 	}
 	close(open)
-	eventually(t, "only the unread topic is left", func() bool {
+	await.Until(t, "only the unread topic is left", func() bool {
 		left = got(s.runner.Retire(t.Context(), request))(t)
 		return len(left.Topics) < 2
 	})

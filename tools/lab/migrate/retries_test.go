@@ -9,6 +9,7 @@ import (
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 )
 
 func TestRetryThatReachesABrokerGroupBeforeItsConsumerIsDelivered(t *testing.T) {
@@ -31,11 +32,11 @@ func TestRetryThatReachesABrokerGroupBeforeItsConsumerIsDelivered(t *testing.T) 
 			}
 			failing := got(client.Handle(t.Context(), config, func(context.Context, *perigee.Received) error { return errors.New("not now") }))(t)
 			sendRange(t, newProducer(t, client), 0, 1)
-			eventually(t, "the retry is parked", func() bool { return parked() > 0 })
+			await.Until(t, "the retry is parked", func() bool { return parked() > 0 })
 			must(t, failing.Close(t.Context()))
 
 			got(s.admin.MoveTopic(t.Context(), admin.ChangeSpec{Topic: topic, Groups: []string{"b"}}))(t)
-			eventually(t, "the retry has entered its lane", func() bool { return parked() == 0 })
+			await.Until(t, "the retry has entered its lane", func() bool { return parked() == 0 })
 
 			var retried atomic.Bool
 			working := got(client.Handle(t.Context(), config, func(_ context.Context, m *perigee.Received) error {
@@ -45,7 +46,7 @@ func TestRetryThatReachesABrokerGroupBeforeItsConsumerIsDelivered(t *testing.T) 
 				return nil
 			}))(t)
 			defer working.Close(t.Context())
-			eventually(t, "the retry is delivered", retried.Load)
+			await.Until(t, "the retry is delivered", retried.Load)
 		})
 	}
 }

@@ -9,11 +9,12 @@ import (
 	"github.com/perigeemq/perigee/broker"
 	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/nameserver"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 )
 
 func (g target) awaitProbe(t *testing.T, path string, want int) {
 	t.Helper()
-	eventually(t, func() error { return g.probe(path, want) })
+	await.NoError(t, func() error { return g.probe(path, want) })
 }
 
 // The test does what Kubernetes does: it stops the next replica as soon as the last one is ready.

@@ -17,6 +17,7 @@ import (
 	"github.com/perigeemq/perigee/broker"
 	"github.com/perigeemq/perigee/nameserver"
 	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
@@ -30,20 +31,6 @@ func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
-	}
-}
-
-// eventually waits until check returns nil.
-func eventually(t testing.TB, check func() error) {
-	t.Helper()
-	for began := time.Now(); ; time.Sleep(5 * time.Millisecond) {
-		err := check()
-		if err == nil {
-			return
-		}
-		if time.Since(began) > patience {
-			t.Fatal(err)
-		}
 	}
 }
 
@@ -156,7 +143,7 @@ func (f families) sum(selector string) (sum float64, series int) {
 // await waits until a selector has series, and their sum is from least to most.
 func (g target) await(t testing.TB, selector string, least, most float64) {
 	t.Helper()
-	eventually(t, func() error {
+	await.NoError(t, func() error {
 		if sum, series := g.scrape(t).sum(selector); series == 0 || sum < least || sum > most {
 			return fmt.Errorf("%s is %v in %d series, want %v to %v", selector, sum, series, least, most)
 		}

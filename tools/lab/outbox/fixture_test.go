@@ -17,6 +17,7 @@ import (
 	"github.com/perigeemq/perigee/broker"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -63,13 +64,7 @@ func (s *site) must(err error) {
 
 func (s *site) until(what string, try func() bool) {
 	s.t.Helper()
-	ticker := time.NewTicker(20 * time.Millisecond)
-	defer ticker.Stop()
-	for deadline := time.Now().Add(time.Minute); !try(); <-ticker.C {
-		if time.Now().After(deadline) {
-			s.t.Fatalf("timed out waiting until %s", what)
-		}
-	}
+	await.Until(s.t, what, try)
 }
 
 func (s *site) topic() admin.Topic {

@@ -15,6 +15,7 @@ import (
 	"github.com/perigeemq/perigee/proto/wire"
 	brokerstub "github.com/perigeemq/perigee/proto/wire/broker"
 	nameserverstub "github.com/perigeemq/perigee/proto/wire/nameserver"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 )
 
 // lone is a broker group of one, spoken to in bare RPCs, so that a test can send what no SDK would.
@@ -73,13 +74,7 @@ func (l *lone) restart() {
 
 func (l *lone) await(what string, done func() bool) {
 	l.Helper()
-	ticker := time.NewTicker(2 * time.Millisecond)
-	defer ticker.Stop()
-	for deadline := time.Now().Add(30 * time.Second); !done(); <-ticker.C {
-		if time.Now().After(deadline) {
-			l.Fatalf("gave up waiting for %s", what)
-		}
-	}
+	await.Until(l, what, done)
 }
 
 func must[T any](value T, err error) func(testing.TB) T {

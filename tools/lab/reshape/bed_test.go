@@ -13,6 +13,7 @@ import (
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/await"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -62,15 +63,7 @@ func (b *bed) closeAtEnd(closer func(context.Context) error) {
 
 func (b *bed) until(what string, done func() bool) {
 	b.Helper()
-	ticker := time.NewTicker(5 * time.Millisecond)
-	defer ticker.Stop()
-	for !done() {
-		select {
-		case <-ticker.C:
-		case <-b.ctx.Done():
-			b.Fatalf("timed out waiting until %s", what)
-		}
-	}
+	await.Until(b, what, done)
 }
 
 func (b *bed) trySend(count int, tag string) error {
