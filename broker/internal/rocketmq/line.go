@@ -89,10 +89,10 @@ func (l *lane) add(s *sending, reply remoting.Reply) {
 
 // release is called once every waiter has been answered.
 func (l *lane) release() {
+	rpc.PutBuffer(l.sealed)
 	if len(l.sealed) > 2*mergeBytes {
 		return // its builder may be large
 	}
-	rpc.PutBuffer(l.sealed)
 	clear(l.waiters)
 	*l = lane{builder: l.builder, waiters: l.waiters[:0]}
 	lanes.Put(l)

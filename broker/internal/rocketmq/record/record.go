@@ -132,7 +132,9 @@ func Append(dst []byte, at *Place, m *batch.View) []byte {
 		sysFlag = sysStoreHostV6
 	}
 	start := len(dst)
-	dst = slices.Grow(dst, 256+len(at.Topic)+len(m.Body))
+	if size := 256 + len(at.Topic) + len(m.Body); size > cap(dst)-start {
+		dst = slices.Grow(dst, max(size, start)) // append's own steps would copy a large reply five times over
+	}
 	for _, n := range [...]uint32{0, magic, crc32.ChecksumIEEE(m.Body) & math.MaxInt32, uint32(at.Queue), uint32(flag)} {
 		dst = be.AppendUint32(dst, n)
 	}
