@@ -77,15 +77,16 @@ func (l *link) servedGoLast(p *pull, news []*wire.Pulled) {
 	}
 	// The last may have had no room for its next batch.
 	p.streams[last.Cursor].served = len(last.Batches) > 0 || len(news) == 1
-	waiting := l.streams[:0]
-	for _, s := range l.streams {
+	all := l.streams
+	l.streams = all[:0]
+	for _, s := range all {
 		if s.served {
 			s.served, l.spare = false, append(l.spare, s)
 		} else {
-			waiting = append(waiting, s)
+			l.streams = append(l.streams, s)
 		}
 	}
-	l.streams = append(waiting, l.spare...)
+	l.streams = append(l.streams, l.spare...)
 	clear(l.spare)
 	l.spare = l.spare[:0]
 }
