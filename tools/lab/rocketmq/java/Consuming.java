@@ -43,7 +43,7 @@ final class Consuming extends Checks {
         awaitOnly(s.fill(producer, "later", 40), Scene.listen(s.consumer()));
     }
 
-    private static long queuesOf(DefaultMQPushConsumer consumer, Scene s) {
+    static long queuesOf(DefaultMQPushConsumer consumer, Scene s) {
         var queues = consumer.getDefaultMQPushConsumerImpl().getRebalanceImpl().getProcessQueueTable();
         return queues.keySet().stream().filter(queue -> queue.getTopic().equals(s.name)).count();
     }

@@ -25,6 +25,8 @@ public final class Traffic {
             return ConsumeConcurrentlyStatus.CONSUME_SUCCESS;
         });
         consumer.start();
+        // A busy client skips the heartbeat of its start, and what is sent before the group exists is before its last offset.
+        Checks.await("the consumer to have its queues", () -> Consuming.queuesOf(consumer, s) == 2);
         DefaultMQProducer producer = hurried(new DefaultMQProducer(s.name));
         producer.start();
 
