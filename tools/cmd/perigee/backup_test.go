@@ -24,7 +24,7 @@ func TestBackupAndRestore(t *testing.T) {
 	c.try("", "store", "restore", file, dir).expect(t, 1, "a/n1 is running")
 
 	b.signal(syscall.SIGTERM).wait().expect(t, 0)
-	c.try("", "store", "restore", file, dir).expect(t, 0, "Restart any NameServer", "perigee-broker --dir")
+	c.try("", "store", "restore", file, dir).expect(t, 0, "restart any NameServer", "--after-term", "perigee-broker --dir")
 	startBroker(t, dir, "--nameserver", c.nameServer)
 	c.until(succeeds, "cluster", "status")
 	if after := c.run("", "consume", "t", "--max", "1", "--json"); after != before {

@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"io"
 	"net"
+	"slices"
 
 	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/gopkg/protocol/ttheader"
@@ -31,7 +32,7 @@ func (q *queue) request(method string, args frame.Struct) []byte {
 	}
 	begin, _ := ttheader.EncodeToBytes(context.Background(), header) // it fails only for a header of 64 KiB
 	begin = thrift.Binary.AppendMessageBegin(begin, method, thrift.CALL, 0)
-	b := append(begin[:len(begin):len(begin)], make([]byte, args.BLength())...)
+	b := slices.Concat(begin, make([]byte, args.BLength()))
 	args.FastWriteNocopy(b[len(begin):], nil)
 	binary.BigEndian.PutUint32(b, uint32(len(b)-4))
 	return b

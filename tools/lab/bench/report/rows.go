@@ -49,7 +49,7 @@ const (
 // otherWay names a second way to run a peer. Where both ran, the better counts.
 var otherWay = map[string]string{nats: natsSplit, rocketMQ: rocketMQSolo}
 
-var systemOrder = []string{perigee, kafka, rocketMQ, rocketMQSolo, nats, natsSplit, "nats-async"}
+var systemOrder = []string{perigee, perigeeRemoting, kafka, rocketMQ, rocketMQSolo, nats, natsSplit, "nats-async"}
 
 type rowInfo struct {
 	row     Row
