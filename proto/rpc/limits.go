@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"log/slog"
 	"sync/atomic"
@@ -35,11 +36,16 @@ func (l Limits) resolve(logger *slog.Logger) (Limits, error) {
 	if l.Connections < 0 || l.BytesInFlight < 0 || l.IdleTimeout < 0 {
 		return l, fmt.Errorf("a limit is negative: %+v", l)
 	}
+	chosen := l.Connections != 0
 	l.Connections = cmp.Or(l.Connections, 10_000)
 	l.BytesInFlight = cmp.Or(l.BytesInFlight, 256<<20)
 	l.IdleTimeout = cmp.Or(l.IdleTimeout, 5*time.Minute)
 	if most := MaxConnections(); l.Connections > most {
-		logger.Warn("the limit on open files lowers the limit on connections; raise it with ulimit -n or LimitNOFILE",
+		level := slog.LevelInfo
+		if chosen || most < l.Connections/10 {
+			level = slog.LevelWarn
+		}
+		logger.Log(context.Background(), level, "the limit on open files lowers the limit on connections; raise it with ulimit -n or LimitNOFILE",
 			"open_files", openFileLimit(), "wanted", l.Connections, "connections", most)
 		l.Connections = most
 	}

@@ -103,6 +103,10 @@ func (h *Home) awaitChange(ctx context.Context, topicID int64, epoch int32) (*wi
 		if topic.Change == nil || topic.Change.Epoch != epoch {
 			for _, over := range topic.History {
 				if over.Epoch == epoch && over.Step == wire.ChangeStep_Aborted {
+					// The caller may look at the topic next, and must not find the change still under way.
+					wait, cancel := context.WithTimeout(ctx, spreadTimeout)
+					h.Published(wait, topic.Version)
+					cancel()
 					return nil, errcode.New(errcode.ChangeAborted, "the change of topic %s was aborted, and it keeps its queues: %s", topic.Name, over.Reason)
 				}
 			}
