@@ -8,6 +8,8 @@ export GOFLAGS := $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimpath
 
 VERSION := $(shell scripts/version.sh)
 STAMP := -X github.com/perigeemq/perigee/internal/daemon.version=$(VERSION)
+# This test must offer ten times what a broker can store, so it gets the machine to itself.
+OVERLOAD := TestABrokerOutlastsOverload
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
 .PHONY: build install dist cross demo test race check-install lint generate tidy fuzz chaos bench
@@ -39,14 +41,17 @@ demo: ## Start a cluster, send and consume, and exit
 	@go run ./tools/cmd/perigee demo
 
 test: ## Run every test, with a few rounds of each fault test
-	go test -tags faults -timeout 15m $(ALL)
+	go test -tags faults -timeout 15m -skip $(OVERLOAD) $(ALL)
+	go test -tags faults -run $(OVERLOAD) ./tools/lab/overload
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null || \
 		echo "The console's browser tests were skipped: there is no chromium on PATH."
 	@{ command -v java && command -v javac && command -v mvn; } >/dev/null || \
 		echo "The tests with RocketMQ's Java client were skipped: they need java, javac and mvn on PATH."
 
-race: ## The same under the race detector (needs a C compiler)
-	CGO_ENABLED=1 go test -tags faults -race -timeout 40m $(ALL)
+# RocketMQ's Go client has races of its own, also in its use of gods, so those two are not instrumented.
+race: ## The same under the race detector, but for the overload test (needs a C compiler)
+	CGO_ENABLED=1 go test -tags faults -race -timeout 40m -skip $(OVERLOAD) \
+		-gcflags='github.com/apache/rocketmq-client-go/...=-race=false' -gcflags='github.com/emirpasic/gods/...=-race=false' $(ALL)
 
 check-install: ## Install outside the checkout in every way, and use what was installed (needs git)
 	scripts/check-install.sh
