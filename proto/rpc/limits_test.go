@@ -250,7 +250,9 @@ func TestWaitingPollsLeaveSendsTheirRoom(t *testing.T) {
 	}
 	f.server.Close()
 	for range cap(results) {
-		<-results
+		if err := <-results; err != nil {
+			t.Errorf("a held poll, when the server closed: %v", err)
+		}
 	}
 	f.awaitHolding(t, 0)
 }

@@ -19,6 +19,8 @@ const (
 	// Servers are settled once they use less than a quarter of a core for settleInterval.
 	settleInterval = 100 * time.Millisecond
 	settleLimit    = 5 * time.Second
+	// countPatience is how long a count that is too low may stand still.
+	countPatience = 3 * time.Second
 )
 
 // run is one run of a workload.
@@ -69,13 +71,21 @@ func (r *run) readBack(ctx context.Context, job traffic.Job) error {
 	return errors.Join(job.Check(outcome.Tally), r.checkCount(ctx, job))
 }
 
-// checkCount finds what a reader would stop short of, or wait for in vain.
+// checkCount finds what a reader would stop short of, or wait for in vain. It waits while the count grows,
+// since RocketMQ acknowledges a message before its queue has it.
 func (r *run) checkCount(ctx context.Context, job traffic.Job) error {
-	stored, err := r.cluster.Stored(ctx, job.Topic)
-	if err == nil && stored != job.Messages {
-		return fmt.Errorf("%d messages were acknowledged, and %d are stored", job.Messages, stored)
+	for highest, grew := int64(0), time.Now(); ; time.Sleep(settleInterval) {
+		stored, err := r.cluster.Stored(ctx, job.Topic)
+		if err != nil || stored == job.Messages {
+			return err
+		}
+		if stored > highest {
+			highest, grew = stored, time.Now()
+		}
+		if stored > job.Messages || time.Since(grew) > countPatience {
+			return fmt.Errorf("%d messages were acknowledged, and %d are stored", job.Messages, stored)
+		}
 	}
-	return err
 }
 
 // observe does work on a settled cluster, and keeps its sample as row's.
