@@ -287,6 +287,10 @@ func (l *Log) Close() error {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	// Open searches all of the reservation for records. What is kept lets the log go on if the disk fills meanwhile.
+	if s := l.active(); err == nil && s.reserved > s.offset(s.end.position)+minReserve {
+		_ = s.file.Truncate(s.offset(s.end.position) + minReserve) // failing only slows the next start
+	}
 	l.closed = true
 	l.retire(l.segments)
 	return errors.Join(err, l.markFile.Close())

@@ -11,6 +11,41 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
+func openIn(dir string, segmentSize int64) (*Log, error) {
+	return Open(dir, Origin{}, Options{
+		FS: vfs.OS{}, Failure: storeerr.NewLatch(func(error) {}),
+		SegmentSize: segmentSize, FlushInterval: time.Hour, MaxUnflushed: 64 << 20,
+	})
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestCloseLeavesLittleForOpenToSearch(t *testing.T) {
+	dir, data := t.TempDir(), bytes.Repeat([]byte{7}, 4*minReserve)
+	for index := uint64(1); index <= 2; index++ {
+		l, err := openIn(dir, 1<<30)
+		must(t, err)
+		if index > 1 {
+			if _, got, err := l.Read(index-1, nil); err != nil || !bytes.Equal(got, data) {
+				t.Errorf("the record before the close has %d bytes, error %v", len(got), err)
+			}
+		}
+		must(t, l.Append([]Record{{Header{Index: index}, data}}))
+		s := l.active()
+		must(t, l.Close())
+		info, err := os.Stat(s.path)
+		must(t, err)
+		if spare := info.Size() - s.offset(s.end.position); spare != minReserve {
+			t.Errorf("%d bytes follow record %d, want %d", spare, index, minReserve)
+		}
+	}
+}
+
 // FuzzSegment overwrites part of a segment. Whatever then opens must give right records or errors.
 func FuzzSegment(f *testing.F) {
 	f.Add(uint16(0), []byte("header"))
@@ -19,35 +54,23 @@ func FuzzSegment(f *testing.F) {
 	f.Add(uint16(2*blockSize+1400), []byte{recordMarker, 0, 0, 0, 0xff})
 	f.Fuzz(func(t *testing.T, offset uint16, junk []byte) {
 		dir := t.TempDir()
-		open := func() (*Log, error) {
-			return Open(dir, Origin{}, Options{
-				FS: vfs.OS{}, Failure: storeerr.NewLatch(func(error) {}),
-				SegmentSize: 4096, FlushInterval: time.Hour, MaxUnflushed: 1 << 20,
-			})
-		}
-		check := func(err error) {
-			t.Helper()
-			if err != nil {
-				t.Fatal(err)
-			}
-		}
 		data := func(index uint64) []byte { return bytes.Repeat([]byte{byte(index)}, 100) }
-		l, err := open()
-		check(err)
+		l, err := openIn(dir, 4096)
+		must(t, err)
 		for index := uint64(1); index <= 10; index++ {
-			check(l.Append([]Record{{Header{Index: index}, data(index)}}))
+			must(t, l.Append([]Record{{Header{Index: index}, data(index)}}))
 		}
-		check(l.Close())
+		must(t, l.Close())
 		path := filepath.Join(dir, segmentName(0))
 		b, err := os.ReadFile(path)
-		check(err)
+		must(t, err)
 		copy(b[int(offset)%len(b):], junk)
-		check(os.WriteFile(path, b, 0o600))
+		must(t, os.WriteFile(path, b, 0o600))
 
-		if l, err = open(); asDamage(err) != nil {
+		if l, err = openIn(dir, 4096); asDamage(err) != nil {
 			return
 		}
-		check(err)
+		must(t, err)
 		defer l.Close()
 		for index := uint64(1); index <= 10; index++ {
 			if _, got, err := l.Read(index, nil); asDamage(err) == nil && !bytes.Equal(got, data(index)) {
