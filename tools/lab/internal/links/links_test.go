@@ -106,7 +106,14 @@ func TestRules(t *testing.T) {
 
 func TestClosedForwarderLooksLikeADeadProcess(t *testing.T) {
 	var n Network
-	f, caller, _ := connect(t, &n)
+	f, caller, server := connect(t, &n)
+	// Until a byte has passed, the forwarder may still be dialling, and would reset the caller.
+	if _, err := server.Write([]byte{1}); err != nil {
+		t.Fatal(err)
+	}
+	if err := receive(caller, true); err != nil {
+		t.Fatal(err)
+	}
 	f.Close()
 	if err := receive(caller, true); !errors.Is(err, io.EOF) {
 		t.Errorf("the open connection gave %v", err)
