@@ -100,8 +100,13 @@ func (c *rocketCluster) Clear(ctx context.Context) error {
 		}
 		return nil
 	}
-	if time.Since(c.started) < rocketFirstCleaning || expired(ctx) == nil {
+	if expired(ctx) == nil {
 		return nil
+	}
+	// Without this wait, its first runs would pile up in memory that the other systems have free.
+	select {
+	case <-time.After(rocketFirstCleaning - time.Since(c.started)):
+	case <-ctx.Done():
 	}
 	return errors.Join(c.tell(ctx, "set fileReservedTime 0"), await(ctx, "the log to expire", expired), c.tell(ctx, "set fileReservedTime 72"))
 }

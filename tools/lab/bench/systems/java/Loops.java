@@ -37,7 +37,7 @@ import org.apache.rocketmq.common.message.MessageQueue;
 @SuppressWarnings("deprecation")
 final class Loops {
     private static final int MAX_SIZE = 4096, STAMP_SIZE = 8;
-    private static final int BATCH_BYTES = 512 << 10, BUFFER_BYTES = 32 << 20, PULL_MESSAGES = 8192, CLAIM = 256;
+    private static final int BATCH_BYTES = 256 << 10, BUFFER_BYTES = 32 << 20, PULL_MESSAGES = 8192, CLAIM = 256;
     private static final int PATIENCE_MS = 30_000;
 
     record Job(String topic, int queues, long first, long messages, int size, boolean keyed, long capNanos) {
