@@ -2,7 +2,10 @@ package remoting
 
 import (
 	"fmt"
+	"math/bits"
 	"runtime/debug"
+
+	"github.com/perigeemq/perigee/proto/rpc"
 )
 
 const (
@@ -11,6 +14,8 @@ const (
 	handleCost = 8 << 10
 	// smallFrame is read however short of memory the server is, so that it can be refused by its opaque.
 	smallFrame = 2 << 10
+	// Up to pooledFrame, a partial frame is kept in a pooled buffer, whose size is a power of two.
+	pooledFrame = 1 << 20
 )
 
 // reader is what a connection has of the frame that it is reading. One goroutine uses it at a time.
@@ -103,6 +108,7 @@ func (c *Conn) gather(data []byte) (int, error) {
 		// The frame is counted again as a request.
 		frame := r.partial
 		c.dropPartial()
+		defer recycle(frame)
 		return n, c.dispatch(frame, headerEnd, nil)
 	default:
 		return n, nil
@@ -116,15 +122,33 @@ func (c *Conn) keep(data []byte, goal int) bool {
 	r := &c.reader
 	if needed := len(r.partial) + len(data); needed > cap(r.partial) {
 		size := max(min(2*needed, goal), smallFrame)
+		if size <= pooledFrame {
+			size = 1 << bits.Len(uint(size-1))
+		}
 		if size == smallFrame {
 			c.server.used.Add(smallFrame)
 		} else if !c.reservePartial(size - cap(r.partial)) {
 			return false
 		}
-		r.partial = append(make([]byte, 0, size), r.partial...)
+		outgrown := r.partial
+		r.partial = append(newBuffer(size), outgrown...)
+		recycle(outgrown)
 	}
 	r.partial = append(r.partial, data...)
 	return true
+}
+
+func newBuffer(size int) []byte {
+	if size > pooledFrame {
+		return make([]byte, 0, size)
+	}
+	return rpc.GetBuffer(size)[:0:size]
+}
+
+func recycle(buffer []byte) {
+	if cap(buffer) <= pooledFrame {
+		rpc.PutBuffer(buffer)
+	}
 }
 
 // reservePartial keeps strangers to a share of the memory. A signature covers the body, so their frames have
