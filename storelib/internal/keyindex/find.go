@@ -50,6 +50,10 @@ func (x *Index) Find(q Query) iter.Seq2[Item, error] {
 }
 
 func (x *Index) findInFile(f File, q Query, yield func(Item, error) bool) bool {
+	if q.Keyed {
+		// This is only advice, and the search meets any fault again.
+		_ = x.cache.Read(x.path(f.File), 0, f.Length, q.prefetchFilters)
+	}
 	var found []Item
 	for offset := int64(blockSize); offset < f.Length; {
 		// The caller's code runs outside the mapping, after each stretch that has a match.
@@ -88,8 +92,28 @@ func (x *Index) findInFile(f File, q Query, yield func(Item, error) bool) bool {
 	return true
 }
 
+// prefetchFilters has the disk read the key's line of every filter in a file at once, and not one fault after
+// another.
+func (q Query) prefetchFilters(file []byte) error {
+	for offset := int64(blockSize); offset < int64(len(file)); {
+		b, err := decodeBlock(file[offset:])
+		if err != nil || b.firstOrdinal > q.MaxOrdinal {
+			return err
+		}
+		if q.wantsBlock(b) && b.lines() > 0 {
+			mapped.Prefetch(file, offset+blockSize+int64(wordOffset(b.wordOf(q.Key))))
+		}
+		offset += b.size
+	}
+	return nil
+}
+
+func (q Query) wantsBlock(b block) bool {
+	return q.wantsOrdinals(b.firstOrdinal, b.endOrdinal) && b.maxTime >= q.Since && b.minTime <= q.Until
+}
+
 func (q Query) appendMatches(found []Item, b block) ([]Item, error) {
-	if !q.wantsOrdinals(b.firstOrdinal, b.endOrdinal) || b.maxTime < q.Since || b.minTime > q.Until {
+	if !q.wantsBlock(b) {
 		return found, nil
 	}
 	if q.Keyed {

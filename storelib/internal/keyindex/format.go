@@ -194,12 +194,14 @@ func (b block) lineIsWhole(line int) bool {
 	return codec.Sealed(b.filter[line*blockSize:][:blockSize], uint32(line))
 }
 
+func (b block) wordOf(k Key) int { return k.word(b.lines() * wordsPerLine) }
+
 // mayHold reads one line of the filter.
 func (b block) mayHold(k Key) (bool, error) {
 	if b.lines() == 0 {
 		return false, nil
 	}
-	word := k.word(b.lines() * wordsPerLine)
+	word := b.wordOf(k)
 	if !b.lineIsWhole(word / wordsPerLine) {
 		return false, codec.ErrCorrupt
 	}

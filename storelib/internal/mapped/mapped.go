@@ -50,6 +50,12 @@ func (r *Region) Read(off, length int64, fn func([]byte) error) (err error) {
 	return fn(r.bytes[off : off+length : off+length])
 }
 
+// Prefetch asks the kernel for the page that holds file[off], and does not wait for it. file is what Read gave
+// for a range that begins at 0.
+func Prefetch(file []byte, off int64) {
+	_ = unix.Madvise(file[off-off%int64(os.Getpagesize()):off+1], unix.MADV_WILLNEED) // only advice
+}
+
 // Release takes the first length bytes out of the process's resident set. They stay in the page
 // cache, and can still be read.
 func (r *Region) Release(length int64) {
