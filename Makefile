@@ -70,7 +70,7 @@ tidy: ## go mod tidy, for every module
 fuzz: ## Run every fuzz target for FUZZTIME (default 10s)
 	scripts/fuzz.sh
 
-chaos: ## The long fault runs (Linux; over 10 minutes on two cores)
+chaos: ## The long fault runs (Linux; 6 to 12 minutes on two cores)
 	go test -tags faults -count=1 -timeout 30m -run TestLoneBrokerSurvivesKills ./tools/lab -v -kills 100
 	cd tools/lab && go run ./cmd/chaos run
 	cd tools/lab && go run ./cmd/chaos run -reshape -seeds 4 -faults 5 -parallel 2
