@@ -33,9 +33,10 @@ endif
 dist: ## Write an archive for each of PLATFORMS, and their checksums, into dist/
 	VERSION='$(VERSION)' STAMP='$(STAMP)' COMMANDS='$(COMMANDS)' scripts/dist.sh $(PLATFORMS)
 
+# The result is thrown away, so it is not optimised.
 cross: ## Check that the commands compile for macOS, and the SDK for Windows
-	GOOS=darwin GOARCH=arm64 go build $(COMMANDS)
-	GOOS=windows GOARCH=amd64 go build ./sdk-go/...
+	GOOS=darwin GOARCH=arm64 go build -gcflags='all=-N -l -dwarf=false' $(COMMANDS)
+	GOOS=windows GOARCH=amd64 go build -gcflags='all=-N -l -dwarf=false' ./sdk-go/...
 
 demo: ## Start a cluster, send and consume, and exit
 	@go run ./tools/cmd/perigee demo
