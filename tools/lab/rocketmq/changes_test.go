@@ -2,6 +2,7 @@ package rocketmq
 
 import (
 	"fmt"
+	"os"
 	"runtime"
 	"slices"
 	"sync"
@@ -184,6 +185,13 @@ func startProcesses(t *testing.T, servers procs.Servers, files *authtest.Files) 
 	t.Cleanup(func() {
 		cluster.Close()
 		must(t, cluster.Panics())
+		if t.Failed() {
+			for _, b := range cluster.AllBrokers() {
+				log, err := os.ReadFile(b.Log())
+				must(t, err)
+				t.Logf("the log of %v ends:\n%s", b, log[max(len(log)-8<<10, 0):])
+			}
+		}
 	})
 	config := perigee.Config{NameServers: cluster.Addresses()}
 	if files != nil {

@@ -183,9 +183,16 @@ func deliveries(listeners ...*listener) map[string]int {
 
 func (s *scene) awaitBodies(bodies []string, listeners ...*listener) {
 	s.t.Helper()
-	eventually(s.t, fmt.Sprintf("%d messages from %s on", len(bodies), bodies[0]), func() bool {
+	missing := slices.Clone(bodies)
+	defer func() {
+		if len(missing) > 0 {
+			s.t.Logf("%d did not come, such as %.40q, and the group is %+v", len(missing), missing[:min(len(missing), 8)], s.group())
+		}
+	}()
+	eventually(s.t, fmt.Sprintf("%d messages from %.40s on", len(bodies), bodies[0]), func() bool {
 		counts := deliveries(listeners...)
-		return !slices.ContainsFunc(bodies, func(body string) bool { return counts[body] == 0 })
+		missing = slices.DeleteFunc(missing, func(body string) bool { return counts[body] > 0 })
+		return len(missing) == 0
 	})
 }
 

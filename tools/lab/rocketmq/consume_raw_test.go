@@ -143,6 +143,20 @@ func consumeWithStaleCommits(s *scene) {
 	}
 }
 
+// The Go client sleeps when it is told that its offset has moved, and only a notice after that brings it back at once.
+func consumeMovedBeforeHeartbeat(s *scene) {
+	r := s.rawReader()
+	r.commit(remoting.Success, 0)
+	r.pull(remoting.PullOffsetMoved, 5, 1)
+	r.call(remoting.Success, remoting.HeartbeatRequest, nil, fmt.Appendf(nil,
+		`{"clientID":"c","consumerDataSet":[{"groupName":%q,"subscriptionDataSet":[{"topic":%q,"subString":"*"}]}]}`, s.name, s.name))
+	for range 3 { // joining alone brings one
+		if f := r.read(); remoting.RequestCode(f.Code) != remoting.NotifyConsumerIDsChanged {
+			s.t.Fatalf("the broker sent code %d, and no notice to rebalance", f.Code)
+		}
+	}
+}
+
 func consumeGathersCommits(t *testing.T) {
 	const pulls = 1000
 	s := ownScene(t, perigeetest.Config{}, 1)

@@ -54,6 +54,7 @@ func TestConsumers(t *testing.T) {
 		"Java's requests":      shared(1, consumeAsJava, "a"),
 		"locks":                shared(1, consumeLocking, "a"),
 		"stale commits":        shared(1, consumeWithStaleCommits, "a"),
+		"moved, then joined":   shared(1, consumeMovedBeforeHeartbeat, "a"),
 		"gathered commits":     consumeGathersCommits,
 		"lock over new leader": consumeLockOutlastsLeader,
 		"large batch":          consumeLargeBatch,

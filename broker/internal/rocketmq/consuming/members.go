@@ -49,6 +49,7 @@ func (s *Service) Heartbeat(ctx context.Context, r *remoting.Request, h *remotin
 		clear(named)
 	}
 	for group, m := range named {
+		m.nudgeUntil = se.nudgeUntil
 		if earlier := se.members[group]; earlier != nil {
 			m.told, m.nudgeUntil, m.refusal = earlier.told, earlier.nudgeUntil, earlier.refusal
 		}

@@ -21,6 +21,8 @@ type session struct {
 	cursors map[cursorKey]cursor
 	// asked has the queues whose bounds the client has asked for, as it does before it picks an offset itself.
 	asked map[target]queueIdentity
+	// nudgeUntil passes to members that are yet to come: at a new leader, a client may pull before its heartbeat.
+	nudgeUntil time.Time
 	// closed is when the connection did.
 	closed time.Time
 }
@@ -94,7 +96,11 @@ func (se *session) seat(group string) groups.Seat {
 func (se *session) nudge(group string, lasting time.Duration) {
 	se.mu.Lock()
 	defer se.mu.Unlock()
-	if m, until := se.members[group], time.Now().Add(lasting); m != nil && until.After(m.nudgeUntil) {
-		m.nudgeUntil = until
+	deadline := &se.nudgeUntil
+	if m := se.members[group]; m != nil {
+		deadline = &m.nudgeUntil
+	}
+	if until := time.Now().Add(lasting); until.After(*deadline) {
+		*deadline = until
 	}
 }
