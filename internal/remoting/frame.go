@@ -73,10 +73,15 @@ type rawField struct{ name, value []byte }
 
 var errShortHeader = errors.New("the header is cut short")
 
+// tlsHandshake is the first two bytes of one. As a frame's, they would give a size beyond MaxFrame.
+const tlsHandshake = 0x1603
+
 // sizes reads a frame's prefix, and returns where the header and the frame end.
 func sizes(prefix []byte) (headerEnd, end int, err error) {
 	rest, header := be.Uint32(prefix), be.Uint32(prefix[4:])&(1<<24-1)
 	switch {
+	case rest>>16 == tlsHandshake:
+		return 0, 0, errors.New("the client starts a TLS handshake where a frame should be; set tls_cert, or turn the client's TLS off")
 	case rest > MaxFrame:
 		return 0, 0, fmt.Errorf("a frame of %d bytes is over the limit of %d", rest, MaxFrame)
 	case Encoding(prefix[4]) > Binary:

@@ -67,6 +67,12 @@ func TestParseRefusesMalformedFrames(t *testing.T) {
 	}
 }
 
+func TestParseNamesATLSHandshake(t *testing.T) {
+	if err := new(Frame).Parse([]byte{0x16, 3, 1, 5, 0xc0, 1, 0, 5}); err == nil || !strings.Contains(err.Error(), "tls_cert") {
+		t.Errorf("the start of a ClientHello gave %v", err)
+	}
+}
+
 func TestParsingASendAllocatesNothing(t *testing.T) {
 	frame := framed(JSON, `{"code":310,"extFields":{"b":"orders","e":"3","i":"TAGS\u0001a\u0002"},"language":"JAVA","opaque":1}`, "body")
 	var f Frame
