@@ -8,10 +8,10 @@ import (
 )
 
 // Free ports are taken from below the range that systems give to outgoing connections, so that none of
-// those can take the port of a stopped node.
+// those can take the port of a stopped node. The lab's processes have the ports below these.
 const (
-	lowestFreePort = 12_000
-	freePorts      = 20_000
+	lowestFreePort = 20_000
+	freePorts      = 12_000
 	portAttempts   = 200
 )
 

@@ -12,7 +12,7 @@ import (
 )
 
 // Blocks lie below the ephemeral ranges of Linux and macOS. A port in those could be given to some outgoing
-// connection while its server is down for a restart.
+// connection while its server is down for a restart. They end at 20,000, where those of in-process clusters begin.
 const (
 	firstPort = 12000
 	blockSize = 125
