@@ -3,7 +3,6 @@ package rocketmq
 import (
 	"fmt"
 	"os"
-	"runtime"
 	"slices"
 	"sync"
 	"testing"
@@ -16,7 +15,6 @@ import (
 	"github.com/perigeemq/perigee/internal/remoting"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
-	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
@@ -175,10 +173,10 @@ func TestAFormerLeaderPassesSendsOn(t *testing.T) {
 }
 
 // startProcesses starts three replicas as processes, with TLS and users if there are files.
-func startProcesses(t *testing.T, servers procs.Servers, files *authtest.Files) (*testbed.Cluster, *admin.Client) {
+func startProcesses(t *testing.T, files *authtest.Files) (*testbed.Cluster, *admin.Client) {
 	t.Helper()
 	cluster, err := testbed.Start(bounded(t), testbed.Config{
-		Servers: servers, Dir: t.TempDir(), Replicas: 3, Direct: true, RocketMQ: true, Security: files,
+		Servers: buildServers(t), Dir: t.TempDir(), Replicas: 3, Direct: true, RocketMQ: true, Security: files,
 		Flags: []string{"--transaction-check-after=100ms", "--transaction-check-interval=300ms", "--transaction-checks=1000"},
 	})
 	must(t, err)
@@ -203,23 +201,9 @@ func startProcesses(t *testing.T, servers procs.Servers, files *authtest.Files) 
 	return cluster, client
 }
 
-func TestWithProcesses(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("tests with real processes need Linux")
-	}
+func TestSendThroughLeaderKill(t *testing.T) {
 	t.Parallel()
-	servers, err := procs.Build(t.Context(), t.TempDir(), "faults")
-	must(t, err)
-	for name, test := range map[string]func(*testing.T, procs.Servers){"kill": sendThroughLeaderKill, "rights": enforceRights} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			test(t, servers)
-		})
-	}
-}
-
-func sendThroughLeaderKill(t *testing.T, servers procs.Servers) {
-	cluster, client := startProcesses(t, servers, nil)
+	cluster, client := startProcesses(t, nil)
 	createOn(t, client, "orders", 2)
 	p, err := rmq.NewProducer(producer.WithNameServer(cluster.RocketMQAddresses()), producer.WithInstanceName(instance()))
 	must(t, err)

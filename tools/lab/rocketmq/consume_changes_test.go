@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"log/slog"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -18,7 +17,6 @@ import (
 	"github.com/perigeemq/perigee/broker"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
-	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -153,12 +151,7 @@ func consumeRenumbered(s *scene) {
 }
 
 func consumeThroughLeaderKill(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("tests with real processes need Linux")
-	}
-	servers, err := procs.Build(t.Context(), t.TempDir(), "faults")
-	must(t, err)
-	cluster, operator := startProcesses(t, servers, nil)
+	cluster, operator := startProcesses(t, nil)
 	s := &scene{t: t, name: instance(), routes: primitive.NewPassthroughResolver(cluster.RocketMQAddresses()), admin: operator}
 	createOn(t, operator, s.name, 4)
 	client, err := perigee.Connect(bounded(t), perigee.Config{NameServers: cluster.Addresses()})

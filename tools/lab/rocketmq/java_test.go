@@ -48,7 +48,7 @@ func TestJavaClient(t *testing.T) {
 
 	own := authtest.Rights{Send: []string{"signed"}, Consume: []string{"signed"}}
 	files := authtest.New(t, authtest.User{Name: "signed", Topics: own, Groups: own})
-	secure, operator := startProcesses(t, buildServers(t), files)
+	secure, operator := startProcesses(t, files)
 	createOn(t, operator, "signed", 4)
 	createOn(t, operator, "forbidden", 1)
 

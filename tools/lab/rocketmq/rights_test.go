@@ -12,7 +12,6 @@ import (
 
 	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/internal/remoting"
-	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
 
 const (
@@ -59,12 +58,16 @@ func (c *rawClient) walk(end remoting.RequestCode, refusals ...remoting.Status) 
 	return served
 }
 
-func enforceRights(t *testing.T, servers procs.Servers) {
+// The Go client's WithTls holds for every client in the process, so this must not run beside another test.
+func TestRights(t *testing.T) {
+	t.Cleanup(func() {
+		_, _ = rmq.NewProducer(producer.WithTls(false)) // it applies the option, and then finds no NameServer
+	})
 	files := authtest.New(t,
 		authtest.User{Name: "outsider", Topics: authtest.Rights{Admin: []string{"own*"}}, Groups: authtest.Rights{Admin: []string{"own*"}}},
 		authtest.User{Name: "sender", Topics: authtest.Rights{Send: []string{"vault"}}},
 	)
-	cluster, client := startProcesses(t, servers, files)
+	cluster, client := startProcesses(t, files)
 	for _, topic := range []string{"vault", "own", "own-transactions"} {
 		createOn(t, client, topic, 1)
 	}
