@@ -50,9 +50,10 @@ test: ## Run every test, with a few rounds of each fault test
 		echo "The tests with RocketMQ's Java client were skipped: they need java, javac and mvn on PATH."
 
 # RocketMQ's Go client has races of its own, also in its use of gods, so those two are not instrumented.
+# If they inlined sync.Map, the whole program would get their copy of it, whose ordering the detector cannot see.
 race: ## The same under the race detector, but for the overload test (needs a C compiler)
 	CGO_ENABLED=1 go test -tags faults -race -timeout 40m -skip $(OVERLOAD) \
-		-gcflags='github.com/apache/rocketmq-client-go/...=-race=false' -gcflags='github.com/emirpasic/gods/...=-race=false' $(ALL)
+		-gcflags='github.com/apache/rocketmq-client-go/...=-race=false -l' -gcflags='github.com/emirpasic/gods/...=-race=false -l' $(ALL)
 
 check-install: ## Install outside the checkout in every way, and use what was installed (needs git)
 	scripts/check-install.sh
