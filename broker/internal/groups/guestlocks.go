@@ -132,5 +132,7 @@ func (gs *Guests) relock(ctx context.Context, relock *groupstate.Relock) error {
 	if len(relock.Locks) == 0 {
 		return nil
 	}
-	return command.Commit(context.WithoutCancel(ctx), gs.service.Log, command.New(lockQueues, relock))
+	proposal := command.New(lockQueues, relock)
+	proposal.Sync = relock.Locks[0].Holder != 0 // a lock must outlast a power loss, and an unlock need not
+	return command.Commit(context.WithoutCancel(ctx), gs.service.Log, proposal)
 }

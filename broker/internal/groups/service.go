@@ -161,8 +161,9 @@ func (s *Service) SyncGroup(ctx context.Context, req *wire.SyncGroupRequest) (*w
 			lease := o.lease - min(max(arrived.Sub(s.lastConfirmed()), 0), o.lease)
 			return &wire.SyncGroupResponse{LeaseMs: int32(lease.Milliseconds()), View: o.view}, nil
 		case len(o.free) > 0:
-			grant := &groupstate.Grant{Group: req.Member.Group, Instance: req.Member.Instance, Queues: o.free}
-			if err := command.Commit(ctx, s.Log, command.New(grantLeases, grant)); err != nil {
+			grant := command.New(grantLeases, &groupstate.Grant{Group: req.Member.Group, Instance: req.Member.Instance, Queues: o.free})
+			grant.Sync = true // or a power loss would give the queues back to their last owner while this one has them
+			if err := command.Commit(ctx, s.Log, grant); err != nil {
 				return nil, err
 			}
 			continue

@@ -1,0 +1,69 @@
+package rocketmq
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/perigeemq/perigee/internal/remoting"
+	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
+)
+
+// A broker that forgot who has a queue would give it to another member while the first is still at work.
+func TestAQueueKeepsItsOwnerThroughAPowerLoss(t *testing.T) {
+	t.Parallel()
+	const undoAll = 14 // a seed with which a power loss takes all that no sync covered
+	cluster, err := testbed.Start(bounded(t), testbed.Config{
+		Servers: buildServers(t), Dir: t.TempDir(), Direct: true, RocketMQ: true, Flags: []string{"--flush-interval=1h"},
+	})
+	must(t, err)
+	t.Cleanup(cluster.Close)
+	config, b := perigee.Config{NameServers: cluster.Addresses()}, cluster.AllBrokers()[0]
+	operator, err := admin.Connect(bounded(t), config)
+	must(t, err)
+	t.Cleanup(func() { operator.Close() })
+	createOn(t, operator, "orders", 1)
+
+	owner := func(t *testing.T, group string) string {
+		if d, err := operator.DescribeGroup(bounded(t), group); err == nil && len(d.Queues) == 1 && len(d.Members) == 1 && d.Queues[0].Owner != "" {
+			return fmt.Sprint(d.Queues[0].Owner, " since ", d.Members[0].Joined)
+		}
+		return ""
+	}
+	losePower := func(t *testing.T) {
+		must(t, b.LosePower(undoAll))
+		must(t, b.Start(bounded(t)))
+		must(t, cluster.AwaitHealthy(bounded(t)))
+	}
+
+	t.Run("by a lock", func(t *testing.T) {
+		const queues, none = `[{"topic":"orders","brokerName":"a","queueId":0}]`, "[]"
+		lock := func(client, want string) {
+			c := dialRaw(t, b.RocketMQAddress, nil)
+			c.call(remoting.Success, remoting.UpdateConsumerOffset, rawFields{"topic": "orders", "consumerGroup": "locking", "queueId": "0", "commitOffset": "0"}, nil)
+			reply := c.call(remoting.Success, remoting.LockBatchMQ, nil, fmt.Appendf(nil, `{"consumerGroup":"locking","clientId":%q,"mqSet":%s}`, client, queues))
+			if string(reply.Body) != `{"lockOKMQSet":`+want+"}" {
+				t.Fatalf("%s got %s", client, reply.Body)
+			}
+		}
+		lock("one", queues)
+		losePower(t)
+		lock("two", none)
+	})
+
+	t.Run("by a lease", func(t *testing.T) {
+		client, err := perigee.Connect(bounded(t), config)
+		must(t, err)
+		t.Cleanup(func() { client.Close() })
+		_, err = client.NewConsumer(bounded(t), perigee.ConsumerConfig{Group: "leasing", Subscriptions: []perigee.Subscription{{Topic: "orders"}}})
+		must(t, err)
+		var before, after string
+		eventually(t, "an owner", func() bool { before = owner(t, "leasing"); return before != "" })
+		losePower(t)
+		eventually(t, "an owner again", func() bool { after = owner(t, "leasing"); return after != "" })
+		if after != before {
+			t.Errorf("the owner was %s, and is %s", before, after)
+		}
+	})
+}
