@@ -64,9 +64,6 @@ func TestLoneBrokerSurvivesKills(t *testing.T) {
 	}
 }
 
-// undoAll is a seed with which a power loss takes all that no sync covered.
-const undoAll = 14
-
 // neverFlush leaves the log unflushed for as long as a test takes.
 var neverFlush = []string{"--flush-interval=1h", "--checkpoint-interval=1h", "--segment-size=64MiB"}
 
@@ -84,7 +81,7 @@ func loseTailOfLeader(elected *bool, wait time.Duration) trial.Script {
 			return err
 		}
 		holder.Kill()
-		if err := errors.Join(leader.LosePower(undoAll), leader.Start(ctx), laggard.Start(ctx)); err != nil {
+		if err := errors.Join(leader.LosePower(testbed.UndoAll), leader.Start(ctx), laggard.Start(ctx)); err != nil {
 			return err
 		}
 		*elected = electsWithin(ctx, tr, wait)

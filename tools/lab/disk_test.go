@@ -12,6 +12,7 @@ import (
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/tools/lab/internal/faults"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 	"github.com/perigeemq/perigee/tools/lab/internal/trial"
 )
 
@@ -128,7 +129,7 @@ func TestLoneBrokerTellsConsumersOfAPowerLoss(t *testing.T) {
 		b := tr.Cluster.AllBrokers()[0]
 		// The power may happen to fail just after a flush.
 		return tr.Await(ctx, func() error {
-			err := errors.Join(awaitEntries(ctx, tr, b, 100), b.LosePower(undoAll))
+			err := errors.Join(awaitEntries(ctx, tr, b, 100), b.LosePower(testbed.UndoAll))
 			tr.Load.NoteBlackout()
 			if err = errors.Join(err, b.Start(ctx), tr.Settle(ctx)); err != nil {
 				return err

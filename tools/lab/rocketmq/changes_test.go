@@ -2,7 +2,6 @@ package rocketmq
 
 import (
 	"fmt"
-	"os"
 	"slices"
 	"sync"
 	"testing"
@@ -11,11 +10,9 @@ import (
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 	"github.com/apache/rocketmq-client-go/v2/producer"
 
-	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/internal/remoting"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
-	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -170,35 +167,6 @@ func TestAFormerLeaderPassesSendsOn(t *testing.T) {
 	f.lostNothing(client)
 	// The route is no help here: this is the old leader's address.
 	dialRaw(t, first.RocketMQAddr(), nil).call(remoting.Success, remoting.SendMessageV2, rawFields{"b": "orders", "e": "0"}, nil)
-}
-
-// startProcesses starts three replicas as processes, with TLS and users if there are files.
-func startProcesses(t *testing.T, files *authtest.Files) (*testbed.Cluster, *admin.Client) {
-	t.Helper()
-	cluster, err := testbed.Start(bounded(t), testbed.Config{
-		Servers: buildServers(t), Dir: t.TempDir(), Replicas: 3, Direct: true, RocketMQ: true, Security: files,
-		Flags: []string{"--transaction-check-after=100ms", "--transaction-check-interval=300ms", "--transaction-checks=1000"},
-	})
-	must(t, err)
-	t.Cleanup(func() {
-		cluster.Close()
-		must(t, cluster.Panics())
-		if t.Failed() {
-			for _, b := range cluster.AllBrokers() {
-				log, err := os.ReadFile(b.Log())
-				must(t, err)
-				t.Logf("the log of %v ends:\n%s", b, log[max(len(log)-8<<10, 0):])
-			}
-		}
-	})
-	config := perigee.Config{NameServers: cluster.Addresses()}
-	if files != nil {
-		config.TLS, config.User, config.Secret = files.ClientTLS(), authtest.Admin, perigee.Secret(files.Secret(authtest.Admin))
-	}
-	client, err := admin.Connect(bounded(t), config)
-	must(t, err)
-	t.Cleanup(func() { client.Close() })
-	return cluster, client
 }
 
 func TestSendThroughLeaderKill(t *testing.T) {

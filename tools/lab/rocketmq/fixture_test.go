@@ -23,7 +23,13 @@ func TestMain(m *testing.M) {
 	if os.Getenv("ROCKETMQ_GO_LOG_LEVEL") == "" {
 		rlog.SetLogLevel("fatal")
 	}
-	os.Exit(m.Run())
+	var err error
+	if binDir, err = os.MkdirTemp("", "perigee-lab-bin-"); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	defer os.RemoveAll(binDir)
+	m.Run()
 }
 
 // bed is a cluster that serves RocketMQ's clients.

@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"testing"
 
@@ -39,16 +38,6 @@ func installJava(t *testing.T) rocketmq.Installation {
 	in, err = in.With(t.Context(), javaCache, javaSources)
 	must(t, err)
 	return in
-}
-
-func buildServers(t *testing.T) procs.Servers {
-	t.Helper()
-	if runtime.GOOS != "linux" {
-		t.Skip("tests with real processes need Linux")
-	}
-	servers, err := procs.Build(t.Context(), t.TempDir(), "faults")
-	must(t, err)
-	return servers
 }
 
 // startJava runs a JVM until t ends. Its home, where the client keeps logs and offsets, is a directory of t's.

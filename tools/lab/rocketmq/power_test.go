@@ -6,23 +6,14 @@ import (
 
 	"github.com/perigeemq/perigee/internal/remoting"
 	perigee "github.com/perigeemq/perigee/sdk-go"
-	"github.com/perigeemq/perigee/sdk-go/admin"
 	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 )
 
 // A broker that forgot who has a queue would give it to another member while the first is still at work.
 func TestAQueueKeepsItsOwnerThroughAPowerLoss(t *testing.T) {
 	t.Parallel()
-	const undoAll = 14 // a seed with which a power loss takes all that no sync covered
-	cluster, err := testbed.Start(bounded(t), testbed.Config{
-		Servers: buildServers(t), Dir: t.TempDir(), Direct: true, RocketMQ: true, Flags: []string{"--flush-interval=1h"},
-	})
-	must(t, err)
-	t.Cleanup(cluster.Close)
-	config, b := perigee.Config{NameServers: cluster.Addresses()}, cluster.AllBrokers()[0]
-	operator, err := admin.Connect(bounded(t), config)
-	must(t, err)
-	t.Cleanup(func() { operator.Close() })
+	cluster, operator := startCluster(t, testbed.Config{Flags: []string{"--flush-interval=1h"}})
+	b := cluster.AllBrokers()[0]
 	createOn(t, operator, "orders", 1)
 
 	owner := func(t *testing.T, group string) string {
@@ -32,7 +23,7 @@ func TestAQueueKeepsItsOwnerThroughAPowerLoss(t *testing.T) {
 		return ""
 	}
 	losePower := func(t *testing.T) {
-		must(t, b.LosePower(undoAll))
+		must(t, b.LosePower(testbed.UndoAll))
 		must(t, b.Start(bounded(t)))
 		must(t, cluster.AwaitHealthy(bounded(t)))
 	}
@@ -53,7 +44,7 @@ func TestAQueueKeepsItsOwnerThroughAPowerLoss(t *testing.T) {
 	})
 
 	t.Run("by a lease", func(t *testing.T) {
-		client, err := perigee.Connect(bounded(t), config)
+		client, err := perigee.Connect(bounded(t), perigee.Config{NameServers: cluster.Addresses()})
 		must(t, err)
 		t.Cleanup(func() { client.Close() })
 		_, err = client.NewConsumer(bounded(t), perigee.ConsumerConfig{Group: "leasing", Subscriptions: []perigee.Subscription{{Topic: "orders"}}})

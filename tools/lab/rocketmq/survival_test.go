@@ -19,7 +19,6 @@ import (
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
-	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 )
 
@@ -40,18 +39,14 @@ type ordeal struct {
 
 func TestClientsLoseNothing(t *testing.T) {
 	t.Parallel()
-	servers := buildServers(t)
-	sideBySide(t, map[string]func(*testing.T){
-		"Java": func(t *testing.T) { javaLosesNothing(t, servers) },
-		"Go":   func(t *testing.T) { goLosesNothing(t, servers) },
-	})
+	sideBySide(t, map[string]func(*testing.T){"Java": javaLosesNothing, "Go": goLosesNothing})
 }
 
 // The client polls for routes every 0.5 s and not 30, sends heartbeats every 1 s and not 30, and rebalances
 // every 1 s and not 20. That only shortens the waits.
-func javaLosesNothing(t *testing.T, servers procs.Servers) {
+func javaLosesNothing(t *testing.T) {
 	java := installJava(t)
-	o := newOrdeal(t, servers)
+	o := newOrdeal(t)
 	startJava(t, java, o.cluster.RocketMQAddresses()[0], "-Drocketmq.client.rebalance.waitInterval=1000", "Traffic", o.dir, o.name)
 	o.undergo()
 }
@@ -59,8 +54,8 @@ func javaLosesNothing(t *testing.T, servers procs.Servers) {
 // The client has no option for its 30 s between polls for routes. To shorten the waits, the test starts idle
 // consumers on the same instance, each of which makes it poll, send a heartbeat and rebalance. Nothing
 // shortens the 30 s for which it waits on a pull that the killed leader held.
-func goLosesNothing(t *testing.T, servers procs.Servers) {
-	o := newOrdeal(t, servers)
+func goLosesNothing(t *testing.T) {
+	o := newOrdeal(t)
 	acknowledged, consumed := o.openJournal("acknowledged"), o.openJournal("consumed")
 	shared, routes := instance(), primitive.NewPassthroughResolver(o.cluster.RocketMQAddresses())
 	listen := func(name string) {
@@ -104,19 +99,10 @@ func goLosesNothing(t *testing.T, servers procs.Servers) {
 	o.undergo()
 }
 
-func newOrdeal(t *testing.T, servers procs.Servers) *ordeal {
+func newOrdeal(t *testing.T) *ordeal {
 	t.Helper()
-	cluster, err := testbed.Start(bounded(t), testbed.Config{Servers: servers, Dir: t.TempDir(), Groups: 2, Replicas: 3, Direct: true, RocketMQ: true})
-	must(t, err)
-	t.Cleanup(func() {
-		cluster.Close()
-		must(t, cluster.Crashes())
-		must(t, cluster.Panics())
-	})
-	o := &ordeal{t: t, cluster: cluster, name: "orders", dir: t.TempDir()}
-	o.admin, err = admin.Connect(bounded(t), perigee.Config{NameServers: cluster.Addresses()})
-	must(t, err)
-	t.Cleanup(func() { o.admin.Close() })
+	o := &ordeal{t: t, name: "orders", dir: t.TempDir()}
+	o.cluster, o.admin = startCluster(t, testbed.Config{Groups: 2, Replicas: 3})
 	createOn(t, o.admin, o.name, 2, "a")
 	return o
 }

@@ -16,6 +16,9 @@ func (b *Broker) Wipe() error {
 	return errors.Join(os.RemoveAll(b.Dir()), os.RemoveAll(b.FaultDir()))
 }
 
+// UndoAll is a seed with which LosePower takes all that no sync covered.
+const UndoAll = 14
+
 // LosePower kills the broker, and undoes a random share of what it has not synced.
 func (b *Broker) LosePower(seed int64) error {
 	b.Kill()
