@@ -107,7 +107,11 @@ func open(dir string, o Options, now func() time.Time, hash func([]byte) uint64)
 		return nil, err
 	}
 	s := &Store{engine: e, o: o, now: now, hash: hash, stop: make(chan struct{}), stopped: make(chan struct{})}
-	if err := s.replay(); err != nil {
+	// No other replica has to agree, so the store takes the newest format at once.
+	if err = e.RaiseFormat(engine.NewestFormat); err == nil {
+		err = s.replay()
+	}
+	if err != nil {
 		return nil, errors.Join(err, e.Close())
 	}
 	go s.maintain()

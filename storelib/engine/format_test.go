@@ -10,7 +10,7 @@ import (
 )
 
 var (
-	goldenStatus = status{identity: Identity{"c", "g", "n"}, bootID: "boot", entriesPerFile: 300, flags: flagClean | flagRebuild}
+	goldenStatus = status{identity: Identity{"c", "g", "n"}, bootID: "boot", entriesPerFile: 300, flags: flagClean | flagRebuild, format: Format1}
 	goldenMeta   = metaValues{"vote": []byte("n"), "term": {7}}
 )
 

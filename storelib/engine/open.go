@@ -122,7 +122,9 @@ func (e *Engine) create() (status, error) {
 	if err := e.fs.SyncDir(filepath.Dir(e.dir)); err != nil && !errors.Is(err, fs.ErrPermission) {
 		return status{}, err
 	}
-	s := status{identity: e.o.Identity, entriesPerFile: uint64(e.o.SegmentSize / consumequeue.EntrySize), flags: flagClean}
+	s := status{
+		identity: e.o.Identity, entriesPerFile: uint64(e.o.SegmentSize / consumequeue.EntrySize), flags: flagClean, format: Format1,
+	}
 	return s, statusFormat.Create(e.fs, e.path(statusName), s.encode())
 }
 

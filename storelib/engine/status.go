@@ -9,7 +9,13 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/slotfile"
 )
 
-var statusFormat = slotfile.Format{Magic: "PGST", SlotSize: 4096}
+var statusFormat = slotfile.Format{Magic: "PGST", SlotSize: 4096, Version: statusVersion}
+
+// statusVersion makes the frame as new as the directory, which is what turns older programs away.
+func statusVersion(value []byte) uint32 {
+	s, _ := decodeStatus(value) // only what encode made, or decodeStatus accepted, is written
+	return uint32(s.format)
+}
 
 type statusFlags uint64
 
@@ -26,6 +32,7 @@ type status struct {
 	bootID         string
 	entriesPerFile uint64 // of a consume queue, fixed when the directory is made
 	flags          statusFlags
+	format         Format
 }
 
 func (s status) has(f statusFlags) bool { return s.flags&f != 0 }
@@ -36,6 +43,9 @@ func (s status) encode() []byte {
 	for _, text := range [...]string{s.identity.Cluster, s.identity.Group, s.identity.Node, s.bootID} {
 		b = codec.AppendBytes(b, text)
 	}
+	if s.format > Format1 {
+		b = binary.AppendUvarint(b, uint64(s.format))
+	}
 	return b
 }
 
@@ -43,7 +53,10 @@ func decodeStatus(b []byte) (status, error) {
 	d := codec.NewDecoder(b)
 	s := status{flags: statusFlags(d.Uvarint()), entriesPerFile: d.Uvarint()}
 	s.identity = Identity{string(d.Bytes()), string(d.Bytes()), string(d.Bytes())}
-	if s.bootID = string(d.Bytes()); s.entriesPerFile == 0 {
+	if s.bootID, s.format = string(d.Bytes()), Format1; d.More() {
+		s.format = Format(d.Uvarint())
+	}
+	if s.entriesPerFile == 0 || s.format < Format1 || s.format > NewestFormat {
 		return status{}, codec.ErrCorrupt
 	}
 	return s, d.Finish()
@@ -81,6 +94,24 @@ func (f *statusFile) change(set, unset statusFlags) error {
 		return nil
 	}
 	f.flags = flags
+	return f.store()
+}
+
+// raise durably sets a higher format.
+func (f *statusFile) raise(to Format) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.file == nil {
+		return ErrClosed
+	}
+	if to <= f.format {
+		return nil
+	}
+	f.format = to
+	return f.store()
+}
+
+func (f *statusFile) store() error {
 	if err := f.file.Store(f.encode()); err != nil {
 		return fmt.Errorf("write status: %w", err)
 	}

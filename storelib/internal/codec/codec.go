@@ -11,8 +11,8 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 )
 
-// Version is the format version of every file that this code writes.
-const Version = 1
+// Version is the highest format that this code reads. A frame carries the lowest that can read it.
+const Version = 2
 
 // FrameOverhead is the size of a frame with an empty body.
 const FrameOverhead = 16
@@ -39,10 +39,13 @@ func Sealed(b []byte, salt uint32) bool {
 	return len(b) >= 4 && le.Uint32(b[len(b)-4:]) == CRC(b[:len(b)-4])^salt
 }
 
-// Frame returns magic (4 bytes), the version, the length of body, body and a checksum of them all.
-func Frame(magic string, body []byte) []byte {
+// Frame returns a frame that every format can read.
+func Frame(magic string, body []byte) []byte { return FrameSince(1, magic, body) }
+
+// FrameSince returns magic (4 bytes), the version, the length of body, body and a checksum of them all.
+func FrameSince(version uint32, magic string, body []byte) []byte {
 	b := append(make([]byte, 0, FrameOverhead+len(body)), magic...)
-	b = le.AppendUint32(b, Version)
+	b = le.AppendUint32(b, version)
 	b = le.AppendUint32(b, uint32(len(body)))
 	b = append(append(b, body...), 0, 0, 0, 0)
 	Seal(b, 0)
@@ -64,6 +67,9 @@ func Unframe(magic string, b []byte) ([]byte, error) {
 	}
 	return b[12 : size-4], nil
 }
+
+// VersionOf returns the version of a frame that Unframe accepted.
+func VersionOf(frame []byte) uint32 { return le.Uint32(frame[4:]) }
 
 // AppendBytes appends b after its length as a varint.
 func AppendBytes[T string | []byte](dst []byte, b T) []byte {
@@ -116,6 +122,9 @@ func (d *Decoder) Items(size int) []byte {
 
 // Bytes reads what AppendBytes wrote.
 func (d *Decoder) Bytes() []byte { return d.Items(1) }
+
+// More reports whether any bytes are left.
+func (d *Decoder) More() bool { return len(d.rest) > 0 }
 
 // Finish returns ErrCorrupt unless every field fitted and nothing is left.
 func (d *Decoder) Finish() error {

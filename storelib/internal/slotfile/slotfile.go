@@ -20,6 +20,15 @@ import (
 type Format struct {
 	Magic    string
 	SlotSize int // a multiple of 4096, so that the slots share no block
+	// Version returns the frame version that a value needs. If it is nil, that is always 1.
+	Version func(value []byte) uint32
+}
+
+func (f Format) frame(value []byte) []byte {
+	if f.Version == nil {
+		return codec.Frame(f.Magic, value)
+	}
+	return codec.FrameSince(f.Version(value), f.Magic, value)
 }
 
 // Decode returns the value in the bytes of a slot file, and whether both slots are whole.
@@ -50,7 +59,7 @@ func (f Format) Create(fsys vfs.FS, path string, value []byte) error {
 		return err
 	}
 	slot := make([]byte, f.SlotSize)
-	copy(slot, codec.Frame(f.Magic, value))
+	copy(slot, f.frame(value))
 	return vfs.WriteAtomic(fsys, path, slot, slot)
 }
 
@@ -94,7 +103,7 @@ func (s *File) Store(value []byte) error {
 	if err := s.file.Sync(); err != nil {
 		return err
 	}
-	if err := s.file.Write(int64(s.format.SlotSize), codec.Frame(s.format.Magic, value)); err != nil {
+	if err := s.file.Write(int64(s.format.SlotSize), s.format.frame(value)); err != nil {
 		return err
 	}
 	return s.file.Sync()
@@ -106,7 +115,7 @@ func (s *File) Put(value []byte) error {
 	if err := s.format.Check(value); err != nil {
 		return err
 	}
-	return s.file.Write(0, codec.Frame(s.format.Magic, value))
+	return s.file.Write(0, s.format.frame(value))
 }
 
 // Sync makes the last Put durable.
