@@ -72,6 +72,22 @@ func (f failingFile) Truncate(n int64) error {
 	return f.fs.do(func() error { return f.File.Truncate(n) })
 }
 
+func (f failingFile) Map(off, n int64) (m vfs.Mapping, err error) {
+	if err := f.fs.do(func() (err error) { m, err = f.File.Map(off, n); return err }); err != nil {
+		return nil, err
+	}
+	return failingMapping{m, f.fs}, nil
+}
+
+type failingMapping struct {
+	vfs.Mapping
+	fs *failingFS
+}
+
+func (m failingMapping) Write(off int64, parts ...[]byte) error {
+	return m.fs.do(func() error { return m.Mapping.Write(off, parts...) })
+}
+
 // machine is a data directory on a disk that can lose power.
 type machine struct {
 	dir, faultDir string

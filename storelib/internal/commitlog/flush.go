@@ -92,7 +92,7 @@ func (l *Log) releaseCold() {
 	}
 	defer l.unpin(p)
 	if p.region != nil {
-		p.region.Release(p.offset(hot))
+		p.region.Release(0, p.offset(hot))
 	}
 }
 

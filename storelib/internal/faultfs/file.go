@@ -9,6 +9,9 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
+// sizeBlock stands for a file's size among the blocks that are noted.
+const sizeBlock = -1
+
 var zeroBlock = make([]byte, blockSize)
 
 type file struct {
@@ -34,15 +37,17 @@ func (f *file) change(from, to int64, growth func(size int64) int64, do func() e
 		return err
 	}
 	var notes []note
-	if first, err := f.fs.use(f.journal); err != nil {
+	if err := f.fs.use(f.journal); err != nil {
 		return err
-	} else if first {
+	}
+	if saved := f.fs.saved[f.journal]; !saved[sizeBlock] {
+		saved[sizeBlock] = true
 		notes = append(notes, note{kind: noteSize, from: size})
 	}
 	if to < 0 {
 		to = size
 	}
-	if notes, err = f.appendOldBlocks(notes, from, to); err != nil {
+	if notes, err = appendOldBlocks(notes, f, f.fs.saved[f.journal], from, to); err != nil {
 		return err
 	}
 	if err := f.journal.append(notes...); err != nil {
@@ -53,9 +58,8 @@ func (f *file) change(from, to int64, growth func(size int64) int64, do func() e
 
 // appendOldBlocks notes the blocks that are not noted yet. Appends mostly replace zeros, and a run of
 // those takes one note with no data.
-func (f *file) appendOldBlocks(notes []note, from, to int64) ([]note, error) {
+func appendOldBlocks(notes []note, f io.ReaderAt, saved map[int64]bool, from, to int64) ([]note, error) {
 	const perRead = 64
-	saved := f.fs.saved[f.journal]
 	var window []byte
 	var windowStart int64
 	for block, end := blocks(from, to); from < to && block < end; block++ {
@@ -84,11 +88,15 @@ func (f *file) appendOldBlocks(notes []note, from, to int64) ([]note, error) {
 	return notes, nil
 }
 
-func (f *file) Write(off int64, parts ...[]byte) error {
-	end := off
+func totalSize(parts [][]byte) (size int64) {
 	for _, part := range parts {
-		end += int64(len(part))
+		size += int64(len(part))
 	}
+	return size
+}
+
+func (f *file) Write(off int64, parts ...[]byte) error {
+	end := off + totalSize(parts)
 	f.fs.throttle(end - off)
 	return f.change(off, end, func(size int64) int64 { return max(end-max(size, off), 0) },
 		func() error { return f.File.Write(off, parts...) })

@@ -48,14 +48,14 @@ func (f *FS) journalAt(path string) (journal, error) {
 	return journalOf(f.dir, info), nil
 }
 
-// use readies a journal for more notes, and reports whether this process has added none yet.
-func (f *FS) use(j journal) (first bool, err error) {
+// use readies a journal for more notes.
+func (f *FS) use(j journal) error {
 	if f.saved[j] != nil {
-		return false, nil
+		return nil
 	}
 	f.saved[j] = make(map[int64]bool)
-	_, err = j.read()
-	return true, err
+	_, err := j.read()
+	return err
 }
 
 func (f *FS) noteName(path string, n note) error {
@@ -63,7 +63,7 @@ func (f *FS) noteName(path string, n note) error {
 	if err != nil {
 		return err
 	}
-	if _, err := f.use(j); err != nil {
+	if err := f.use(j); err != nil {
 		return err
 	}
 	n.name = filepath.Base(path)

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/perigeemq/perigee/storelib/internal/mapped"
 	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 )
 
@@ -97,6 +98,14 @@ func (f *osFile) Write(off int64, parts ...[]byte) error {
 	}
 }
 
+func (f *osFile) Map(off, length int64) (Mapping, error) {
+	region, err := mapped.MapWritable(f.File, off, length)
+	if err != nil {
+		return nil, err
+	}
+	return region, nil
+}
+
 func (f *osFile) Reserve(size int64) error {
 	have, err := f.Size()
 	if err != nil || size <= have {
@@ -104,7 +113,7 @@ func (f *osFile) Reserve(size int64) error {
 	}
 	err = call("reserve", f.Name(), func() error { return f.allocate(have, size) })
 	if errors.Is(err, errors.ErrUnsupported) {
-		// Nothing is written through a mapping, so a full disk still shows as an error, only later.
+		// A full disk still shows as an error, only later: the write fails, or the store to a mapping faults.
 		return f.Truncate(size)
 	}
 	if err != nil {

@@ -51,9 +51,39 @@ type File interface {
 	// SyncRange is Sync for at least the given range.
 	SyncRange(off, length int64) error
 	Size() (int64, error)
-	// OS returns the file for mapping and advice. It must not be written through.
+	// Map maps a range of a file that is open for writing. The range needs no alignment, and may reach
+	// beyond the end of the file.
+	Map(off, length int64) (Mapping, error)
+	// OS returns the file for advice and read-only mappings. It must not be written through.
 	OS() *os.File
 	Close() error
+}
+
+// Mapping is a range of a file in memory. Its methods take offsets in the file, and are safe for
+// concurrent use but for Close. It outlives the File, and a Sync of any File of the same path covers its
+// writes. A page that cannot be read or written gives mapped.ErrFault, never a signal.
+type Mapping interface {
+	// Write stores all the parts, one after the other, at off. It cannot grow the file, so the space
+	// must have been reserved.
+	Write(off int64, parts ...[]byte) error
+	// Read calls fn with a range, which fn must not change. Faults are caught only in fn's own goroutine.
+	Read(off, length int64, fn func([]byte) error) error
+	// Warm brings a range into memory without dirtying it. Unlike a fault, it lets other goroutines
+	// have the processor while it waits.
+	Warm(off, length int64) error
+	// Claim is Warm for a range that is about to be written, and dirties it.
+	Claim(off, length int64) error
+	// UseHugePages chooses the size of the pages that a range gets from now on. They are small at first.
+	UseHugePages(off, length int64, huge bool)
+	// Resident reports whether all of a range is in memory.
+	Resident(off, length int64) bool
+	// Release frees the page tables of a range, and leaves its content in the page cache.
+	Release(off, length int64)
+	// Detach makes the pages that begin at or after off read as zeros, whatever becomes of the file.
+	Detach(off int64) error
+	// Len returns the offset at which the mapping ends.
+	Len() int64
+	Close()
 }
 
 // TempSuffix ends the name of a file that WriteAtomic had not finished.
