@@ -17,9 +17,14 @@ struct SendRequest {
     1: i32 cluster_id
     // Envelopes, end to end (docs/format/batch.md). They become one Raft entry as they are.
     2: binary envelopes
+    // A random name for this request, which a later one can give in `after`. Zero means none.
+    3: i64 token
+    // The requests, 32 at most, that carry earlier batches of this one's queues and are still in flight. They
+    // travel on other connections, so the leader waits a while for them before it goes on.
+    4: optional list<i64> after
 }
 
-// Where a batch went. A repeat of a producer's last batch on a queue gets the first result again.
+// Where a batch went. A repeat of a batch that its producer has in flight gets the first result again.
 struct SendOutcome {
     1: optional common.Failure failure
     // Offset and ordinal of the first message.
@@ -32,6 +37,8 @@ struct SendOutcome {
 struct SendResponse {
     // One for each envelope.
     1: list<SendOutcome> results
+    // How many batches the producer may have in flight for a queue. Zero means one.
+    2: i32 window
 }
 
 // A place in a queue.
@@ -284,6 +291,8 @@ struct MemberStatus {
     5: i64 lag_entries
     6: i64 silent_ms
     7: bool recovering
+    // The highest feature version that the replica understands. Zero if it is not known.
+    8: i32 highest_feature_version
 }
 
 struct BrokerStatus {
@@ -306,6 +315,13 @@ struct BrokerStatus {
     // Look-ups in the read cache since the broker started.
     15: i64 cache_hits
     16: i64 cache_misses
+    // The version of the broker's program.
+    17: string version
+    // The feature version of the group, the highest that this broker understands, and that of the catalog.
+    // A broker that leaves them zero is at version 1.
+    18: i32 feature_version
+    19: i32 highest_feature_version
+    20: i32 catalog_feature_version
 }
 
 struct ReplicaRequest {
@@ -347,4 +363,6 @@ service Broker {
     common.Empty TransferLeadership(1: ReplicaRequest req) throws (1: common.Failure failure)
     // Lets this replica vote although it may have lost its tail. Acknowledged messages may be lost.
     common.Empty ForceRecover(1: common.Empty req) throws (1: common.Failure failure)
+    // Raises the feature version to the highest that the leader understands. Safe to repeat.
+    common.Empty Finalize(1: common.Empty req) throws (1: common.Failure failure)
 }

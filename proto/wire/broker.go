@@ -101,6 +101,11 @@ type SendRequest struct {
 	ClusterID int32 `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
 	// Envelopes, end to end (docs/format/batch.md). They become one Raft entry as they are.
 	Envelopes []byte `thrift:"envelopes,2" frugal:"2,default,binary" json:"envelopes"`
+	// A random name for this request, which a later one can give in `after`. Zero means none.
+	Token int64 `thrift:"token,3" frugal:"3,default,i64" json:"token"`
+	// The requests, 32 at most, that carry earlier batches of this one's queues and are still in flight. They
+	// travel on other connections, so the leader waits a while for them before it goes on.
+	After []int64 `thrift:"after,4,optional" frugal:"4,optional,list<i64>" json:"after,omitempty"`
 }
 
 func NewSendRequest() *SendRequest {
@@ -117,11 +122,34 @@ func (p *SendRequest) GetClusterID() (v int32) {
 func (p *SendRequest) GetEnvelopes() (v []byte) {
 	return p.Envelopes
 }
+
+func (p *SendRequest) GetToken() (v int64) {
+	return p.Token
+}
+
+var SendRequest_After_DEFAULT []int64
+
+func (p *SendRequest) GetAfter() (v []int64) {
+	if !p.IsSetAfter() {
+		return SendRequest_After_DEFAULT
+	}
+	return p.After
+}
 func (p *SendRequest) SetClusterID(val int32) {
 	p.ClusterID = val
 }
 func (p *SendRequest) SetEnvelopes(val []byte) {
 	p.Envelopes = val
+}
+func (p *SendRequest) SetToken(val int64) {
+	p.Token = val
+}
+func (p *SendRequest) SetAfter(val []int64) {
+	p.After = val
+}
+
+func (p *SendRequest) IsSetAfter() bool {
+	return p.After != nil
 }
 
 func (p *SendRequest) String() string {
@@ -134,9 +162,11 @@ func (p *SendRequest) String() string {
 var fieldIDToName_SendRequest = map[int16]string{
 	1: "cluster_id",
 	2: "envelopes",
+	3: "token",
+	4: "after",
 }
 
-// Where a batch went. A repeat of a producer's last batch on a queue gets the first result again.
+// Where a batch went. A repeat of a batch that its producer has in flight gets the first result again.
 type SendOutcome struct {
 	Failure *Failure `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
 	// Offset and ordinal of the first message.
@@ -215,6 +245,8 @@ var fieldIDToName_SendOutcome = map[int16]string{
 type SendResponse struct {
 	// One for each envelope.
 	Results []*SendOutcome `thrift:"results,1" frugal:"1,default,list<SendOutcome>" json:"results"`
+	// How many batches the producer may have in flight for a queue. Zero means one.
+	Window int32 `thrift:"window,2" frugal:"2,default,i32" json:"window"`
 }
 
 func NewSendResponse() *SendResponse {
@@ -227,8 +259,15 @@ func (p *SendResponse) InitDefault() {
 func (p *SendResponse) GetResults() (v []*SendOutcome) {
 	return p.Results
 }
+
+func (p *SendResponse) GetWindow() (v int32) {
+	return p.Window
+}
 func (p *SendResponse) SetResults(val []*SendOutcome) {
 	p.Results = val
+}
+func (p *SendResponse) SetWindow(val int32) {
+	p.Window = val
 }
 
 func (p *SendResponse) String() string {
@@ -240,6 +279,7 @@ func (p *SendResponse) String() string {
 
 var fieldIDToName_SendResponse = map[int16]string{
 	1: "results",
+	2: "window",
 }
 
 // A place in a queue.
@@ -1836,6 +1876,8 @@ type MemberStatus struct {
 	LagEntries int64 `thrift:"lag_entries,5" frugal:"5,default,i64" json:"lag_entries"`
 	SilentMs   int64 `thrift:"silent_ms,6" frugal:"6,default,i64" json:"silent_ms"`
 	Recovering bool  `thrift:"recovering,7" frugal:"7,default,bool" json:"recovering"`
+	// The highest feature version that the replica understands. Zero if it is not known.
+	HighestFeatureVersion int32 `thrift:"highest_feature_version,8" frugal:"8,default,i32" json:"highest_feature_version"`
 }
 
 func NewMemberStatus() *MemberStatus {
@@ -1872,6 +1914,10 @@ func (p *MemberStatus) GetSilentMs() (v int64) {
 func (p *MemberStatus) GetRecovering() (v bool) {
 	return p.Recovering
 }
+
+func (p *MemberStatus) GetHighestFeatureVersion() (v int32) {
+	return p.HighestFeatureVersion
+}
 func (p *MemberStatus) SetNode(val string) {
 	p.Node = val
 }
@@ -1893,6 +1939,9 @@ func (p *MemberStatus) SetSilentMs(val int64) {
 func (p *MemberStatus) SetRecovering(val bool) {
 	p.Recovering = val
 }
+func (p *MemberStatus) SetHighestFeatureVersion(val int32) {
+	p.HighestFeatureVersion = val
+}
 
 func (p *MemberStatus) String() string {
 	if p == nil {
@@ -1909,6 +1958,7 @@ var fieldIDToName_MemberStatus = map[int16]string{
 	5: "lag_entries",
 	6: "silent_ms",
 	7: "recovering",
+	8: "highest_feature_version",
 }
 
 type BrokerStatus struct {
@@ -1931,6 +1981,13 @@ type BrokerStatus struct {
 	// Look-ups in the read cache since the broker started.
 	CacheHits   int64 `thrift:"cache_hits,15" frugal:"15,default,i64" json:"cache_hits"`
 	CacheMisses int64 `thrift:"cache_misses,16" frugal:"16,default,i64" json:"cache_misses"`
+	// The version of the broker's program.
+	Version string `thrift:"version,17" frugal:"17,default,string" json:"version"`
+	// The feature version of the group, the highest that this broker understands, and that of the catalog.
+	// A broker that leaves them zero is at version 1.
+	FeatureVersion        int32 `thrift:"feature_version,18" frugal:"18,default,i32" json:"feature_version"`
+	HighestFeatureVersion int32 `thrift:"highest_feature_version,19" frugal:"19,default,i32" json:"highest_feature_version"`
+	CatalogFeatureVersion int32 `thrift:"catalog_feature_version,20" frugal:"20,default,i32" json:"catalog_feature_version"`
 }
 
 func NewBrokerStatus() *BrokerStatus {
@@ -2008,6 +2065,22 @@ func (p *BrokerStatus) GetCacheHits() (v int64) {
 func (p *BrokerStatus) GetCacheMisses() (v int64) {
 	return p.CacheMisses
 }
+
+func (p *BrokerStatus) GetVersion() (v string) {
+	return p.Version
+}
+
+func (p *BrokerStatus) GetFeatureVersion() (v int32) {
+	return p.FeatureVersion
+}
+
+func (p *BrokerStatus) GetHighestFeatureVersion() (v int32) {
+	return p.HighestFeatureVersion
+}
+
+func (p *BrokerStatus) GetCatalogFeatureVersion() (v int32) {
+	return p.CatalogFeatureVersion
+}
 func (p *BrokerStatus) SetGroup(val string) {
 	p.Group = val
 }
@@ -2056,6 +2129,18 @@ func (p *BrokerStatus) SetCacheHits(val int64) {
 func (p *BrokerStatus) SetCacheMisses(val int64) {
 	p.CacheMisses = val
 }
+func (p *BrokerStatus) SetVersion(val string) {
+	p.Version = val
+}
+func (p *BrokerStatus) SetFeatureVersion(val int32) {
+	p.FeatureVersion = val
+}
+func (p *BrokerStatus) SetHighestFeatureVersion(val int32) {
+	p.HighestFeatureVersion = val
+}
+func (p *BrokerStatus) SetCatalogFeatureVersion(val int32) {
+	p.CatalogFeatureVersion = val
+}
 
 func (p *BrokerStatus) IsSetRefusal() bool {
 	return p.Refusal != nil
@@ -2085,6 +2170,10 @@ var fieldIDToName_BrokerStatus = map[int16]string{
 	14: "heap_bytes",
 	15: "cache_hits",
 	16: "cache_misses",
+	17: "version",
+	18: "feature_version",
+	19: "highest_feature_version",
+	20: "catalog_feature_version",
 }
 
 type ReplicaRequest struct {
@@ -2168,6 +2257,8 @@ type Broker interface {
 	TransferLeadership(ctx context.Context, req *ReplicaRequest) (r *Empty, err error)
 	// Lets this replica vote although it may have lost its tail. Acknowledged messages may be lost.
 	ForceRecover(ctx context.Context, req *Empty) (r *Empty, err error)
+	// Raises the feature version to the highest that the leader understands. Safe to repeat.
+	Finalize(ctx context.Context, req *Empty) (r *Empty, err error)
 }
 
 type BrokerOpenProducerArgs struct {
@@ -4140,6 +4231,100 @@ func (p *BrokerForceRecoverResult) String() string {
 }
 
 var fieldIDToName_BrokerForceRecoverResult = map[int16]string{
+	0: "success",
+	1: "failure",
+}
+
+type BrokerFinalizeArgs struct {
+	Req *Empty `thrift:"req,1" frugal:"1,default,Empty" json:"req"`
+}
+
+func NewBrokerFinalizeArgs() *BrokerFinalizeArgs {
+	return &BrokerFinalizeArgs{}
+}
+
+func (p *BrokerFinalizeArgs) InitDefault() {
+}
+
+var BrokerFinalizeArgs_Req_DEFAULT *Empty
+
+func (p *BrokerFinalizeArgs) GetReq() (v *Empty) {
+	if !p.IsSetReq() {
+		return BrokerFinalizeArgs_Req_DEFAULT
+	}
+	return p.Req
+}
+func (p *BrokerFinalizeArgs) SetReq(val *Empty) {
+	p.Req = val
+}
+
+func (p *BrokerFinalizeArgs) IsSetReq() bool {
+	return p.Req != nil
+}
+
+func (p *BrokerFinalizeArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerFinalizeArgs(%+v)", *p)
+}
+
+var fieldIDToName_BrokerFinalizeArgs = map[int16]string{
+	1: "req",
+}
+
+type BrokerFinalizeResult struct {
+	Success *Empty   `thrift:"success,0,optional" frugal:"0,optional,Empty" json:"success,omitempty"`
+	Failure *Failure `thrift:"failure,1,optional" frugal:"1,optional,Failure" json:"failure,omitempty"`
+}
+
+func NewBrokerFinalizeResult() *BrokerFinalizeResult {
+	return &BrokerFinalizeResult{}
+}
+
+func (p *BrokerFinalizeResult) InitDefault() {
+}
+
+var BrokerFinalizeResult_Success_DEFAULT *Empty
+
+func (p *BrokerFinalizeResult) GetSuccess() (v *Empty) {
+	if !p.IsSetSuccess() {
+		return BrokerFinalizeResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerFinalizeResult_Failure_DEFAULT *Failure
+
+func (p *BrokerFinalizeResult) GetFailure() (v *Failure) {
+	if !p.IsSetFailure() {
+		return BrokerFinalizeResult_Failure_DEFAULT
+	}
+	return p.Failure
+}
+func (p *BrokerFinalizeResult) SetSuccess(x interface{}) {
+	p.Success = x.(*Empty)
+}
+func (p *BrokerFinalizeResult) SetFailure(val *Failure) {
+	p.Failure = val
+}
+
+func (p *BrokerFinalizeResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerFinalizeResult) IsSetFailure() bool {
+	return p.Failure != nil
+}
+
+func (p *BrokerFinalizeResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerFinalizeResult(%+v)", *p)
+}
+
+var fieldIDToName_BrokerFinalizeResult = map[int16]string{
 	0: "success",
 	1: "failure",
 }

@@ -58,6 +58,7 @@ func (p *Policy) Rules() auth.Rules {
 		"RemoveReplica":      admin,
 		"TransferLeadership": admin,
 		"ForceRecover":       admin,
+		"Finalize":           admin,
 		"BeginBackup":        admin,
 		"ReadBackupBase":     admin,
 		"ReadBackupLog":      admin,

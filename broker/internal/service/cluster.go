@@ -83,3 +83,7 @@ func (s *Service) TransferLeadership(ctx context.Context, req *wire.ReplicaReque
 func (s *Service) ForceRecover(ctx context.Context, _ *wire.Empty) (*wire.Empty, error) {
 	return &wire.Empty{}, s.Log.ForceRecover(ctx)
 }
+
+func (s *Service) Finalize(context.Context, *wire.Empty) (*wire.Empty, error) {
+	return nil, errcode.New(errcode.Unsupported, "this broker cannot raise the feature version")
+}

@@ -160,6 +160,13 @@ var serviceMethods = map[string]kitex.MethodInfo{
 		false,
 		kitex.WithStreamingMode(kitex.StreamingNone),
 	),
+	"Finalize": kitex.NewMethodInfo(
+		finalizeHandler,
+		newBrokerFinalizeArgs,
+		newBrokerFinalizeResult,
+		false,
+		kitex.WithStreamingMode(kitex.StreamingNone),
+	),
 }
 
 var (
@@ -730,6 +737,30 @@ func newBrokerForceRecoverResult() interface{} {
 	return wire.NewBrokerForceRecoverResult()
 }
 
+func finalizeHandler(ctx context.Context, handler interface{}, arg, result interface{}) error {
+	realArg := arg.(*wire.BrokerFinalizeArgs)
+	realResult := result.(*wire.BrokerFinalizeResult)
+	success, err := handler.(wire.Broker).Finalize(ctx, realArg.Req)
+	if err != nil {
+		switch v := err.(type) {
+		case *wire.Failure:
+			realResult.Failure = v
+		default:
+			return err
+		}
+	} else {
+		realResult.Success = success
+	}
+	return nil
+}
+func newBrokerFinalizeArgs() interface{} {
+	return wire.NewBrokerFinalizeArgs()
+}
+
+func newBrokerFinalizeResult() interface{} {
+	return wire.NewBrokerFinalizeResult()
+}
+
 type kClient struct {
 	c client.Client
 }
@@ -1025,6 +1056,20 @@ func (p *kClient) ForceRecover(ctx context.Context, req *wire.Empty) (r *wire.Em
 	_args.Req = req
 	var _result wire.BrokerForceRecoverResult
 	if err = p.c.Call(ctx, "ForceRecover", &_args, &_result); err != nil {
+		return
+	}
+	switch {
+	case _result.Failure != nil:
+		return r, _result.Failure
+	}
+	return _result.GetSuccess(), nil
+}
+
+func (p *kClient) Finalize(ctx context.Context, req *wire.Empty) (r *wire.Empty, err error) {
+	var _args wire.BrokerFinalizeArgs
+	_args.Req = req
+	var _result wire.BrokerFinalizeResult
+	if err = p.c.Call(ctx, "Finalize", &_args, &_result); err != nil {
 		return
 	}
 	switch {

@@ -32,6 +32,7 @@ type Client interface {
 	RemoveReplica(ctx context.Context, req *wire.ReplicaRequest, callOptions ...callopt.Option) (r *wire.Empty, err error)
 	TransferLeadership(ctx context.Context, req *wire.ReplicaRequest, callOptions ...callopt.Option) (r *wire.Empty, err error)
 	ForceRecover(ctx context.Context, req *wire.Empty, callOptions ...callopt.Option) (r *wire.Empty, err error)
+	Finalize(ctx context.Context, req *wire.Empty, callOptions ...callopt.Option) (r *wire.Empty, err error)
 }
 
 // NewClient creates a client for the service defined in IDL.
@@ -166,4 +167,9 @@ func (p *kBrokerClient) TransferLeadership(ctx context.Context, req *wire.Replic
 func (p *kBrokerClient) ForceRecover(ctx context.Context, req *wire.Empty, callOptions ...callopt.Option) (r *wire.Empty, err error) {
 	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
 	return p.kClient.ForceRecover(ctx, req)
+}
+
+func (p *kBrokerClient) Finalize(ctx context.Context, req *wire.Empty, callOptions ...callopt.Option) (r *wire.Empty, err error) {
+	ctx = client.NewCtxWithCallOptions(ctx, callOptions)
+	return p.kClient.Finalize(ctx, req)
 }

@@ -1,0 +1,22 @@
+// Package feature numbers what the servers of a cluster must agree on.
+//
+// Each broker group, and the catalog, has a replicated version. Nothing of a later version reaches its log
+// or its disks until that is raised, so an upgraded server can be put back until then.
+package feature
+
+// Version is a set of features. Each version includes those before it.
+type Version int32
+
+const (
+	// Released is the version of a server that reports none.
+	Released Version = 1
+	// Windows lets a producer have several batches in flight for a queue.
+	Windows Version = 2
+	// SharedQueueFiles lets a broker's queues share their files.
+	SharedQueueFiles Version = 2
+	// Highest is the latest version that this build understands.
+	Highest Version = 2
+)
+
+// Reported returns the version that a number on the wire stands for.
+func Reported(number int32) Version { return max(Version(number), Released) }
