@@ -317,7 +317,7 @@ func survivesFullDisk(t *testing.T, boot func() vfs.FS, dir string, fillDisk, ma
 		t.Fatalf("appending to a full disk: %v", err)
 	}
 	last := r.applied
-	if err := r.Append([]Record{numbered(last + 1), {Header{Index: last + 2}, make([]byte, 1<<20)}}); !errors.Is(err, ErrNoSpace) {
+	if err := r.Append([]Record{numbered(last + 1), {Header: Header{Index: last + 2}, Data: make([]byte, 1<<20)}}); !errors.Is(err, ErrNoSpace) {
 		t.Fatalf("appending to a full disk: %v", err)
 	}
 	if err := <-r.checkpoint(); err != nil && !errors.Is(err, ErrNoSpace) {

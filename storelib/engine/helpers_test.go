@@ -49,7 +49,7 @@ func (m message) record(index, term uint64) Record {
 	}
 	b = append(codec.AppendBytes(b, bytes.Repeat([]byte{byte(index) | 1}, m.size)), 0, 0, 0, 0)
 	codec.Seal(b, 0)
-	return Record{Header{Index: index, Term: term, Time: int64(index) * 10}, b}
+	return Record{Header: Header{Index: index, Term: term, Time: int64(index) * 10}, Data: b}
 }
 
 func parseMessage(data []byte) message {

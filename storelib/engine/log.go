@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"iter"
 	"time"
+	"unsafe"
 
 	"github.com/perigeemq/perigee/storelib/internal/commitlog"
 )
@@ -22,10 +23,30 @@ type Header struct {
 type Record struct {
 	Header
 	Data []byte
+	// Checksum is optional, and saves Append a pass over Data.
+	Checksum Checksum
 }
 
+// Checksum is the CRC-32C of one slice. The zero value is none.
+type Checksum struct {
+	crc   uint32
+	first *byte
+	size  int
+}
+
+// KnownChecksum vouches that crc is the CRC-32C of data, which must not change afterwards. It counts only
+// in a record whose Data is that very slice. A record that is stored with a wrong one reads as damaged.
+func KnownChecksum(data []byte, crc uint32) Checksum {
+	return Checksum{crc, unsafe.SliceData(data), len(data)}
+}
+
+// Equal reports whether both vouch for the same of the same slice.
+func (c Checksum) Equal(other Checksum) bool { return c == other }
+
 func (r Record) internal() commitlog.Record {
-	return commitlog.Record{Header: commitlog.Header(r.Header), Data: r.Data}
+	c := r.Checksum
+	known := len(r.Data) > 0 && c == KnownChecksum(r.Data, c.crc)
+	return commitlog.Record{Header: commitlog.Header(r.Header), Data: r.Data, CRC: c.crc, HasCRC: known}
 }
 
 // Append adds records with the next indexes, and does not keep their data. Readers see all of them
@@ -104,6 +125,7 @@ func (e *Engine) Repair(d *DamageError, fetch func(index uint64) (Record, error)
 	}
 	err := e.log.Repair(d.Index, func(index uint64) (commitlog.Record, error) {
 		r, err := fetch(index)
+		r.Checksum = Checksum{} // a copy is judged by its bytes
 		return r.internal(), err
 	})
 	if err == nil {

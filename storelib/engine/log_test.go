@@ -61,7 +61,7 @@ func TestInvalidCallsChangeNothing(t *testing.T) {
 
 func TestRolling(t *testing.T) {
 	sized := func(index uint64, size int, roll bool) Record {
-		return Record{Header{Index: index, Time: int64(index) * 1000, Roll: roll}, make([]byte, size-40)}
+		return Record{Header: Header{Index: index, Time: int64(index) * 1000, Roll: roll}, Data: make([]byte, size-40)}
 	}
 	records := []Record{
 		sized(1, 1000, true), sized(2, 1000, false), sized(3, 41, false), sized(4, 5000, false),
@@ -110,7 +110,7 @@ func TestUnflushedBytesAreBounded(t *testing.T) {
 	const limit, size = 256 << 10, 50 << 10
 	r := start(t, t.TempDir(), Options{MaxUnflushed: limit, FlushInterval: time.Hour})
 	for index := range uint64(100) {
-		must(t, r.Append([]Record{{Header{Index: index + 1}, make([]byte, size-40)}}))
+		must(t, r.Append([]Record{{Header: Header{Index: index + 1}, Data: make([]byte, size-40)}}))
 		if usage, err := r.Usage(); err != nil || usage.Unflushed > limit+size || usage.LogBytes != int64(index+1)*size {
 			t.Fatalf("usage %+v, error %v", usage, err)
 		}
@@ -213,7 +213,7 @@ func TestReadsOverlapEverything(t *testing.T) {
 	})
 	for round := range 60 {
 		must(t, r.fill(r.applied+20))
-		doomed := []Record{numbered(r.applied + 1), {Header{Index: r.applied + 2, Kind: 1}, make([]byte, 9000)}}
+		doomed := []Record{numbered(r.applied + 1), {Header: Header{Index: r.applied + 2, Kind: 1}, Data: make([]byte, 9000)}}
 		must(t, errors.Join(r.Append(doomed), r.Truncate(r.applied+1)))
 		r.Trim(r.applied - min(r.applied, 60))
 		if round%20 == 10 {

@@ -168,7 +168,7 @@ func (l *Log) grow(s *segment, f vfs.File, end int64) error {
 func (l *Log) abandon() error {
 	var made []*segment
 	for _, r := range l.writer.runs[1:] {
-		r.segment.close()
+		r.segment.closeFile()
 		made = append(made, r.segment)
 	}
 	return l.remove(made)

@@ -9,8 +9,9 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
-// Truncate durably removes the records from an index on. It waits for their readers.
+// Truncate durably removes the records from an index on. It waits for their readers, but not for loans.
 func (l *Log) Truncate(from uint64) error {
+	defer l.unmapDropped()
 	l.appendMu.Lock()
 	defer l.appendMu.Unlock()
 	l.flushMu.Lock()
@@ -39,7 +40,29 @@ func (l *Log) Truncate(from uint64) error {
 	if err := l.remove(gone); err != nil {
 		return l.o.Failure.Trip(err)
 	}
+	if err := l.detach(p.segment); err != nil {
+		return l.o.Failure.Trip(err)
+	}
 	return l.o.Failure.Trip(cutFile(p.segment, p.file))
+}
+
+// detach keeps those who hold loans beyond the end of s from faulting when its file is cut there.
+func (l *Log) detach(s *segment) error {
+	l.mu.Lock()
+	l.dropMapping(s)
+	var held []*mapping
+	for _, m := range s.mappings {
+		if m.holdIfMapped() {
+			held = append(held, m)
+		}
+	}
+	l.mu.Unlock()
+	var err error
+	for _, m := range held {
+		err = errors.Join(err, m.Detach(s.offset(s.end.position)))
+		m.release()
+	}
+	return err
 }
 
 // pinEnd pins the segment that is the last once the records from an index on are gone.
@@ -112,6 +135,7 @@ func cutFile(s *segment, f vfs.File) error {
 
 // Trim removes the segments before the one that starts with the record first.
 func (l *Log) Trim(first uint64) error {
+	defer l.unmapDropped()
 	// The segment that becomes the oldest must be on disk before the mark names it.
 	if err := l.flush(); err != nil {
 		return err
@@ -154,6 +178,7 @@ func (o Origin) point() point { return point{cursor: cursor{o.Index + 1, o.Posit
 // Reset removes every record and continues at an origin. It is not atomic: if it is interrupted,
 // the caller must Wipe the directory and Open it with the same origin.
 func (l *Log) Reset(origin Origin) error {
+	defer l.unmapDropped()
 	l.appendMu.Lock()
 	defer l.appendMu.Unlock()
 	l.flushMu.Lock()

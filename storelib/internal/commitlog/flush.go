@@ -72,27 +72,8 @@ func (l *Log) runFlusher() {
 		l.closeIdle()
 		l.changed.Broadcast()
 		l.mu.Unlock()
-		l.releaseCold()
-	}
-}
-
-// releaseCold keeps the resident part of the mappings near hotBytes, whatever the segment size.
-func (l *Log) releaseCold() {
-	l.mu.Lock()
-	hot := l.active().end.position - hotBytes
-	s := l.segmentAt(hot)
-	if s == nil || s.region == nil {
-		l.mu.Unlock()
-		return
-	}
-	p, err := l.pinLocked(s, 0, hot)
-	l.mu.Unlock()
-	if err != nil {
-		return
-	}
-	defer l.unpin(p)
-	if p.region != nil {
-		p.region.Release(0, p.offset(hot))
+		l.unmapDropped()
+		l.releaseOld()
 	}
 }
 

@@ -51,6 +51,9 @@ type Header struct {
 type Record struct {
 	Header
 	Data []byte
+	// CRC is the CRC-32C of Data if HasCRC is set.
+	CRC    uint32
+	HasCRC bool
 }
 
 // stored is a record's header as it is on disk, and where.
@@ -61,7 +64,10 @@ type stored struct {
 }
 
 func describe(r Record, position int64) stored {
-	return stored{Header: r.Header, size: uint32(len(r.Data)), crc: codec.CRC(r.Data), position: position}
+	if !r.HasCRC {
+		r.CRC = codec.CRC(r.Data)
+	}
+	return stored{Header: r.Header, size: uint32(len(r.Data)), crc: r.CRC, position: position}
 }
 
 // end returns the boundary after the record.

@@ -7,7 +7,7 @@ import (
 )
 
 var (
-	goldenRecord = describe(Record{Header{Index: 7, Term: 2, Time: 0x0102, Kind: 3, Command: 4, Sync: true, Roll: true}, []byte("hi")}, 0x100)
+	goldenRecord = describe(Record{Header: Header{Index: 7, Term: 2, Time: 0x0102, Kind: 3, Command: 4, Sync: true, Roll: true}, Data: []byte("hi")}, 0x100)
 	goldenLayout = layout{start: point{cursor{7, 0x100}, 1, 0x0101}, slots: 16}
 	goldenMark   = mark{first: 0x100, flushed: goldenRecord.end()}
 )

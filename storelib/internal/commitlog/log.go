@@ -18,17 +18,15 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/perigeemq/perigee/storelib/internal/mapped"
 	"github.com/perigeemq/perigee/storelib/internal/slotfile"
 	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
 const (
-	recentRecords = 4096      // headers kept in memory
-	knownCursors  = 256       // places remembered for readers that go through old records in order
-	hotBytes      = 256 << 20 // how far behind the tail pages are taken to be in memory
-	maxIdleFiles  = 64        // flushed segments kept open with no reader
+	recentRecords = 4096 // headers kept in memory
+	knownCursors  = 256  // places remembered for readers that go through old records in order
+	maxIdleFiles  = 64   // flushed segments kept open with no reader
 )
 
 // Options configure Open. All but OnLoss are required.
@@ -59,11 +57,13 @@ type Log struct {
 	markFile  *slotfile.File
 	markDirty bool
 	observer  atomic.Pointer[func(time.Duration)] // of flushes
+	counts    counters
 
 	mu       sync.Mutex
 	changed  sync.Cond  // a flush advanced, or a reader left during Truncate
 	segments []*segment // never empty; only a sole segment can be without records
 	open     []*segment // those with a file, oldest opened first
+	dropped  []*mapping // taken from their segments, and not yet released
 	flushed  point
 	stops    []point  // ascending boundaries beyond flushed at which a flush pauses to report progress
 	readers  []uint64 // for each pin, the highest index it may read
@@ -88,22 +88,22 @@ type segment struct {
 	reserved  int64 // size of the file; guarded by appendMu instead
 	linked    bool  // the name is durable; guarded by flushMu instead
 
-	file    vfs.File
-	region  *mapped.Region
-	pins    int
-	retired bool // no longer in the log: the last reader closes it
+	file     vfs.File
+	mapping  *mapping
+	mappings []*mapping // the present one, and earlier ones that loans may still hold
+	touched  bool       // the mapping may have pages in the page tables
+	pins     int
+	retired  bool // no longer in the log: the last reader closes it
 }
 
 func (s *segment) empty() bool { return s.end.index == s.start.index }
 
-func (s *segment) close() {
-	if s.region != nil {
-		s.region.Close()
-	}
+// closeFile closes the file of a segment that has no mapping.
+func (s *segment) closeFile() {
 	if s.file != nil {
 		_ = s.file.Close() // what had to be durable was synced, and the sync's error reported
 	}
-	s.file, s.region = nil, nil
+	s.file = nil
 }
 
 // Segment describes a file that holds records.
@@ -182,10 +182,11 @@ type pin struct {
 	view
 	segment *segment
 	through uint64
-	region  *mapped.Region // nil unless the pinned position is hot
+	mapping *mapping // nil if the segment cannot be mapped, or the pin is not for reading through it
+	hot     bool     // the pinned position is known to be in memory
 }
 
-// pinLocked pins s for reading at position and beyond.
+// pinLocked pins s for reading at position and beyond. With a negative position it gives no mapping.
 func (l *Log) pinLocked(s *segment, through uint64, position int64) (pin, error) {
 	if l.closed {
 		return pin{}, storeerr.ErrClosed
@@ -200,14 +201,9 @@ func (l *Log) pinLocked(s *segment, through uint64, position int64) (pin, error)
 		l.open = append(l.open, s)
 	}
 	p := pin{view: view{s.layout, s.path, s.file, s.end}, segment: s, through: through}
-	if position >= max(l.written.position, l.active().end.position-hotBytes) {
-		if s.region == nil {
-			// Without a mapping, reads use pread.
-			s.region, _ = mapped.Map(s.file.OS(), s.offset(max(s.end.position, s.start.position+l.o.SegmentSize)))
-		}
-		if s.region != nil && s.offset(s.end.position) <= s.region.Len() {
-			p.region = s.region
-		}
+	// Without a mapping, reads use pread.
+	if position >= 0 && l.mapThrough(s, s.end.position) == nil {
+		p.mapping, p.hot, s.touched = s.mapping.hold(), position >= l.hotFrom(), true
 	}
 	s.pins++
 	l.readers = append(l.readers, through)
@@ -222,33 +218,31 @@ func (l *Log) pinFile(s *segment) (pin, error) {
 }
 
 func (l *Log) unpin(p pin) {
+	p.mapping.release()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	i, last := slices.Index(l.readers, p.through), len(l.readers)-1
 	l.readers[i] = l.readers[last]
 	l.readers = l.readers[:last]
 	if p.segment.pins--; p.segment.pins == 0 && p.segment.retired {
-		p.segment.close()
+		p.segment.closeFile()
 	}
 	if l.cutting {
 		l.changed.Broadcast()
 	}
 }
 
-// closeIdle bounds the open files, and unmaps segments that have gone cold. An unflushed segment
-// stays open, because only a descriptor that saw the writes is sure to hear of their failure.
+// closeIdle bounds the open files and their mappings. An unflushed segment stays open,
+// because only a descriptor that saw the writes is sure to hear of their failure.
 func (l *Log) closeIdle() {
 	excess := len(l.open) - maxIdleFiles
 	l.open = slices.DeleteFunc(l.open, func(s *segment) bool {
-		if s.pins > 0 || s == l.active() || s.end.position > l.flushed.position {
-			return false
-		}
-		cold := s.region != nil && s.end.position < l.active().end.position-hotBytes
-		if excess <= 0 && !cold {
+		if excess <= 0 || s.pins > 0 || s == l.active() || s.end.position > l.flushed.position {
 			return false
 		}
 		excess--
-		s.close()
+		l.dropMapping(s)
+		s.closeFile()
 		return true
 	})
 }
@@ -256,8 +250,9 @@ func (l *Log) closeIdle() {
 // retire closes segments that have left the log, each when its last reader does.
 func (l *Log) retire(segments []*segment) {
 	for _, s := range segments {
+		l.dropMapping(s)
 		if s.retired = true; s.pins == 0 {
-			s.close()
+			s.closeFile()
 		}
 	}
 	l.open = slices.DeleteFunc(l.open, func(s *segment) bool { return s.retired })
@@ -275,6 +270,7 @@ func (l *Log) writable() error {
 
 // Close flushes and closes the log. It must be called once.
 func (l *Log) Close() error {
+	defer l.unmapDropped()
 	l.appendMu.Lock()
 	defer l.appendMu.Unlock()
 	close(l.stop)

@@ -35,7 +35,7 @@ func TestCloseLeavesLittleForOpenToSearch(t *testing.T) {
 				t.Errorf("the record before the close has %d bytes, error %v", len(got), err)
 			}
 		}
-		must(t, l.Append([]Record{{Header{Index: index}, data}}))
+		must(t, l.Append([]Record{{Header: Header{Index: index}, Data: data}}))
 		s := l.active()
 		must(t, l.Close())
 		info, err := os.Stat(s.path)
@@ -58,7 +58,7 @@ func FuzzSegment(f *testing.F) {
 		l, err := openIn(dir, 4096)
 		must(t, err)
 		for index := uint64(1); index <= 10; index++ {
-			must(t, l.Append([]Record{{Header{Index: index}, data(index)}}))
+			must(t, l.Append([]Record{{Header: Header{Index: index}, Data: data(index)}}))
 		}
 		must(t, l.Close())
 		path := filepath.Join(dir, segmentName(0))

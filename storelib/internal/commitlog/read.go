@@ -96,11 +96,11 @@ func (l *Log) locate(index uint64) (found, error) {
 func (f found) damaged() error { return f.damage(cursor{f.header.Index, f.header.position}) }
 
 // appendRange appends n bytes of the log to dst, unverified.
-func (p pin) appendRange(dst []byte, position int64, n int) ([]byte, error) {
+func (l *Log) appendRange(p pin, dst []byte, position int64, n int) ([]byte, error) {
 	dst = slices.Grow(dst, n)[:len(dst)+n]
 	into := dst[len(dst)-n:]
-	if p.region != nil {
-		err := p.region.Read(p.offset(position), int64(n), func(b []byte) error {
+	if p.hot {
+		err := p.mapping.Read(p.offset(position), int64(n), func(b []byte) error {
 			copy(into, b)
 			return nil
 		})
@@ -108,11 +108,12 @@ func (p pin) appendRange(dst []byte, position int64, n int) ([]byte, error) {
 			return dst, nil
 		}
 	}
+	l.counts.copied.Add(uint64(n))
 	return dst, p.readAt(into, p.offset(position))
 }
 
-func (f found) appendData(dst []byte) ([]byte, error) {
-	out, err := f.appendRange(dst, f.header.position+HeaderSize, int(f.header.size))
+func (l *Log) appendData(f found, dst []byte) ([]byte, error) {
+	out, err := l.appendRange(f.pin, dst, f.header.position+HeaderSize, int(f.header.size))
 	if err != nil {
 		return dst, err
 	}
@@ -129,7 +130,7 @@ func (l *Log) Read(index uint64, dst []byte) (Header, []byte, error) {
 		return Header{}, dst, err
 	}
 	defer l.unpin(f.pin)
-	dst, err = f.appendData(dst)
+	dst, err = l.appendData(f, dst)
 	return f.header.Header, dst, err
 }
 
@@ -142,15 +143,15 @@ func (l *Log) View(index uint64, fn func(h Header, position int64, data []byte) 
 	}
 	defer l.unpin(f.pin)
 	h, position := f.header, f.header.position+HeaderSize
-	if f.region == nil {
+	if !f.inMemory(position, int(h.size)) {
 		buffer := coldBuffers.Get().(*[]byte)
 		defer coldBuffers.Put(buffer)
-		if *buffer, err = f.appendData((*buffer)[:0]); err != nil {
+		if *buffer, err = l.appendData(f, (*buffer)[:0]); err != nil {
 			return err
 		}
 		return fn(h.Header, position, slices.Clip(*buffer))
 	}
-	err = f.region.Read(f.offset(position), int64(h.size), func(data []byte) error {
+	err = f.mapping.Read(f.offset(position), int64(h.size), func(data []byte) error {
 		if !f.unflushed && codec.CRC(data) != h.crc {
 			return f.damaged()
 		}
@@ -169,15 +170,19 @@ func (l *Log) ReadSealed(position int64, size int, dst []byte) ([]byte, error) {
 		return dst, err
 	}
 	defer l.unpin(p)
-	out, err := p.appendRange(dst, position, size)
+	out, err := l.appendRange(p, dst, position, size)
 	if err != nil {
 		return dst, err
 	}
 	if codec.Sealed(out[len(dst):], 0) {
 		return out, nil
 	}
+	return p.rereadSealed(position, size, dst)
+}
 
-	// Name the record, so that it can be repaired. It may just have been.
+// rereadSealed reads the whole record around a range that failed its checksum, to name the record so
+// that it can be repaired. It may just have been.
+func (p pin) rereadSealed(position int64, size int, dst []byte) ([]byte, error) {
 	h, err := p.find(func(c cursor) bool { return c.position > position })
 	if err != nil {
 		return dst, err

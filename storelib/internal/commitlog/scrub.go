@@ -136,7 +136,7 @@ func Inspect(dir string, visit Visitor) ([]Segment, Origin, error) {
 		}
 	}
 	_, err = sv.followTail(vfs.OS{}, vfs.ReadOnly, func(v view, h stored, data []byte) error {
-		return visit.Record(Record{h.Header, data}, Place{v.path, v.offset(h.position), h.position + HeaderSize, false})
+		return visit.Record(Record{Header: h.Header, Data: data}, Place{v.path, v.offset(h.position), h.position + HeaderSize, false})
 	})
 	var list []Segment
 	for _, s := range sv.segments {
@@ -167,7 +167,7 @@ func (v view) inspect(visit Visitor) error {
 			visit.Damage(d)
 			next, err = scan.skip(at, h)
 		} else if err == nil {
-			err = visit.Record(Record{h.Header, data}, Place{v.path, v.offset(at.position), at.position + HeaderSize, true})
+			err = visit.Record(Record{Header: h.Header, Data: data}, Place{v.path, v.offset(at.position), at.position + HeaderSize, true})
 		}
 		if err != nil {
 			return err
