@@ -54,6 +54,7 @@ type Config struct {
 	TransactionChecks        int           `toml:"transaction_checks" help:"how often to ask before a transaction is left to the operator (default 15)"`
 
 	ElectionTimeout   time.Duration `toml:"election_timeout" help:"how long followers wait for a leader that is silent but not dead (default 2s)"`
+	FinalizeAfter     time.Duration `toml:"finalize_after" help:"after an upgrade, the feature version is raised unasked once every broker has run this long (default 24h)"`
 	HeartbeatInterval time.Duration `toml:"heartbeat_interval" help:"how often the broker reports to NameServers when nothing changes (default 30s)"`
 
 	RocketMQListen    string `toml:"rocketmq_listen" help:"address to serve RocketMQ's clients on (default: off)"`
@@ -141,7 +142,7 @@ func (c *Config) check() error {
 		{"max_parked", c.MaxParked}, {"dead_letter_retention", int64(c.DeadLetterRetention)},
 		{"transaction_check_after", int64(c.TransactionCheckAfter)}, {"transaction_check_interval", int64(c.TransactionCheckInterval)},
 		{"max_connections", int64(c.MaxConnections)}, {"max_held_polls", int64(c.MaxHeldPolls)}, {"idle_timeout", int64(c.IdleTimeout)},
-		{"election_timeout", int64(c.ElectionTimeout)}, {"heartbeat_interval", int64(c.HeartbeatInterval)},
+		{"election_timeout", int64(c.ElectionTimeout)}, {"heartbeat_interval", int64(c.HeartbeatInterval)}, {"finalize_after", int64(c.FinalizeAfter)},
 	} {
 		require(setting.value >= 0, "%s is negative", setting.key)
 	}

@@ -48,6 +48,8 @@ func TestNewestFixtureHasEveryCommand(t *testing.T) {
 		e := replication.Entry{Command: uint8(number), Data: []byte{0xff}}
 		_, err := p.machine.Apply(e)
 		switch exists := err == nil || err.Error() != command.Unknown(e).Error(); {
+		case exists != p.machine.Knows(e.Command):
+			t.Errorf("the LastCommand of the part that owns command %d disagrees with its Apply", number)
 		case exists && !has(0, number):
 			t.Errorf("the newest fixture lacks command %d; add a step to tools/lab/compat, and generate a fixture", number)
 		case !exists && has(0, number):

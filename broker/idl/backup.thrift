@@ -19,6 +19,8 @@ struct Manifest {
     9: i64 last_term
     // The leader's setting; zero for the default.
     10: i64 segment_size
+    // The group's as of `last_index`; absent for version 1.
+    11: optional i32 feature_version
 }
 
 struct BeginBackupRequest {
@@ -26,6 +28,8 @@ struct BeginBackupRequest {
     2: string group
     // Random. Retention waits for each reader that has called within the last minute.
     3: i64 reader
+    // The latest feature version that the caller understands; zero is version 1.
+    4: i32 highest_feature_version
 }
 
 struct ReadBackupRequest {

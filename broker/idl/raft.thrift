@@ -13,6 +13,10 @@ struct Envelope {
   6: string clientAddress
   // Tells apart groups that were founded separately under one name.
   7: i64 lineage
+  // The latest feature version that the sender understands. Zero, here and below, is version 1.
+  8: i32 highest
+  // The feature version that the recipient must understand. Above 1, `recipient` names it too.
+  9: i32 demanded
 }
 
 // What keeps a replica from leading.
@@ -46,6 +50,7 @@ struct AppendResponse {
   4: bool diverged
   5: Condition condition
   6: string clientAddress
+  7: i32 highest
 }
 
 struct VoteRequest {
@@ -112,6 +117,9 @@ struct Report {
   9: string peerAddress
   10: string clientAddress
   11: i64 lineage
+  12: i32 highest
+  // It has run long enough for the feature version to be raised unasked.
+  13: bool ripe
 }
 
 struct BarrierRequest {

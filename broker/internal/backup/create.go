@@ -18,6 +18,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/locate"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -133,7 +134,9 @@ func (c *Copy) findGroup(ctx context.Context) error {
 }
 
 func (c *Copy) copy(ctx context.Context, to io.Writer) (*Manifest, int64, error) {
-	m, err := call(ctx, c, c.stub.BeginBackup, &backupwire.BeginBackupRequest{ClusterID: c.target.Cluster.ID, Group: c.Group, Reader: c.reader})
+	m, err := call(ctx, c, c.stub.BeginBackup, &backupwire.BeginBackupRequest{
+		ClusterID: c.target.Cluster.ID, Group: c.Group, Reader: c.reader, HighestFeatureVersion: int32(feature.Highest),
+	})
 	if err == nil {
 		err = checkManifest(m)
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/backupwire"
 	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/storelib/engine"
@@ -64,6 +65,9 @@ func checkManifest(m *Manifest) error {
 		m.BaseSize < 0 || m.BaseSize > maxBase || (m.BaseSize == 0) != (m.BaseIndex == 0) ||
 		m.SegmentSize != 0 && (m.SegmentSize < engine.MinSegmentSize || m.SegmentSize > engine.MaxSegmentSize) {
 		return errors.New("the manifest's numbers are out of range")
+	}
+	if v := feature.Reported(m.GetFeatureVersion()); v > feature.Highest {
+		return fmt.Errorf("the backup is of feature version %d, and this program understands up to %d; upgrade it", v, feature.Highest)
 	}
 	return errors.Join(names.Cluster.Check(m.Cluster), names.BrokerGroup.Check(m.Group))
 }

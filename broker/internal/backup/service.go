@@ -11,6 +11,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/reading"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -53,12 +54,20 @@ func (s *Service) BeginBackup(ctx context.Context, req *backupwire.BeginBackupRe
 	if err != nil {
 		return nil, s.Reader.Explain(err)
 	}
+	if highest := feature.Reported(req.HighestFeatureVersion); highest < extent.Feature {
+		return nil, errcode.New(errcode.Unsupported, "broker group %s is at feature version %d, and this program reads backups up to %d; upgrade it",
+			req.Group, extent.Feature, highest)
+	}
 	s.base, s.checksum = base, baseChecksum(base)
-	return &Manifest{
+	m := &Manifest{
 		Cluster: s.Cluster, ClusterID: req.ClusterID, Group: req.Group, Taken: time.Now().UnixMilli(), SegmentSize: s.SegmentSize,
 		BaseIndex: int64(extent.Base), BaseSize: int64(len(base)), BaseChecksum: s.checksum,
 		LastIndex: int64(extent.Last), LastTerm: int64(extent.LastTerm),
-	}, nil
+	}
+	if extent.Feature > feature.Released {
+		m.FeatureVersion = new(int32(extent.Feature))
+	}
+	return m, nil
 }
 
 func (s *Service) checkRead(req *backupwire.ReadBackupRequest) error {

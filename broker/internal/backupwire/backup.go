@@ -23,6 +23,8 @@ type Manifest struct {
 	LastTerm     int64 `thrift:"last_term,9" frugal:"9,default,i64" json:"last_term"`
 	// The leader's setting; zero for the default.
 	SegmentSize int64 `thrift:"segment_size,10" frugal:"10,default,i64" json:"segment_size"`
+	// The group's as of `last_index`; absent for version 1.
+	FeatureVersion *int32 `thrift:"feature_version,11,optional" frugal:"11,optional,i32" json:"feature_version,omitempty"`
 }
 
 func NewManifest() *Manifest {
@@ -71,6 +73,15 @@ func (p *Manifest) GetLastTerm() (v int64) {
 func (p *Manifest) GetSegmentSize() (v int64) {
 	return p.SegmentSize
 }
+
+var Manifest_FeatureVersion_DEFAULT int32
+
+func (p *Manifest) GetFeatureVersion() (v int32) {
+	if !p.IsSetFeatureVersion() {
+		return Manifest_FeatureVersion_DEFAULT
+	}
+	return *p.FeatureVersion
+}
 func (p *Manifest) SetCluster(val string) {
 	p.Cluster = val
 }
@@ -101,6 +112,13 @@ func (p *Manifest) SetLastTerm(val int64) {
 func (p *Manifest) SetSegmentSize(val int64) {
 	p.SegmentSize = val
 }
+func (p *Manifest) SetFeatureVersion(val *int32) {
+	p.FeatureVersion = val
+}
+
+func (p *Manifest) IsSetFeatureVersion() bool {
+	return p.FeatureVersion != nil
+}
 
 func (p *Manifest) String() string {
 	if p == nil {
@@ -120,6 +138,7 @@ var fieldIDToName_Manifest = map[int16]string{
 	8:  "last_index",
 	9:  "last_term",
 	10: "segment_size",
+	11: "feature_version",
 }
 
 type BeginBackupRequest struct {
@@ -127,6 +146,8 @@ type BeginBackupRequest struct {
 	Group     string `thrift:"group,2" frugal:"2,default,string" json:"group"`
 	// Random. Retention waits for each reader that has called within the last minute.
 	Reader int64 `thrift:"reader,3" frugal:"3,default,i64" json:"reader"`
+	// The latest feature version that the caller understands; zero is version 1.
+	HighestFeatureVersion int32 `thrift:"highest_feature_version,4" frugal:"4,default,i32" json:"highest_feature_version"`
 }
 
 func NewBeginBackupRequest() *BeginBackupRequest {
@@ -147,6 +168,10 @@ func (p *BeginBackupRequest) GetGroup() (v string) {
 func (p *BeginBackupRequest) GetReader() (v int64) {
 	return p.Reader
 }
+
+func (p *BeginBackupRequest) GetHighestFeatureVersion() (v int32) {
+	return p.HighestFeatureVersion
+}
 func (p *BeginBackupRequest) SetClusterID(val int32) {
 	p.ClusterID = val
 }
@@ -155,6 +180,9 @@ func (p *BeginBackupRequest) SetGroup(val string) {
 }
 func (p *BeginBackupRequest) SetReader(val int64) {
 	p.Reader = val
+}
+func (p *BeginBackupRequest) SetHighestFeatureVersion(val int32) {
+	p.HighestFeatureVersion = val
 }
 
 func (p *BeginBackupRequest) String() string {
@@ -168,6 +196,7 @@ var fieldIDToName_BeginBackupRequest = map[int16]string{
 	1: "cluster_id",
 	2: "group",
 	3: "reader",
+	4: "highest_feature_version",
 }
 
 type ReadBackupRequest struct {

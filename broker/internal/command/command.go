@@ -38,6 +38,8 @@ type Part interface {
 	//
 	// An *errcode.Error refuses the command, and goes to the proposer. Any other error stops the broker.
 	Apply(replication.Entry) (reply frame.Struct, err error)
+	// LastCommand is the highest command that Apply has. It has every one from the first of its range.
+	LastCommand() uint8
 	// Snapshot encodes the part's state.
 	Snapshot() []byte
 	// Restore replaces the part's state; an empty snapshot is the empty state. Topics is restored first.

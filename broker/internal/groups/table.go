@@ -123,6 +123,8 @@ func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
 	return nil, command.Unknown(e)
 }
 
+func (*Table) LastCommand() uint8 { return lockQueues }
+
 func run[T any, P interface {
 	*T
 	frame.Struct

@@ -47,6 +47,8 @@ func (t *Trimmer) Apply(e replication.Entry) (frame.Struct, error) {
 	return nil, command.Unknown(e)
 }
 
+func (*Trimmer) LastCommand() uint8 { return trim }
+
 func (t *Trimmer) trim(through uint64) {
 	t.through.Store(through)
 	if through > 0 {

@@ -18,6 +18,10 @@ type Envelope struct {
 	ClientAddress string `thrift:"clientAddress,6" frugal:"6,default,string" json:"clientAddress"`
 	// Tells apart groups that were founded separately under one name.
 	Lineage int64 `thrift:"lineage,7" frugal:"7,default,i64" json:"lineage"`
+	// The latest feature version that the sender understands. Zero, here and below, is version 1.
+	Highest int32 `thrift:"highest,8" frugal:"8,default,i32" json:"highest"`
+	// The feature version that the recipient must understand. Above 1, `recipient` names it too.
+	Demanded int32 `thrift:"demanded,9" frugal:"9,default,i32" json:"demanded"`
 }
 
 func NewEnvelope() *Envelope {
@@ -54,6 +58,14 @@ func (p *Envelope) GetClientAddress() (v string) {
 func (p *Envelope) GetLineage() (v int64) {
 	return p.Lineage
 }
+
+func (p *Envelope) GetHighest() (v int32) {
+	return p.Highest
+}
+
+func (p *Envelope) GetDemanded() (v int32) {
+	return p.Demanded
+}
 func (p *Envelope) SetCluster(val string) {
 	p.Cluster = val
 }
@@ -75,6 +87,12 @@ func (p *Envelope) SetClientAddress(val string) {
 func (p *Envelope) SetLineage(val int64) {
 	p.Lineage = val
 }
+func (p *Envelope) SetHighest(val int32) {
+	p.Highest = val
+}
+func (p *Envelope) SetDemanded(val int32) {
+	p.Demanded = val
+}
 
 func (p *Envelope) String() string {
 	if p == nil {
@@ -91,6 +109,8 @@ var fieldIDToName_Envelope = map[int16]string{
 	5: "peerAddress",
 	6: "clientAddress",
 	7: "lineage",
+	8: "highest",
+	9: "demanded",
 }
 
 // What keeps a replica from leading.
@@ -247,6 +267,7 @@ type AppendResponse struct {
 	Diverged      bool       `thrift:"diverged,4" frugal:"4,default,bool" json:"diverged"`
 	Condition     *Condition `thrift:"condition,5" frugal:"5,default,Condition" json:"condition"`
 	ClientAddress string     `thrift:"clientAddress,6" frugal:"6,default,string" json:"clientAddress"`
+	Highest       int32      `thrift:"highest,7" frugal:"7,default,i32" json:"highest"`
 }
 
 func NewAppendResponse() *AppendResponse {
@@ -284,6 +305,10 @@ func (p *AppendResponse) GetCondition() (v *Condition) {
 func (p *AppendResponse) GetClientAddress() (v string) {
 	return p.ClientAddress
 }
+
+func (p *AppendResponse) GetHighest() (v int32) {
+	return p.Highest
+}
 func (p *AppendResponse) SetTerm(val int64) {
 	p.Term = val
 }
@@ -301,6 +326,9 @@ func (p *AppendResponse) SetCondition(val *Condition) {
 }
 func (p *AppendResponse) SetClientAddress(val string) {
 	p.ClientAddress = val
+}
+func (p *AppendResponse) SetHighest(val int32) {
+	p.Highest = val
 }
 
 func (p *AppendResponse) IsSetCondition() bool {
@@ -321,6 +349,7 @@ var fieldIDToName_AppendResponse = map[int16]string{
 	4: "diverged",
 	5: "condition",
 	6: "clientAddress",
+	7: "highest",
 }
 
 type VoteRequest struct {
@@ -718,6 +747,9 @@ type Report struct {
 	PeerAddress   string `thrift:"peerAddress,9" frugal:"9,default,string" json:"peerAddress"`
 	ClientAddress string `thrift:"clientAddress,10" frugal:"10,default,string" json:"clientAddress"`
 	Lineage       int64  `thrift:"lineage,11" frugal:"11,default,i64" json:"lineage"`
+	Highest       int32  `thrift:"highest,12" frugal:"12,default,i32" json:"highest"`
+	// It has run long enough for the feature version to be raised unasked.
+	Ripe bool `thrift:"ripe,13" frugal:"13,default,bool" json:"ripe"`
 }
 
 func NewReport() *Report {
@@ -775,6 +807,14 @@ func (p *Report) GetClientAddress() (v string) {
 func (p *Report) GetLineage() (v int64) {
 	return p.Lineage
 }
+
+func (p *Report) GetHighest() (v int32) {
+	return p.Highest
+}
+
+func (p *Report) GetRipe() (v bool) {
+	return p.Ripe
+}
 func (p *Report) SetSettled(val bool) {
 	p.Settled = val
 }
@@ -808,6 +848,12 @@ func (p *Report) SetClientAddress(val string) {
 func (p *Report) SetLineage(val int64) {
 	p.Lineage = val
 }
+func (p *Report) SetHighest(val int32) {
+	p.Highest = val
+}
+func (p *Report) SetRipe(val bool) {
+	p.Ripe = val
+}
 
 func (p *Report) IsSetCondition() bool {
 	return p.Condition != nil
@@ -832,6 +878,8 @@ var fieldIDToName_Report = map[int16]string{
 	9:  "peerAddress",
 	10: "clientAddress",
 	11: "lineage",
+	12: "highest",
+	13: "ripe",
 }
 
 type BarrierRequest struct {

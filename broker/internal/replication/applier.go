@@ -9,6 +9,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -22,11 +23,12 @@ type stateMachine struct {
 	restore  func(*engine.Engine, []byte) error
 }
 
-// progress is the last applied entry, and the membership as of it.
+// progress is the last applied entry, and the membership and feature version as of it.
 type progress struct {
 	index, term  uint64
 	members      members
 	membersIndex uint64
+	feature      feature.Version
 }
 
 // applier feeds committed records to the Machine and takes checkpoints. It outlives instances.
@@ -62,12 +64,15 @@ func (a *applier) restore(from engine.Recovery) error {
 	defer a.mu.Unlock()
 	state, err := decodeState(from.State)
 	if err == nil {
+		err = a.adopt(state.feature)
+	}
+	if err == nil {
 		err = a.machine.restore(a.store, state.machine)
 	}
 	if err != nil {
 		return fmt.Errorf("restore the checkpoint at entry %d: %w", from.Index, err)
 	}
-	a.advance(progress{index: from.Index, term: from.Term, members: state.members, membersIndex: state.membersIndex})
+	a.advance(progress{index: from.Index, term: from.Term, members: state.members, membersIndex: state.membersIndex, feature: state.feature})
 	a.savedIndex, a.savedAt, a.unsaved, a.saving = from.Index, time.Now(), 0, nil
 	return nil
 }
@@ -114,14 +119,21 @@ func (a *applier) applyRecord(h engine.Header, position int64, data []byte) (err
 		at.members, err = decodeMembers(data)
 		at.membersIndex = h.Index
 	case kind == raft.LogCommand && h.Command <= MaxCommand:
-		err = a.machine.apply(Entry{Index: h.Index, Term: h.Term, Time: h.Time, Command: h.Command, Position: position, Data: data})
+		err = a.machine.apply(Entry{Index: h.Index, Term: h.Term, Time: h.Time, Command: h.Command, Feature: at.feature, Position: position, Data: data})
+	case kind == raft.LogCommand:
+		if at.feature, err = ownCommand(h.Command, data, at.feature, a.config.Highest); err == nil && at.feature != a.at.feature {
+			err = a.adopt(at.feature)
+			a.log.Info("the feature version was raised; no replica can be put back to a release below it", "version", at.feature)
+			a.refresh()
+		}
 	}
 	if err != nil {
 		return err
 	}
 	a.unsaved += int64(len(data))
 	a.advance(at)
-	if g := a.reignIn(h.Term); g != nil {
+	// A reign serves from its first command on, which in a new group is the raise.
+	if g := a.reignIn(h.Term); g != nil && raft.LogType(h.Kind) != raft.LogNoop {
 		g.applied(h.Index)
 	}
 	return nil
@@ -129,7 +141,7 @@ func (a *applier) applyRecord(h engine.Header, position int64, data []byte) (err
 
 // checkpoint captures the state, and leaves the engine to write it.
 func (a *applier) checkpoint() {
-	state := savedState{members: a.at.members, membersIndex: a.at.membersIndex, machine: a.machine.snapshot()}
+	state := savedState{feature: a.at.feature, members: a.at.members, membersIndex: a.at.membersIndex, machine: a.machine.snapshot()}
 	a.saving = a.store.Checkpoint(a.at.index, a.at.term, state.encode())
 	a.savedIndex, a.savedAt, a.unsaved = a.at.index, time.Now(), 0
 }

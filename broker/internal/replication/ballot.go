@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -18,21 +19,26 @@ type vote struct {
 	votedFor string
 }
 
-// ballot keeps the vote on disk. What it returns has always been synced.
+// ballot keeps the vote on disk, and with it the held feature version. What it returns has always been synced.
 type ballot struct {
-	store *engine.Engine
-	mu    sync.Mutex // not held while writing: there is one writer at a time, and probes must not wait
-	vote  vote
+	store   *engine.Engine
+	writing sync.Mutex // held for the whole of a change
+	mu      sync.Mutex // not held while writing: probes must not wait
+	vote    vote
+	version feature.Version
 }
 
-func openBallot(store *engine.Engine) (*ballot, error) {
-	b := &ballot{store: store}
+func openBallot(store *engine.Engine, highest feature.Version) (*ballot, error) {
+	b := &ballot{store: store, version: feature.Released}
 	data, err := store.ReadMeta(ballotName)
 	if errors.Is(err, engine.ErrNotFound) {
 		return b, nil
 	}
 	if err == nil {
-		b.vote, err = decodeVote(data)
+		b.vote, b.version, err = decodeVote(data)
+	}
+	if err == nil {
+		err = checkFeature(b.version, highest)
 	}
 	return b, err
 }
@@ -43,16 +49,41 @@ func (b *ballot) get() vote {
 	return b.vote
 }
 
+func (b *ballot) held() feature.Version {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.version
+}
+
 func (b *ballot) set(v vote) error {
-	if v == b.get() {
+	b.writing.Lock()
+	defer b.writing.Unlock()
+	return b.save(v, b.held())
+}
+
+// hold makes the held version at least v.
+func (b *ballot) hold(v feature.Version) error {
+	b.writing.Lock()
+	defer b.writing.Unlock()
+	return b.save(b.get(), max(v, b.held()))
+}
+
+func (b *ballot) lower(to feature.Version) error {
+	b.writing.Lock()
+	defer b.writing.Unlock()
+	return b.save(b.get(), to)
+}
+
+func (b *ballot) save(v vote, held feature.Version) error {
+	if v == b.get() && held == b.held() {
 		return nil
 	}
-	if err := b.store.WriteMeta(ballotName, v.encode()); err != nil {
+	if err := b.store.WriteMeta(ballotName, v.encode(held)); err != nil {
 		return fmt.Errorf("save the term and vote: %w", err)
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.vote = v
+	b.vote, b.version = v, held
 	return nil
 }
 

@@ -17,6 +17,7 @@ type discard struct{}
 
 func (discard) Apply(Entry) (int, error)             { return 0, nil }
 func (discard) Snapshot() []byte                     { return nil }
+func (discard) Knows(uint8) bool                     { return true }
 func (discard) Restore(*engine.Engine, []byte) error { return nil }
 
 // startDirect starts a group with the default settings and no forwarders, and returns its leader.

@@ -38,10 +38,11 @@ func TestMain(m *testing.M) {
 }
 
 const (
-	testTimeout  = 60 * time.Second // for anything that should happen; only a failing test waits this long
-	testElection = time.Second
-	testSegment  = 64 << 10
-	commandAdd   = 1
+	testTimeout    = 60 * time.Second // for anything that should happen; only a failing test waits this long
+	testElection   = time.Second
+	testSegment    = 64 << 10
+	commandAdd     = 1
+	commandUnknown = 200
 )
 
 // journal is a Machine that lists the names it was given. An entry is a name, a space, and padding.
@@ -71,6 +72,8 @@ func (j *journal) Apply(e Entry) (int, error) {
 	j.names, j.entries = append(j.names, name), append(j.entries, e)
 	return len(j.names), nil
 }
+
+func (*journal) Knows(command uint8) bool { return command != commandUnknown }
 
 func (j *journal) Snapshot() []byte {
 	j.mu.Lock()
@@ -451,7 +454,7 @@ func (c *cluster) losePower(m *member, backup string) {
 	c.wipe(m)
 	must(c, os.CopyFS(m.config.Dir, os.DirFS(backup)))
 	c.withStore(m, func(store *engine.Engine) {
-		must(c, store.WriteMeta(ballotName, ballot.get().encode()))
+		must(c, store.WriteMeta(ballotName, ballot.get().encode(ballot.held())))
 		must(c, store.MarkSuspect())
 	})
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cloudwego/kitex/server"
 
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -53,6 +54,11 @@ type Config struct {
 	// ScrubRate is how many bytes of the log are checked for damage each second, in the background.
 	// Default 4 MiB; a negative rate turns the check off.
 	ScrubRate int64
+	// RaiseAfter is how long the replica must have run before the feature version is raised unasked.
+	// Default 24 h.
+	RaiseAfter time.Duration
+	// Highest is the latest feature version that the replica follows. Default feature.Highest.
+	Highest feature.Version
 	// Logger defaults to one that discards.
 	Logger *slog.Logger
 }
@@ -69,6 +75,7 @@ func (c *Config) complete() error {
 	}
 	c.ElectionTimeout = cmp.Or(c.ElectionTimeout, 2*time.Second)
 	c.CheckpointInterval = cmp.Or(c.CheckpointInterval, 10*time.Second)
+	c.RaiseAfter, c.Highest = cmp.Or(c.RaiseAfter, 24*time.Hour), cmp.Or(c.Highest, feature.Highest)
 	c.ScrubRate = cmp.Or(c.ScrubRate, 4<<20)
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
 	c.Store.Logger = cmp.Or(c.Store.Logger, c.Logger)

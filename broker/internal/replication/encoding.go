@@ -8,17 +8,20 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
 // docs/format/raft.md describes these encodings. Integers are little-endian.
 const (
-	formatVersion   = 1
 	entryHeaderSize = 23 // term, time, kind, command, flags, size
 	checksumSize    = 4
 
 	flagSync = 1 << 0
 	flagRoll = 1 << 1
+	// flagRaise marks a raise of the feature version. The release would take the command for a void one,
+	// but refuses a flag that it does not know, in an append, a repair or a backup.
+	flagRaise = 1 << 2
 
 	maxMembers = 15
 	maxName    = 255 // bytes in a node id or an address
@@ -38,6 +41,9 @@ func putEntryHeader(entry []byte, h engine.Header) {
 	}
 	if h.Roll {
 		flags |= flagRoll
+	}
+	if isRaise(h) {
+		flags |= flagRaise
 	}
 	le.PutUint64(entry, h.Term)
 	le.PutUint64(entry[8:], uint64(h.Time))
@@ -101,10 +107,10 @@ func splitEntries(frame []byte, prevIndex uint64) ([]*raft.Log, error) {
 		size := entryHeaderSize + int(le.Uint32(frame[19:]))
 		entry := frame[:size:size]
 		frame = frame[size:]
-		if entry[18]&^(flagSync|flagRoll) != 0 {
-			return nil, fmt.Errorf("%w: unknown flags %#x", errMalformed, entry[18])
-		}
 		record := entryRecord(prevIndex+1+uint64(i), entry)
+		if entry[18]&^(flagSync|flagRoll|flagRaise) != 0 || (entry[18]&flagRaise != 0) != isRaise(record.Header) {
+			return nil, fmt.Errorf("%w: wrong flags %#x", errMalformed, entry[18])
+		}
 		if err := describe(&slab[i], record.Header, record.Data); err != nil {
 			return nil, err
 		}
@@ -203,26 +209,27 @@ func cutName(b []byte) (name string, rest []byte) {
 	return string(b[1:end]), b[end:]
 }
 
-// savedState is what a checkpoint holds: the membership as of its index, and the Machine's state.
+// savedState is what a checkpoint holds: the feature version and membership as of its index, and the Machine's state.
 type savedState struct {
+	feature      feature.Version
 	members      members
 	membersIndex uint64
 	machine      []byte
 }
 
 func (s savedState) encode() []byte {
-	b := le.AppendUint64([]byte{formatVersion}, s.membersIndex)
+	b := le.AppendUint64([]byte{byte(s.feature)}, s.membersIndex)
 	return append(appendMembers(b, s.members), s.machine...)
 }
 
 func decodeState(b []byte) (s savedState, err error) {
 	if len(b) == 0 {
-		return s, nil
+		return savedState{feature: feature.Released}, nil
 	}
 	if err := checkVersion(b, 9, "a checkpoint's state"); err != nil {
 		return s, err
 	}
-	s.membersIndex = le.Uint64(b[1:])
+	s.feature, s.membersIndex = feature.Version(b[0]), le.Uint64(b[1:])
 	s.members, s.machine, err = cutMembers(b[9:])
 	if len(s.machine) == 0 {
 		s.machine = nil
@@ -230,22 +237,23 @@ func decodeState(b []byte) (s savedState, err error) {
 	return s, err
 }
 
-func (v vote) encode() []byte {
-	b := le.AppendUint64([]byte{formatVersion}, v.lineage)
+func (v vote) encode(held feature.Version) []byte {
+	b := le.AppendUint64([]byte{byte(held)}, v.lineage)
 	return append(le.AppendUint64(le.AppendUint64(b, v.term), v.votedIn), v.votedFor...)
 }
 
-func decodeVote(b []byte) (vote, error) {
+func decodeVote(b []byte) (v vote, held feature.Version, err error) {
 	if err := checkVersion(b, 25, "the term and vote"); err != nil {
-		return vote{}, err
+		return vote{}, 0, err
 	}
-	return vote{lineage: le.Uint64(b[1:]), term: le.Uint64(b[9:]), votedIn: le.Uint64(b[17:]), votedFor: string(b[25:])}, nil
+	return vote{lineage: le.Uint64(b[1:]), term: le.Uint64(b[9:]), votedIn: le.Uint64(b[17:]), votedFor: string(b[25:])}, feature.Version(b[0]), nil
 }
 
+// checkVersion checks the first byte of a saved value, which is a feature version.
 func checkVersion(b []byte, minSize int, what string) error {
 	switch {
-	case len(b) > 0 && b[0] > formatVersion:
-		return fmt.Errorf("%s: %w", what, engine.ErrNewerFormat)
+	case len(b) > 0 && feature.Version(b[0]) > feature.Highest:
+		return fmt.Errorf("%s: %w", what, checkFeature(feature.Version(b[0]), feature.Highest))
 	case len(b) < minSize || b[0] == 0:
 		return fmt.Errorf("%w: %s", errMalformed, what)
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -72,7 +73,10 @@ func (h *holds) lower(limit uint64) uint64 {
 }
 
 // Extent is a base, and the committed entries after it through Last. A Base of zero is the empty one.
-type Extent struct{ Base, Last, LastTerm uint64 }
+type Extent struct {
+	Base, Last, LastTerm uint64
+	Feature              feature.Version // as of Last
+}
 
 // BeginExport returns the oldest base and all that is committed. TrimLimit then waits for the reader.
 func (r *replica) BeginExport(reader int64) (e Extent, base []byte, err error) {
@@ -84,7 +88,7 @@ func (r *replica) BeginExport(reader int64) (e Extent, base []byte, err error) {
 		return e, nil, err
 	}
 	at := r.applier.progress()
-	e.Last, e.LastTerm = at.index, at.term
+	e.Last, e.LastTerm, e.Feature = at.index, at.term, at.feature
 	return e, base, nil
 }
 

@@ -64,6 +64,9 @@ func (in *instance) appendEntries(request *raftwire.AppendRequest) (*raftwire.Ap
 	if err != nil {
 		return nil, errcode.Wrap(errcode.InvalidArgument, err)
 	}
+	if err := in.checkApplicable(logs); err != nil {
+		return nil, err
+	}
 	commit := min(uint64(request.CommitIndex), prev+uint64(len(logs)))
 
 	in.followMu.Lock()
@@ -239,5 +242,8 @@ func (r *replica) install(index uint64, base []byte, present members) error {
 		return fmt.Errorf("install a base: %w", err)
 	}
 	r.diverged.Store(false)
-	return r.applier.restore(recovery)
+	if err := r.applier.restore(recovery); err != nil {
+		return err
+	}
+	return r.reviewHeld()
 }

@@ -113,7 +113,7 @@ func (s *logStore) storeReceived(logs []*raft.Log) error {
 	for _, l := range logs {
 		s.records = append(s.records, entryRecord(l.Index, l.Extensions))
 	}
-	err := s.store.Append(s.records)
+	err := s.appendRecords(s.records)
 	switch {
 	case err == nil:
 		s.truncated = false
@@ -140,21 +140,21 @@ func (s *logStore) storeOwn(logs []*raft.Log) error {
 		}
 		s.records = append(s.records, record)
 	}
-	err := s.store.Append(s.records)
+	err := s.appendRecords(s.records)
 	if g == nil || s.refusal(err) == nil {
 		return err
 	}
 	// A proposal that does not fit must not cost the leadership, nor fail the small ones beside it.
 	for i := range s.records {
 		record := &s.records[i]
-		err := s.store.Append(s.records[i : i+1])
+		err := s.appendRecords(s.records[i : i+1])
 		if why := s.refusal(err); why != nil && raft.LogType(record.Kind) == raft.LogCommand {
 			if errors.Is(err, engine.ErrNoSpace) {
 				s.noteFull(len(record.Data))
 			}
 			g.refuse(record.Index, why)
 			record.Command, record.Data, record.Sync, record.Roll = commandVoid, nil, false, false
-			err = s.store.Append(s.records[i : i+1])
+			err = s.appendRecords(s.records[i : i+1])
 		}
 		if err != nil {
 			return err
@@ -182,7 +182,7 @@ func (s *logStore) DeleteRange(from, _ uint64) error {
 	s.truncated = true
 	err := fmt.Errorf("entry %d has been applied", from) // appendEntries rules this out
 	if from > s.applier.progress().index {
-		err = s.store.Truncate(from)
+		err = s.truncate(from)
 	}
 	if err != nil {
 		s.abandon(fmt.Errorf("truncate the log: %w", err))

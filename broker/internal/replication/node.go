@@ -12,6 +12,7 @@ import (
 	"github.com/cloudwego/kitex/server"
 
 	"github.com/perigeemq/perigee/broker/internal/raftwire/raftservice"
+	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -41,6 +42,11 @@ type replica struct {
 	tasks  sync.WaitGroup
 	server *rpc.Server
 	peers  *directory
+
+	started      time.Time
+	knows        func(command uint8) bool
+	applied      atomic.Int32 // the feature version
+	refusedEntry moment       // when that was last logged
 
 	// These are set before opened, and peers are turned away until then.
 	store   *engine.Engine
@@ -84,7 +90,7 @@ func Start[R any](c Config, m Machine[R]) (*Node[R], error) {
 		return nil, err
 	}
 	n := &Node[R]{machine: m, replica: &replica{
-		config: c, timing: newTiming(c.ElectionTimeout), log: c.Logger,
+		config: c, timing: newTiming(c.ElectionTimeout), log: c.Logger, started: time.Now(), knows: m.Knows,
 		damage: make(chan *engine.DamageError, maxDamageReports), changing: make(chan struct{}, 1),
 		failed: make(chan struct{}),
 	}}
@@ -120,6 +126,9 @@ func (n *Node[R]) Propose(ctx context.Context, p Proposal) (result R, err error)
 	if err := checkProposal(p); err != nil {
 		return result, err
 	}
+	if !n.knows(p.Command) {
+		return result, errcode.New(errcode.InvalidArgument, "there is no command %d", p.Command)
+	}
 	c := n.calls.Get().(*call[R])
 	c.Proposal = p
 	if err := n.propose(ctx, &c.ticket); err != nil {
@@ -150,11 +159,14 @@ func (r *replica) start(m stateMachine) (err error) {
 	if err := r.openStore(); err != nil {
 		return err
 	}
-	if r.ballot, err = openBallot(r.store); err != nil {
+	if r.ballot, err = openBallot(r.store, r.config.Highest); err != nil {
 		return err
 	}
 	r.applier = &applier{replica: r, machine: m}
 	if err := r.applier.restore(r.store.Recovered()); err != nil {
+		return err
+	}
+	if err := r.reviewHeld(); err != nil {
 		return err
 	}
 	r.opened.Store(true)
@@ -169,7 +181,7 @@ func (r *replica) start(m stateMachine) (err error) {
 			return err
 		}
 	}
-	for _, task := range []func(){r.supervise, r.watchLeader, r.catchUp, r.repairReported, r.scrub} {
+	for _, task := range []func(){r.supervise, r.watchLeader, r.catchUp, r.repairReported, r.scrub, r.raiseWhenRipe} {
 		r.tasks.Go(task)
 	}
 	return nil

@@ -14,6 +14,7 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/raftwire"
 	"github.com/perigeemq/perigee/broker/internal/raftwire/raftservice"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 )
 
@@ -63,8 +64,8 @@ func (d *directory) get(node string) *peer {
 	return p
 }
 
-// introduce notes the addresses that a node advertises.
-func (d *directory) introduce(node, peerAddress, clientAddress string) {
+// introduce notes what a node says of itself.
+func (d *directory) introduce(node, peerAddress, clientAddress string, highest feature.Version) {
 	d.mu.Lock()
 	crowded := d.peers[node] == nil && len(d.peers) >= maxPeers
 	d.mu.Unlock()
@@ -74,7 +75,7 @@ func (d *directory) introduce(node, peerAddress, clientAddress string) {
 	p := d.get(node)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.advertised, p.client = peerAddress, clientAddress
+	p.advertised, p.client, p.highest = peerAddress, clientAddress, highest
 }
 
 // peer is what is known of one other replica.
@@ -85,6 +86,7 @@ type peer struct {
 	mu                 sync.Mutex
 	advertised, client string             // its addresses, in its own words
 	hearsay            raft.ServerAddress // its address in another replica's membership
+	highest            feature.Version    // zero until it has said
 	follower           follower
 	frameLimit         int
 	abortTransfer      context.CancelFunc // of the bulk call in flight, if any
@@ -117,6 +119,12 @@ func (p *peer) clientAddress() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.client
+}
+
+func (p *peer) version() feature.Version {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.highest
 }
 
 func (p *peer) following(term uint64) follower {
@@ -167,10 +175,22 @@ func (r *replica) acquaintances() []string {
 	return r.without(slices.Compact(nodes))
 }
 
+// envelope addresses a request, which a recipient that cannot follow the held feature version refuses.
 func (r *replica) envelope(recipient string) *raftwire.Envelope {
+	return r.envelopeDemanding(recipient, r.demanded())
+}
+
+func (r *replica) demanded() feature.Version {
+	if !r.opened.Load() {
+		return feature.Released
+	}
+	return r.ballot.held()
+}
+
+func (r *replica) envelopeDemanding(recipient string, v feature.Version) *raftwire.Envelope {
 	e := &raftwire.Envelope{
 		Cluster: r.config.Store.Identity.Cluster, Group: r.config.Store.Identity.Group,
-		Sender: r.config.Node, Recipient: recipient,
+		Sender: r.config.Node, Recipient: addressee(recipient, v), Highest: int32(r.config.Highest), Demanded: int32(v),
 		PeerAddress: r.config.PeerAddress, ClientAddress: r.config.ClientAddress,
 	}
 	if r.opened.Load() {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -49,7 +50,10 @@ func NewRebuild[R any](store *engine.Engine, m Machine[R], base []byte) (*Rebuil
 	if err != nil {
 		return nil, err
 	}
-	at := progress{index: from.Index, term: from.Term, members: state.members, membersIndex: state.membersIndex}
+	at := progress{index: from.Index, term: from.Term, members: state.members, membersIndex: state.membersIndex, feature: state.feature}
+	if err := raiseFormat(store, at.feature); err != nil {
+		return nil, err
+	}
 	return &Rebuild[R]{store: store, machine: m, at: at}, m.Restore(store, state.machine)
 }
 
@@ -70,7 +74,11 @@ func (b *Rebuild[R]) add(records []engine.Record) (result R, err error) {
 			b.at.members, err = decodeMembers(data)
 			b.at.membersIndex = h.Index
 		case kind == raft.LogCommand && h.Command <= MaxCommand:
-			result, err = b.machine.Apply(Entry{Index: h.Index, Term: h.Term, Time: h.Time, Command: h.Command, Position: position, Data: data})
+			result, err = b.machine.Apply(Entry{Index: h.Index, Term: h.Term, Time: h.Time, Command: h.Command, Feature: b.at.feature, Position: position, Data: data})
+		case kind == raft.LogCommand:
+			if b.at.feature, err = ownCommand(h.Command, data, b.at.feature, feature.Highest); err == nil {
+				err = raiseFormat(b.store, b.at.feature)
+			}
 		}
 		b.at.index, b.at.term, b.unsaved = h.Index, h.Term, b.unsaved+len(data)
 		return err
@@ -90,7 +98,7 @@ func (b *Rebuild[R]) add(records []engine.Record) (result R, err error) {
 
 func (b *Rebuild[R]) checkpoint() error {
 	b.unsaved = 0
-	state := savedState{members: b.at.members, membersIndex: b.at.membersIndex, machine: b.machine.Snapshot()}
+	state := savedState{feature: b.at.feature, members: b.at.members, membersIndex: b.at.membersIndex, machine: b.machine.Snapshot()}
 	return <-b.store.Checkpoint(b.at.index, b.at.term, state.encode())
 }
 
@@ -108,7 +116,7 @@ func (b *Rebuild[R]) Fork(self Peer, term uint64) error {
 	if err := b.Add([]engine.Record{{Header: b.next(term, raft.LogConfiguration), Data: appendMembers(nil, alone)}}); err != nil {
 		return err
 	}
-	return b.store.WriteMeta(ballotName, vote{lineage: newLineage(alone), term: term}.encode())
+	return b.store.WriteMeta(ballotName, vote{lineage: newLineage(alone), term: term}.encode(b.at.feature))
 }
 
 // Commit stores and applies a command.

@@ -269,7 +269,10 @@ func (g *reign) end() {
 
 // establish gets a first command of the term into the log. Once that is applied, so is everything
 // that earlier leaders committed.
-func (g *reign) establish() { g.awaitSlot() }
+func (g *reign) establish() {
+	g.raiseNewGroup()
+	g.awaitSlot()
+}
 
 // awaitSlot returns once the library has stored a slot, or the reign is over. The library drops slots
 // during a transfer of leadership, and a failed transfer can leave it doing so for ever.

@@ -151,7 +151,10 @@ func (r *replica) cut(from uint64) error {
 	if err := r.gate.shut(nil); err != nil {
 		return err
 	}
-	return r.store.Truncate(from)
+	if !r.opened.Load() { // start reviews the held version
+		return r.store.Truncate(from)
+	}
+	return r.truncate(from)
 }
 
 func (r *replica) repair(ctx context.Context, d *engine.DamageError) error {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/raftwire"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -32,7 +33,7 @@ func (r *replica) admit(e *raftwire.Envelope) error {
 	case e.Cluster != self.Cluster || e.Group != self.Group:
 		return errcode.New(errcode.WrongCluster, "this broker is in group %q of cluster %q, not group %q of cluster %q",
 			self.Group, self.Cluster, e.Group, e.Cluster)
-	case e.Recipient != r.config.Node:
+	case e.Recipient != addressee(r.config.Node, feature.Version(e.Demanded)):
 		return errcode.New(errcode.WrongCluster, "this broker is node %q, not %q", r.config.Node, e.Recipient)
 	case e.Sender == r.config.Node:
 		return errcode.New(errcode.WrongCluster, "two brokers have the node id %q", e.Sender)
@@ -43,11 +44,11 @@ func (r *replica) admit(e *raftwire.Envelope) error {
 			return errUnrelated
 		}
 	}
-	r.peers.introduce(e.Sender, e.PeerAddress, e.ClientAddress)
+	r.peers.introduce(e.Sender, e.PeerAddress, e.ClientAddress, feature.Reported(e.Highest))
 	if !opened {
 		return errRestarting
 	}
-	return nil
+	return r.checkVersions(e)
 }
 
 // instanceFor admits a request that needs Raft.
@@ -88,7 +89,7 @@ func (s service) Append(ctx context.Context, request *raftwire.AppendRequest) (*
 	}
 	rpc.Recycle(ctx)
 	condition := in.condition()
-	response.Condition, response.ClientAddress = &condition, in.config.ClientAddress
+	response.Condition, response.ClientAddress, response.Highest = &condition, in.config.ClientAddress, int32(in.config.Highest)
 	return response, nil
 }
 
@@ -157,6 +158,11 @@ func (s service) Probe(_ context.Context, request *raftwire.ProbeRequest) (*raft
 	own, err := s.r.report()
 	if err != nil {
 		return nil, errcode.Wrap(errcode.Damaged, err)
+	}
+	// It holds a raise that the caller cannot follow, and so cannot lead it. If the raise never commits,
+	// the others must elect one of themselves.
+	if feature.Reported(request.Envelope.Highest) < s.r.ballot.held() {
+		own.condition.Outdated = true
 	}
 	return own.toWire(), nil
 }

@@ -5,10 +5,12 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/perigeemq/perigee/broker/internal/raftwire"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 )
 
@@ -22,6 +24,8 @@ type report struct {
 	members                      members
 	peerAddress, clientAddress   string
 	lineage                      uint64
+	highest                      feature.Version
+	ripe                         bool
 }
 
 // logEnd is the last entry of a log. By Raft's rule the log with the greater end is the more complete.
@@ -48,7 +52,7 @@ func (r *replica) report() (own report, err error) {
 	v := r.ballot.get()
 	own = report{
 		node: r.config.Node, term: v.term, lineage: v.lineage, condition: r.condition(),
-		peerAddress: r.config.PeerAddress, clientAddress: r.config.ClientAddress,
+		peerAddress: r.config.PeerAddress, clientAddress: r.config.ClientAddress, highest: r.config.Highest, ripe: r.Ripe(),
 	}
 	own.last.index = r.lastIndex()
 	if own.last.term, err = r.termAt(own.last.index); err != nil {
@@ -73,6 +77,7 @@ func (p report) toWire() *raftwire.Report {
 		Term: int64(p.term), LastIndex: int64(p.last.index), LastTerm: int64(p.last.term),
 		Condition: &p.condition, Members: appendMembers(nil, p.members),
 		PeerAddress: p.peerAddress, ClientAddress: p.clientAddress, Lineage: int64(p.lineage),
+		Highest: int32(p.highest), Ripe: p.ripe,
 	}
 }
 
@@ -82,8 +87,10 @@ func (r *replica) probe(ctx context.Context, node, address string) (report, erro
 	return r.probeWith(ctx, node, address, false)
 }
 
+// probeWith demands no version, so that it learns the node's. One that is too old gives Unsupported.
 func (r *replica) probeWith(ctx context.Context, node, address string, force bool) (report, error) {
-	w, err := rpc.Call(ctx, address, r.peers.control.Probe, &raftwire.ProbeRequest{Envelope: r.envelope(node), Force: force})
+	request := &raftwire.ProbeRequest{Envelope: r.envelopeDemanding(node, feature.Released), Force: force}
+	w, err := rpc.Call(ctx, address, r.peers.control.Probe, request)
 	if err != nil {
 		return report{}, err
 	}
@@ -91,6 +98,7 @@ func (r *replica) probeWith(ctx context.Context, node, address string, force boo
 		node: node, settled: w.Settled, leading: w.Leading, leaderless: w.Leaderless,
 		term: uint64(w.Term), last: logEnd{term: uint64(w.LastTerm), index: uint64(w.LastIndex)},
 		peerAddress: w.PeerAddress, clientAddress: w.ClientAddress, lineage: uint64(w.Lineage),
+		highest: feature.Reported(w.Highest), ripe: w.Ripe,
 	}
 	if w.Condition != nil {
 		p.condition = *w.Condition
@@ -101,13 +109,20 @@ func (r *replica) probeWith(ctx context.Context, node, address string, force boo
 	if err := checkAddress(p.peerAddress); err != nil {
 		return report{}, err
 	}
-	r.peers.introduce(node, p.peerAddress, p.clientAddress)
+	r.peers.introduce(node, p.peerAddress, p.clientAddress, p.highest)
+	if p.highest < r.demanded() {
+		return report{}, errTooOld(node, p.highest, r.demanded())
+	}
 	return p, nil
 }
 
 // survey probes nodes at once. It returns the reports of those that answered, and the others' errors.
 func (r *replica) survey(ctx context.Context, nodes []string, force bool) ([]report, map[string]error) {
-	ctx, cancel := context.WithTimeout(ctx, r.timing.probe)
+	return r.surveyWithin(ctx, r.timing.probe, nodes, force)
+}
+
+func (r *replica) surveyWithin(ctx context.Context, limit time.Duration, nodes []string, force bool) ([]report, map[string]error) {
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	reports, errs := make([]report, len(nodes)), make([]error, len(nodes))
 	var probes sync.WaitGroup

@@ -11,6 +11,7 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/raftwire"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -114,7 +115,7 @@ func (l link) record(response *raftwire.AppendResponse, result *raft.AppendEntri
 		Term: uint64(response.Term), LastLog: uint64(response.LastIndex), Success: response.Success, NoRetryBackoff: true,
 	}
 	l.peer.update(l.term, func(f *follower) {
-		l.peer.client, f.contact = response.ClientAddress, time.Now()
+		l.peer.client, l.peer.highest, f.contact = response.ClientAddress, feature.Reported(response.Highest), time.Now()
 		if response.Condition != nil {
 			f.condition = *response.Condition
 		}
@@ -255,7 +256,7 @@ func (l link) sendBase(args *raft.AppendEntriesRequest, result *raft.AppendEntri
 func (l link) awaitPeer(cause error) bool {
 	l.log.Debug("an append failed", "follower", l.peer.node, "error", cause)
 	pause := l.timing.tick
-	if errors.Is(cause, errcode.DiskFull) {
+	if errors.Is(cause, errcode.DiskFull) || errors.Is(cause, errcode.Unsupported) {
 		pause = l.timing.probe
 	}
 	for l.wanted() && sleep(l.ctx, pause) {

@@ -3,6 +3,7 @@ package replication
 import (
 	"time"
 
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -11,15 +12,18 @@ type Entry struct {
 	Index, Term uint64
 	Time        int64 // the leader's clock when it appended the entry, in Unix milliseconds
 	Command     uint8
-	Position    int64  // of Data[0] in the local log
-	Data        []byte // valid only during Apply
+	Feature     feature.Version // the group's at this entry, and so the same on every replica
+	Position    int64           // of Data[0] in the local log
+	Data        []byte          // valid only during Apply
 }
 
-// Machine is the deterministic state that the log drives. Its methods are never called at once.
+// Machine is the deterministic state that the log drives. But for Knows, its methods are never called at once.
 type Machine[R any] interface {
 	// Apply runs one command. Its result goes to the proposer, if that is on this node.
 	// An error stops the node.
 	Apply(Entry) (R, error)
+	// Knows reports whether Apply has the command. Any goroutine may call it.
+	Knows(command uint8) bool
 	// Snapshot encodes the state after the last Apply.
 	Snapshot() []byte
 	// Restore replaces the state: at start, and whenever the store was reset to a checkpoint.
@@ -68,7 +72,8 @@ type Status struct {
 	Leader              string // node id; empty if none is known
 	LeaderClientAddress string
 	LastIndex, Applied  uint64
-	Members             []Member // sorted by Node
+	Feature, Highest    feature.Version // the applied version, and the latest that this node understands
+	Members             []Member        // sorted by Node
 }
 
 // Member is one replica. Only the leader knows the progress of others: elsewhere Match,
@@ -80,4 +85,5 @@ type Member struct {
 	LagEntries                       uint64    // the leader's last index minus Match
 	LastContact                      time.Time // zero if it never answered this leader
 	Recovering                       bool
+	Highest                          feature.Version // as it last said; zero if it never has
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 )
 
 // view is what the replica believes about its group. It is replaced, never changed.
@@ -28,6 +29,7 @@ type standing struct {
 	serving       bool   // it leads, and its state is current
 	stranded      bool   // there has been no leader for an election timeout
 	stopped       bool
+	feature       feature.Version
 }
 
 // refresh brings the view up to date, and begins or ends a reign.
@@ -36,7 +38,7 @@ func (r *replica) refresh() {
 	defer r.viewMu.Unlock()
 	old := r.view.Load()
 	v := view{members: old.members, leaderlessSince: old.leaderlessSince, holds: old.holds}
-	v.term, v.stopped = old.term, r.ctx.Err() != nil
+	v.term, v.stopped, v.feature = old.term, r.ctx.Err() != nil, r.Feature()
 
 	if in := r.running.Load(); in != nil && in.ctx.Err() == nil && !v.stopped {
 		v.term, v.members = in.raft.CurrentTerm(), in.members()
@@ -91,8 +93,8 @@ func (r *replica) Leading() (term uint64, err error) {
 	return v.term, nil
 }
 
-// Changed returns a channel that is closed at the next change of Leading, the leader or the
-// membership. Take it before reading them.
+// Changed returns a channel that is closed at the next change of Leading, the leader, the
+// membership or the feature version. Take it before reading them.
 func (r *replica) Changed() <-chan struct{} { return r.view.Load().changed }
 
 func (r *replica) notLeading(v *view) error {
@@ -128,16 +130,16 @@ func (r *replica) Status() Status {
 	v := r.view.Load()
 	s := Status{
 		Role: r.role(v), Term: v.term, Leader: v.leader, LeaderClientAddress: v.leaderAddress,
-		Applied: r.applier.progress().index, LastIndex: r.lastIndex(),
+		Applied: r.applier.progress().index, LastIndex: r.lastIndex(), Feature: r.Feature(), Highest: r.config.Highest,
 	}
 	for _, server := range v.members {
 		m := Member{Node: string(server.ID), Voter: server.Suffrage == raft.Voter}
 		if m.Node == r.config.Node {
-			m.PeerAddress, m.ClientAddress = r.config.PeerAddress, r.config.ClientAddress
+			m.PeerAddress, m.ClientAddress, m.Highest = r.config.PeerAddress, r.config.ClientAddress, r.config.Highest
 			m.Match, m.LastContact, m.Recovering = s.LastIndex, time.Now(), r.gate.closed()
 		} else {
 			p := r.peers.get(m.Node)
-			m.PeerAddress, m.ClientAddress = p.address(server.Address), p.clientAddress()
+			m.PeerAddress, m.ClientAddress, m.Highest = p.address(server.Address), p.clientAddress(), p.version()
 			if v.reign != nil {
 				f := p.following(v.term)
 				m.Match, m.LastContact, m.Recovering = f.match, f.contact, f.condition.Recovering

@@ -7,7 +7,9 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/internal/daemon"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -18,6 +20,7 @@ func (s *Service) Status(context.Context, *wire.Empty) (*wire.BrokerStatus, erro
 	status := &wire.BrokerStatus{
 		Group: s.Topics.Group(), Node: s.Node, Role: string(log.Role), Term: int64(log.Term), Leader: log.Leader,
 		LastIndex: int64(log.LastIndex), AppliedIndex: int64(log.Applied), CatalogVersion: head.Version, HeapBytes: heapBytes(),
+		Version: daemon.Version(), FeatureVersion: int32(log.Feature), HighestFeatureVersion: int32(log.Highest),
 	}
 	status.CacheHits, status.CacheMisses = s.Reader.Cache.Counts()
 	for _, member := range log.Members {
@@ -39,7 +42,7 @@ func (s *Service) Status(context.Context, *wire.Empty) (*wire.BrokerStatus, erro
 func memberStatus(m replication.Member) *wire.MemberStatus {
 	status := &wire.MemberStatus{
 		Node: m.Node, Address: m.ClientAddress, PeerAddress: m.PeerAddress,
-		Voter: m.Voter, LagEntries: int64(m.LagEntries), Recovering: m.Recovering, SilentMs: -1,
+		Voter: m.Voter, LagEntries: int64(m.LagEntries), Recovering: m.Recovering, SilentMs: -1, HighestFeatureVersion: int32(m.Highest),
 	}
 	if !m.LastContact.IsZero() {
 		status.SilentMs = time.Since(m.LastContact).Milliseconds()
@@ -84,6 +87,6 @@ func (s *Service) ForceRecover(ctx context.Context, _ *wire.Empty) (*wire.Empty,
 	return &wire.Empty{}, s.Log.ForceRecover(ctx)
 }
 
-func (s *Service) Finalize(context.Context, *wire.Empty) (*wire.Empty, error) {
-	return nil, errcode.New(errcode.Unsupported, "this broker cannot raise the feature version")
+func (s *Service) Finalize(ctx context.Context, _ *wire.Empty) (*wire.Empty, error) {
+	return &wire.Empty{}, s.Log.Raise(ctx, feature.Highest)
 }

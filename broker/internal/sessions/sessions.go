@@ -100,6 +100,8 @@ func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
 	return nil, command.Unknown(e)
 }
 
+func (*Table) LastCommand() uint8 { return Expire }
+
 func (t *Table) open(producer, now int64) *session {
 	s := &session{producer: producer, active: now, last: make(map[queueKey]*records.LastBatch)}
 	t.byProducer[producer] = t.byIdleness.PushBack(s)

@@ -29,10 +29,12 @@ type placed struct {
 // Add gives part its commands. Parts are restored in the order added.
 func (m *Machine) Add(commands command.Range, part command.Part) {
 	m.parts = append(m.parts, placed{commands.First, part})
-	for number := commands.First; number <= commands.Last; number++ {
+	for number := commands.First; number <= min(commands.Last, part.LastCommand()); number++ {
 		m.owners[number] = part
 	}
 }
+
+func (m *Machine) Knows(number uint8) bool { return m.owners[number] != nil }
 
 func (m *Machine) Apply(e replication.Entry) (command.Result, error) {
 	part := m.owners[e.Command]

@@ -156,6 +156,8 @@ func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
 	return nil, command.Unknown(e)
 }
 
+func (*Table) LastCommand() uint8 { return MoveHome }
+
 func (t *Table) create(req *wire.CreateTopicRequest, now int64) (*wire.Topic, error) {
 	if existing := t.catalog.Topic(req.Name); existing != nil {
 		if req.Auto || req.Token != 0 && req.Token == t.tokens[existing.ID] {

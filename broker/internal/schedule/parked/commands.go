@@ -79,6 +79,8 @@ func (s *Store) Apply(e replication.Entry) (reply frame.Struct, err error) {
 	return reply, nil
 }
 
+func (*Store) LastCommand() uint8 { return commandAccept }
+
 // Park returns the proposal that parks records. Its reply is a *schedulestate.Parked: this one's, or that of
 // the writer's earlier request with the same sequence.
 func Park(head *schedulestate.Park, records []Record) replication.Proposal {
