@@ -7,14 +7,12 @@ require (
 	github.com/cespare/xxhash/v2 v2.3.0
 	github.com/cloudwego/gopkg v0.2.0
 	github.com/cloudwego/kitex v0.16.3
+	github.com/cloudwego/netpoll v0.7.2
 	github.com/klauspost/compress v1.20.5
 	github.com/pierrec/lz4/v4 v4.1.34
 )
 
-require (
-	github.com/cloudwego/netpoll v0.7.2 // indirect
-	go.yaml.in/yaml/v3 v3.0.5 // indirect
-)
+require go.yaml.in/yaml/v3 v3.0.5 // indirect
 
 require (
 	github.com/bytedance/sonic v1.15.0 // indirect

@@ -18,8 +18,8 @@ type Method[Request, Response any] = func(context.Context, Request, ...callopt.O
 
 // Call calls method, whose stub was made with a Pool's Options, on the server at address.
 //
-// It runs on the caller's goroutine. When ctx ends the connection is closed and Call returns, so no
-// buffer of the request is in use afterwards. Every error is an *errcode.Error: the server's own,
+// It runs on the caller's goroutine. When ctx ends the connection is closed and Call returns. However it
+// ends, no buffer of the request is in use afterwards. Every error is an *errcode.Error: the server's own,
 // Unauthenticated if the two could not agree on TLS, Unreachable if the request was not sent whole, or
 // OutcomeUnknown if no reply came. The last two wrap their cause.
 func Call[Request, Response any](ctx context.Context, address string, method Method[Request, Response], request Request) (Response, error) {

@@ -4,15 +4,24 @@
 // A server is Listen and Serve. A client is a Pool, a generated stub made with its Options, and Call.
 // In a decoded message, binary fields alias the received frame, which belongs to the garbage collector
 // unless a handler calls Recycle.
+//
+// Plaintext TCP connections run on netpoll at both ends. TLS, Windows and other kinds of listener use Go's.
+//
+// A binary field that is sent may be a slice of a read-only file mapping. It is read only on the goroutine of its
+// call, and never once Call has returned or the functions of AfterReply have begun, however the call ended. If
+// reading it faults, the call fails and its connection is closed; the peer never gets a whole frame.
 package rpc
 
 import (
 	"context"
 	"fmt"
+	"net"
+	"runtime/debug"
 
 	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/kitex/pkg/remote"
 	"github.com/cloudwego/kitex/pkg/remote/codec"
+	"github.com/cloudwego/kitex/pkg/rpcinfo"
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
@@ -42,45 +51,36 @@ func (m message) size() (int, *errcode.Error) {
 	return size, nil
 }
 
-// encode leaves room bytes free before the message. The scratch of the result is from GetBuffer.
-func (m message) encode(room, size int) *gathered {
+// encode leaves room bytes free before the message. The scratch of the result is from GetBuffer. It copies the
+// small fields, and fails only if one of those faults.
+func (m message) encode(room, size int) (_ *gathered, err error) {
+	defer surviveFault(debug.SetPanicOnFault(true), &err)
 	g := &gathered{scratch: GetBuffer(room + size)[:room+size]}
 	n := room + thrift.Binary.WriteMessageBegin(g.scratch[room:], m.method, m.kind, m.seq)
 	n += m.data.FastWriteNocopy(g.scratch[n:], g)
 	g.scratch = g.scratch[:n]
-	return g
+	return g, nil
 }
 
-// gathered is an encoding that has its large fields by reference.
-type gathered struct {
-	scratch []byte // the encoding, less the large fields
-	fields  []largeField
+// unbuffered is Kitex's transport without its buffers and deadlines. The codecs have the connection.
+type unbuffered struct{}
+
+func (unbuffered) NewReadByteBuffer(context.Context, net.Conn, remote.Message) remote.ByteBuffer {
+	return (*noBuffer)(nil)
 }
 
-type largeField struct {
-	at   int // in scratch
-	data []byte
+func (unbuffered) NewWriteByteBuffer(context.Context, net.Conn, remote.Message) remote.ByteBuffer {
+	return (*noBuffer)(nil)
 }
 
-// WriteDirect implements thrift.NocopyWriter. It only takes a note, because generated code goes back to
-// fill in a list's length.
-func (g *gathered) WriteDirect(field []byte, scratchLeft int) error {
-	// Without spare capacity, the connection cannot append to the caller's buffer.
-	g.fields = append(g.fields, largeField{len(g.scratch) - scratchLeft, field[:len(field):len(field)]})
-	return nil
-}
+func (unbuffered) SetReadTimeout(context.Context, net.Conn, rpcinfo.RPCConfig, remote.RPCRole) {}
+func (unbuffered) ReleaseBuffer(remote.ByteBuffer, error) error                                { return nil }
+func (unbuffered) IsTimeoutErr(error) bool                                                     { return false }
+func (unbuffered) IsRemoteClosedErr(error) bool                                                { return false }
 
-// pieces yields the encoding in order: a stretch of scratch, and the large field after it, which is nil at the end.
-func (g *gathered) pieces(yield func(between, field []byte) bool) {
-	done := 0
-	for _, field := range g.fields {
-		if !yield(g.scratch[done:field.at], field.data) {
-			return
-		}
-		done = field.at
-	}
-	yield(g.scratch[done:], nil)
-}
+type noBuffer struct{ remote.ByteBuffer }
+
+func (*noBuffer) Flush() error { return nil }
 
 // decode is Kitex's Thrift decoding with one copy less, and with lengths checked before anything is
 // allocated for them.

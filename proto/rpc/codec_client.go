@@ -2,22 +2,28 @@ package rpc
 
 import (
 	"context"
-	"encoding/binary"
 
 	"github.com/cloudwego/gopkg/protocol/thrift"
-	"github.com/cloudwego/gopkg/protocol/ttheader"
 	"github.com/cloudwego/kitex/pkg/remote"
+	"github.com/cloudwego/kitex/pkg/remote/trans"
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
 )
+
+// exchange makes Kitex's handler for a client.
+type exchange struct{}
+
+func (exchange) NewTransHandler(options *remote.ClientOption) (remote.ClientTransHandler, error) {
+	return trans.NewDefaultCliTransHandler(options, unbuffered{})
+}
 
 // clientCodec writes requests and reads replies.
 type clientCodec struct{}
 
 func (clientCodec) Name() string { return "perigee" }
 
-func (clientCodec) Encode(ctx context.Context, msg remote.Message, out remote.ByteBuffer) error {
+func (clientCodec) Encode(ctx context.Context, msg remote.Message, _ remote.ByteBuffer) error {
 	call := outgoingCall(ctx)
 	request := messageOf(msg, msg.Data().(frame.Struct))
 	size, refusal := request.size()
@@ -28,34 +34,21 @@ func (clientCodec) Encode(ctx context.Context, msg remote.Message, out remote.By
 		call.refusal = refusal
 		return refusal
 	}
-	header := ttheader.EncodeParam{SeqID: request.seq, Flags: ttheader.HeaderFlags(call.conn.receipt)}
-	if call.user != "" || call.secret != "" {
-		header.StrInfo = map[string]string{userKey: call.user, secretKey: call.secret}
-	}
-	length, err := ttheader.Encode(ctx, header, out)
+	room := headerSize(call.user, call.secret)
+	encoded, err := request.encode(room, size)
 	if err != nil {
 		return err
 	}
-	binary.BigEndian.PutUint32(length, uint32(out.WrittenLen()-len(length)+size))
-	encoded := request.encode(0, size)
 	defer PutBuffer(encoded.scratch)
-	for between, field := range encoded.pieces {
-		room, err := out.Malloc(len(between))
-		if err != nil {
-			return err
-		}
-		copy(room, between)
-		if _, err := out.WriteBinary(field); err != nil {
-			return err
-		}
-	}
-	return nil
+	putHeader(encoded.scratch[:room], size, call.conn.receipt, request.seq)
+	putCredentials(encoded.scratch[:room], call.user, call.secret)
+	return call.conn.send(encoded)
 }
 
 func (clientCodec) Decode(ctx context.Context, msg remote.Message, _ remote.ByteBuffer) error {
 	call := outgoingCall(ctx)
 	call.sent = true
-	reply, err := readReply(ctx, call.conn)
+	reply, err := readReply(ctx, call.conn.carrier)
 	if err != nil {
 		return err
 	}
@@ -73,19 +66,14 @@ type received struct {
 	payload []byte
 }
 
-func readReply(ctx context.Context, c *conn) (received, error) {
-	in := c.reader
-	c.atReply = true
-	h, err := peekHeader(in)
+func readReply(ctx context.Context, from carrier) (received, error) {
+	h, err := peekHeader(from)
 	if err != nil {
 		return received{}, err
 	}
-	if _, err := in.Next(h.size); err != nil {
-		return received{}, err
-	}
-	reply := received{h.flags, replyBuffer(ctx, h.payload)}
-	_, err = in.ReadBinary(reply.payload)
-	return reply, err
+	loan, _ := ctx.Value(loanKey{}).(*Loan)
+	payload, err := from.receive(h, loan)
+	return received{h.flags, payload}, err
 }
 
 // refusal returns the error with which the server turned the call down unread, or nil.

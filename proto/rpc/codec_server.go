@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"errors"
-	"net"
 
 	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/kitex/pkg/remote"
@@ -14,27 +13,13 @@ import (
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
-// dispatch is Kitex's gonet handler without its buffers. A link does the reading and writing, so that
-// nothing is allocated for a call before it is admitted.
-type dispatch struct{ trans.Extension }
+// dispatch makes Kitex's handler for a server. A link does the reading and writing, so that nothing is
+// allocated for a call before it is admitted.
+type dispatch struct{}
 
-func (d dispatch) NewTransHandler(options *remote.ServerOption) (remote.ServerTransHandler, error) {
-	return trans.NewDefaultSvrTransHandler(options, d)
+func (dispatch) NewTransHandler(options *remote.ServerOption) (remote.ServerTransHandler, error) {
+	return trans.NewDefaultSvrTransHandler(options, unbuffered{})
 }
-
-func (dispatch) NewReadByteBuffer(context.Context, net.Conn, remote.Message) remote.ByteBuffer {
-	return (*noBuffer)(nil)
-}
-
-func (dispatch) NewWriteByteBuffer(context.Context, net.Conn, remote.Message) remote.ByteBuffer {
-	return (*noBuffer)(nil)
-}
-
-func (dispatch) ReleaseBuffer(remote.ByteBuffer, error) error { return nil }
-
-type noBuffer struct{ remote.ByteBuffer }
-
-func (*noBuffer) Flush() error { return nil }
 
 // serverCodec decodes the request that a link has read, and leaves it the reply to write.
 type serverCodec struct{}
@@ -77,25 +62,30 @@ func (serverCodec) Encode(ctx context.Context, msg remote.Message, _ remote.Byte
 		call.code, reply.data = errcode.OutcomeUnknown, result
 		size, _ = reply.size()
 	}
-	call.reply = replyFrame(reply, size, call.link.receipt)
-	return nil
+	var err error
+	call.reply, err = replyFrame(reply, size, call.link.receipt)
+	return err
 }
 
-func replyFrame(m message, size int, flags uint16) *gathered {
-	g := m.encode(plainHeader, size)
-	putReplyHeader(g.scratch, size, flags, m.seq)
+func replyFrame(m message, size int, flags uint16) (*gathered, error) {
+	g, err := m.encode(plainHeader, size)
+	if err != nil {
+		return nil, err
+	}
+	putHeader(g.scratch[:plainHeader], size, flags, m.seq)
 	if roomy := g.scratch; len(g.fields) > 0 && len(roomy) < cap(roomy)/2 {
 		// It had room for the large fields too, which a slow reader should not hold twice.
 		g.scratch = append(GetBuffer(len(roomy)), roomy...)
 		PutBuffer(roomy)
 	}
-	return g
+	return g, nil
 }
 
 func exceptionFrame(seq int32, flags uint16, kind int32, text string) *gathered {
 	m := message{unknownMethod, thrift.EXCEPTION, seq, thrift.NewApplicationException(kind, text)}
 	size, _ := m.size()
-	return replyFrame(m, size, flags)
+	g, _ := replyFrame(m, size, flags) // nothing in it is mapped
+	return g
 }
 
 // refusalFrame answers a call that was not read, and so fits any method.

@@ -33,7 +33,8 @@ func servedCall(ctx context.Context) *served {
 }
 
 // AfterReply runs fn once the reply to the call of ctx is written or has failed. Large binary fields are
-// written by reference, so this is when their buffers come free. Outside a call it does nothing.
+// written by reference, so this is when their buffers come free: nothing reads them afterwards, even if the
+// write failed. Outside a call it does nothing.
 func AfterReply(ctx context.Context, fn func()) {
 	if call := servedCall(ctx); call != nil {
 		call.after = append(call.after, fn)

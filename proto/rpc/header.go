@@ -90,11 +90,32 @@ func credentials(header []byte) (user, secret string, err error) {
 	return decoded.StrInfo[userKey], decoded.StrInfo[secretKey], nil
 }
 
-// putReplyHeader fills the first plainHeader bytes of b.
-func putReplyHeader(b []byte, payload int, flags uint16, seq int32) {
-	binary.BigEndian.PutUint32(b, uint32(plainHeader-4+payload))
+// putHeader fills b, which is a whole header, as one without keys. Its size is a multiple of four, plus two.
+func putHeader(b []byte, payload int, flags uint16, seq int32) {
+	binary.BigEndian.PutUint32(b, uint32(len(b)-4+payload))
 	binary.BigEndian.PutUint32(b[4:], ttheader.TTHeaderMagic|uint32(flags))
 	binary.BigEndian.PutUint32(b[8:], uint32(seq))
-	binary.BigEndian.PutUint16(b[12:], 1) // one word follows: Thrift's binary protocol, no transforms, padding
-	clear(b[ttheader.TTHeaderMetaSize:plainHeader])
+	binary.BigEndian.PutUint16(b[12:], uint16(len(b)-ttheader.TTHeaderMetaSize)/4)
+	clear(b[ttheader.TTHeaderMetaSize:]) // Thrift's binary protocol, no transforms, padding
+}
+
+// headerSize returns that of a request with these credentials.
+func headerSize(user, secret string) int {
+	if user == "" && secret == "" {
+		return plainHeader
+	}
+	// The protocol, the transforms, the kind and count of the keys, and four strings with their lengths.
+	rest := 2 + 3 + 4*2 + len(userKey) + len(user) + len(secretKey) + len(secret)
+	return ttheader.TTHeaderMetaSize + (rest+3)&^3
+}
+
+// putCredentials adds the keys to a header of headerSize bytes that putHeader has filled.
+func putCredentials(b []byte, user, secret string) {
+	if len(b) == plainHeader {
+		return
+	}
+	b = append(b[:ttheader.TTHeaderMetaSize+2], byte(ttheader.InfoIDKeyValue), 0, 2)
+	for _, text := range [...]string{userKey, user, secretKey, secret} {
+		b = append(binary.BigEndian.AppendUint16(b, uint16(len(text))), text...)
+	}
 }

@@ -21,6 +21,20 @@ func TestGoldenFrames(t *testing.T) {
 	if user, secret, err := credentials([]byte(goldenRequest)); user != "ali" || secret != "sesame" || err != nil {
 		t.Errorf("got %q, %q, %v", user, secret, err)
 	}
+	request := make([]byte, headerSize("ali", "sesame"))
+	putHeader(request, 1, 0, 7)
+	if putCredentials(request, "ali", "sesame"); string(request)+"\x00" != goldenRequest {
+		t.Errorf("a request's header is %q, want %q", request, goldenRequest)
+	}
+	for _, size := range []int{0, 1, 2, 3, maxCredentials - 1} { // every padding, and the limit
+		want := strings.Repeat("s", size)
+		header := make([]byte, headerSize("u", want))
+		putHeader(header, 1, 0, 7)
+		putCredentials(header, "u", want)
+		if user, secret, err := credentials(header); user != "u" || secret != want || err != nil || len(header) > maxHeader {
+			t.Errorf("a secret of %d bytes in a header of %d: %v", size, len(header), err)
+		}
+	}
 	if got := refusalFrame(7, flagClosing, errcode.New(errcode.Busy, "no")).scratch; string(got) != goldenRefusal {
 		t.Errorf("a refusal is %q, want %q", got, goldenRefusal)
 	}

@@ -15,8 +15,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cloudwego/gopkg/bufiox"
-
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -88,7 +86,7 @@ func claim() []byte {
 }
 
 func nextReply(t *testing.T, stream net.Conn) (received, error) {
-	return readReply(t.Context(), &conn{reader: bufiox.NewDefaultReader(stream)})
+	return readReply(t.Context(), newGoCarrier(stream, nil))
 }
 
 func wantRefusal(t *testing.T, conn net.Conn, says string) {
@@ -145,7 +143,7 @@ func TestAnIdleConnectionIsClosedAndThePoolNotices(t *testing.T) {
 				t.Fatal(err)
 			}
 			eventually(t, "the connection was closed", func() bool {
-				return f.server.Stats().IdleClosed > round && !stillOpen(f.pool.idle[f.address][0].socket)
+				return f.server.Stats().IdleClosed > round && !f.pool.idle[f.address][0].quiet(time.Time{})
 			})
 		}
 		close(handler.release)

@@ -34,6 +34,20 @@ type link struct {
 	seq       int32  // of the latest call
 }
 
+// tcpSocket is a TCP connection, on Go's poller or on netpoll.
+type tcpSocket interface {
+	net.Conn
+	CloseWrite() error
+	SetLinger(seconds int) error
+}
+
+// polledSocket is a *gate.Conn, which Windows does not have.
+type polledSocket interface {
+	tcpSocket
+	ReadAtLeast(p []byte, least int) (int, error)
+	WritePieces(pieces [][]byte) error
+}
+
 func newLink(s *Server, socket net.Conn) *link {
 	return &link{server: s, socket: socket, stream: socket, watch: watch{socket: socket, server: s}}
 }
@@ -46,7 +60,6 @@ func (l *link) run(ctx context.Context, kitex remote.ServerTransHandler, admitte
 			s.config.Logger.Error("a connection's goroutine panicked", "error", cause, "stack", string(debug.Stack()))
 		}
 	}()
-	limitUnsent(l.socket)
 	if !admitted {
 		s.counts.turnedAway.Add(1)
 		_ = l.socket.SetDeadline(time.Now().Add(lingerTimeout))
@@ -189,7 +202,7 @@ func (l *link) read(call *served, h header) error {
 		_, err = io.CopyN(io.Discard, l.in, int64(h.payload))
 	} else {
 		call.frame = GetBuffer(h.payload)[:h.payload]
-		_, err = io.ReadFull(l.in, call.frame)
+		err = l.fill(call.frame)
 	}
 	if err == nil && !l.watch.end() {
 		err = os.ErrDeadlineExceeded
@@ -222,17 +235,26 @@ func (l *link) authenticate(call *served, h header) error {
 	return err
 }
 
-func (l *link) write(reply *gathered) error {
-	if len(reply.fields) == 0 {
-		_, err := l.stream.Write(reply.scratch)
+// fill reads a payload. All but its first few KiB go from the kernel straight to p.
+func (l *link) fill(p []byte) error {
+	polled, ok := l.stream.(polledSocket)
+	if !ok || len(p) <= l.in.Buffered() {
+		_, err := io.ReadFull(l.in, p)
 		return err
 	}
-	buffers := make(net.Buffers, 0, 2*len(reply.fields)+2)
-	for between, field := range reply.pieces {
-		buffers = append(buffers, between, field)
+	n, _ := l.in.Read(p[:l.in.Buffered()])
+	_, err := polled.ReadAtLeast(p[n:], len(p)-n)
+	if errors.Is(err, io.EOF) {
+		return io.ErrUnexpectedEOF
 	}
-	_, err := buffers.WriteTo(l.stream)
 	return err
+}
+
+func (l *link) write(reply *gathered) error {
+	if polled, ok := l.stream.(polledSocket); ok {
+		return polled.WritePieces(reply.pieces())
+	}
+	return reply.writeTo(l.stream)
 }
 
 // part tells the peer why the connection ends. A request that is on its way is then known not to have been served.
@@ -261,7 +283,7 @@ func (l *link) part(cause error) {
 		s.config.Logger.Debug("closing a connection", "peer", l.socket.RemoteAddr().String(), "reason", cause.Error())
 	}
 	if expired == writing {
-		if socket, ok := l.socket.(*net.TCPConn); ok {
+		if socket, ok := l.socket.(tcpSocket); ok {
 			_ = socket.SetLinger(0) // or the kernel would keep the unread reply for minutes
 		}
 		return
@@ -271,7 +293,7 @@ func (l *link) part(cause error) {
 		_ = l.write(refusalFrame(l.seq, flagClosing, refusal)) // the peer may have gone
 	}
 	// To close with input unread is to reset the connection, which can lose the peer those last words.
-	if socket, ok := l.socket.(*net.TCPConn); ok && expired == working && socket.CloseWrite() == nil {
+	if socket, ok := l.socket.(tcpSocket); ok && expired == working && socket.CloseWrite() == nil {
 		l.watch.begin(reading) // so that Close need not wait
 		_, _ = io.CopyN(io.Discard, socket, 2*MaxFrame)
 	}

@@ -27,9 +27,10 @@ func Listen(address string) (net.Listener, error) {
 
 // acceptor is Kitex's transport server: it accepts connections, and owns a goroutine for each.
 //
-// It stands in for both of Kitex's own. Netpoll reads all that a peer sends, asked or not, so no limit on
-// memory can hold there. The gonet server ends at the first failed accept, leaves connections open when
-// it stops, and gives an idle connection a buffer as large as its recent requests.
+// It stands in for both of Kitex's own. Its netpoll server reads all that a peer sends, asked or not, so no
+// limit on memory can hold there; here netpoll reads through package gate. Its gonet server ends at the first
+// failed accept, leaves connections open when it stops, and gives an idle connection a buffer as large as its
+// recent requests.
 type acceptor struct {
 	server   *Server
 	listener net.Listener
@@ -78,6 +79,9 @@ func (a *acceptor) accept() {
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
+		if err == nil {
+			conn, err = a.adopt(conn)
+		}
 		if err != nil { // out of descriptors, most likely, which passes
 			if !failing {
 				a.server.config.Logger.Warn("cannot accept connections; trying again", "error", err)
@@ -93,6 +97,19 @@ func (a *acceptor) accept() {
 		failing = false
 		a.start(conn)
 	}
+}
+
+// adopt moves a plaintext TCP connection to netpoll. If that fails, the connection is closed.
+func (a *acceptor) adopt(conn net.Conn) (_ net.Conn, err error) {
+	limitUnsent(conn)
+	if socket, ok := conn.(*net.TCPConn); ok && a.server.config.TLS == nil {
+		if conn, err = pollAccepted(socket); err != nil {
+			return nil, err
+		}
+	}
+	_, polled := conn.(polledSocket)
+	a.server.transports.add(polled)
+	return conn, nil
 }
 
 func (a *acceptor) start(conn net.Conn) {

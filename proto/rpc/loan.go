@@ -7,7 +7,11 @@ import (
 )
 
 // Loan is the pooled memory that a reply was read into. Not returning it is harmless.
-type Loan struct{ frame []byte }
+type Loan struct {
+	frame []byte
+	// lent is set in its place if the reply is still where netpoll read it to.
+	lent interface{ Release() error }
+}
 
 type loanKey struct{}
 
@@ -19,14 +23,17 @@ func Borrow(ctx context.Context, loan *Loan) context.Context {
 // Return gives the memory back. Nothing may refer to the reply's binary fields afterwards.
 func (l *Loan) Return() {
 	PutBuffer(l.frame)
-	l.frame = nil
+	if l.lent != nil {
+		_ = l.lent.Release() // it cannot fail
+	}
+	*l = Loan{}
 }
 
-// replyBuffer returns size bytes, not zeroed, for the reply to the call of ctx.
-func replyBuffer(ctx context.Context, size int) []byte {
-	if loan, ok := ctx.Value(loanKey{}).(*Loan); ok {
-		loan.frame = GetBuffer(size)[:size]
-		return loan.frame
+// buffer returns size bytes, not zeroed, for a reply. Without a loan they are the garbage collector's.
+func (l *Loan) buffer(size int) []byte {
+	if l == nil {
+		return dirtmake.Bytes(size, size)
 	}
-	return dirtmake.Bytes(size, size)
+	l.frame = GetBuffer(size)[:size]
+	return l.frame
 }

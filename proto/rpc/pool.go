@@ -8,11 +8,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cloudwego/gopkg/bufiox"
 	"github.com/cloudwego/kitex/client"
 	"github.com/cloudwego/kitex/pkg/endpoint"
 	"github.com/cloudwego/kitex/pkg/remote"
-	"github.com/cloudwego/kitex/pkg/remote/trans/gonet"
 	"github.com/cloudwego/kitex/pkg/stats"
 	"github.com/cloudwego/kitex/transport"
 
@@ -22,19 +20,19 @@ import (
 const (
 	// dialTimeout is for connecting, and again for the TLS handshake.
 	dialTimeout = 3 * time.Second
-	// maxIdle is how many connections to one address are kept between calls.
-	maxIdle = 32
-	// An idle connection may have been closed by its peer. One that rested this long is probed before use,
-	// because a request written to it would have an unknown outcome.
-	probeAfter = 5 * time.Millisecond
+	// maxIdle is how many connections to one address are kept between calls. It covers a producer's
+	// requests in flight and a consumer's pulls together.
+	maxIdle = 64
+	// lastWordTimeout is how long the reason for a failed write is waited for.
+	lastWordTimeout = 100 * time.Millisecond
 )
 
 // Pool holds a client's connections. Each carries one call at a time.
 //
-// They are Go's own connections, on Kitex's gonet transport: a reply is read straight into its frame,
-// a call can be stopped by closing its connection, and an application gets no poller threads.
+// Plaintext ones run on netpoll, except on Windows. Its pollers start with the first, and last as long as the process.
 type Pool struct {
-	config ClientConfig
+	config     ClientConfig
+	transports transportCounts
 
 	mu     sync.Mutex
 	idle   map[string][]*conn
@@ -58,7 +56,7 @@ func (p *Pool) Options() []client.Option {
 	return []client.Option{
 		client.WithHostPorts("127.0.0.1:0"), // Kitex insists on an address; Call supplies the real one
 		client.WithTransportProtocol(transport.TTHeader),
-		client.WithTransHandlerFactory(gonet.NewCliTransHandlerFactory()),
+		client.WithTransHandlerFactory(exchange{}),
 		client.WithConnPool(callConn{}),
 		client.WithMiddleware(p.connect),
 		client.WithCodec(clientCodec{}),
@@ -92,7 +90,7 @@ func (p *Pool) get(ctx context.Context, address string) (*conn, error) {
 		if c == nil {
 			break
 		}
-		if time.Since(c.lastUsed) < probeAfter || stillOpen(c.socket) {
+		if c.quiet(c.lastUsed) {
 			return c, nil
 		}
 		c.Close()
@@ -107,16 +105,24 @@ func (p *Pool) dial(ctx context.Context, address string) (*conn, error) {
 		return nil, err
 	}
 	socket := stream.(*net.TCPConn)
+	var secure *tls.Config
 	if p.config.TLS != nil {
-		if config := p.config.TLS(); config != nil {
-			if stream, err = clientHandshake(ctx, socket, config, address); err != nil {
-				socket.Close()
-				return nil, err
-			}
-		}
+		secure = p.config.TLS()
 	}
-	c := &conn{Conn: stream, socket: socket, address: address, writer: bufiox.NewDefaultWriter(stream)}
-	c.reader = bufiox.NewDefaultReader(c)
+	c := &conn{address: address}
+	if secure == nil {
+		c.carrier, err = pollDialled(socket)
+	} else if stream, err = clientHandshake(ctx, socket, secure, address); err == nil {
+		c.carrier = newGoCarrier(stream, socket)
+	} else {
+		socket.Close()
+	}
+	if err != nil {
+		return nil, err
+	}
+	_, onGo := c.carrier.(*goCarrier)
+	p.transports.add(!onGo)
+	c.abort = c.interrupt
 	return c, nil
 }
 
@@ -146,33 +152,15 @@ func (p *Pool) put(c *conn) {
 	p.idle[c.address] = append(p.idle[c.address], c)
 }
 
-// conn is a connection as the gonet transport wants it.
+// conn is a client's connection.
 type conn struct {
-	net.Conn // the socket, or TLS over it
-	socket   *net.TCPConn
+	carrier
+	abort    func() // interrupt, bound once and not for each call
 	address  string
-	reader   *bufiox.DefaultReader
-	writer   *bufiox.DefaultWriter
 	lastUsed time.Time // zero during its first call
 	receipt  uint16    // of its last reply
 	reusable bool      // its last call ended cleanly
-	atReply  bool      // the next read is the first of a reply
 }
-
-// Read takes little of a reply at first. The reader would otherwise buffer as much as the last reply had,
-// and all that would be copied to where the payload belongs.
-func (c *conn) Read(b []byte) (int, error) {
-	if c.atReply {
-		b, c.atReply = b[:min(len(b), smallFrame)], false
-	}
-	return c.Conn.Read(b)
-}
-
-func (c *conn) Reader() *bufiox.DefaultReader { return c.reader }
-func (c *conn) Writer() *bufiox.DefaultWriter { return c.writer }
-
-// Close sends no TLS alert, which could block. A frame carries its length, so one cut short is noticed anyway.
-func (c *conn) Close() error { return c.socket.Close() }
 
 // connect is the middleware that gives a call its connection. Left to Kitex, a failed dial would be tried
 // six times over, each with a line in the application's log.
@@ -191,7 +179,7 @@ func (p *Pool) connect(next endpoint.Endpoint) endpoint.Endpoint {
 			return err
 		}
 		call.conn = c
-		unwatch := context.AfterFunc(call.caller, func() { c.Close() })
+		unwatch := context.AfterFunc(call.caller, c.abort)
 		if err = next(ctx, request, response); err != nil && call.refusal == nil {
 			call.refusal = c.lastWord(call.sent, err)
 		}
@@ -207,9 +195,9 @@ func (p *Pool) connect(next endpoint.Endpoint) endpoint.Endpoint {
 // lastWord returns the server's reason for closing a connection under a call that it did not serve, or nil.
 func (c *conn) lastWord(sent bool, err error) *errcode.Error {
 	if !sent { // the write failed, and the reason may be waiting to be read
-		_ = c.SetReadDeadline(time.Now().Add(100 * time.Millisecond))
+		defer time.AfterFunc(lastWordTimeout, c.abort).Stop()
 		var reply received
-		if reply, err = readReply(context.Background(), c); err == nil {
+		if reply, err = readReply(context.Background(), c.carrier); err == nil {
 			return reply.refusal()
 		}
 	}

@@ -15,7 +15,6 @@ import (
 
 	"github.com/cloudwego/kitex/pkg/endpoint"
 	"github.com/cloudwego/kitex/pkg/kerrors"
-	"github.com/cloudwego/kitex/pkg/remote/trans/gonet"
 	"github.com/cloudwego/kitex/pkg/rpcinfo"
 	"github.com/cloudwego/kitex/pkg/stats"
 	"github.com/cloudwego/kitex/pkg/utils"
@@ -49,6 +48,8 @@ type Server struct {
 	budget   *budget
 	counts   counts
 
+	transports transportCounts
+
 	exit    chan error
 	stopped chan struct{} // closed when Kitex has returned
 	runErr  error
@@ -80,13 +81,15 @@ func serveWith(ln net.Listener, config ServerConfig, timeouts timeouts, register
 	}
 	if config.TLS != nil {
 		config.TLS = modern(config.TLS)
+	} else if err := startPolling(); err != nil {
+		return nil, err
 	}
 	s := &Server{config: config, timeouts: timeouts, exit: make(chan error), stopped: make(chan struct{})}
 	s.acceptor = newAcceptor(s, ln)
 	kitex := server.NewServer(
 		server.WithListener(ln),
 		server.WithTransServerFactory(s.acceptor),
-		server.WithTransHandlerFactory(dispatch{gonet.NewGonetExtension()}),
+		server.WithTransHandlerFactory(dispatch{}),
 		server.WithCodec(serverCodec{}),
 		server.WithStatsLevel(stats.LevelDisabled),
 		server.WithMiddleware(s.guard),
