@@ -4,6 +4,7 @@ import "github.com/perigeemq/perigee/proto/rpc"
 
 var (
 	metricConnections = Gauge("perigee_rpc_connections", "Open connections.")
+	metricAccepted    = Counter("perigee_rpc_accepted_total", "Connections accepted, by what carries them.", "transport")
 	metricInFlight    = Gauge("perigee_rpc_in_flight_bytes", "Memory held by requests and unsent replies.")
 	metricRefusals    = Counter("perigee_rpc_refusals_total", "Connections and calls that were turned away or cut off.", "reason")
 )
@@ -13,6 +14,9 @@ func Listener(server *rpc.Server) Collector {
 	return func(s Scrape) {
 		stats := server.Stats()
 		s.Put(metricConnections, float64(stats.Connections))
+		accepted := server.Transports()
+		s.Put(metricAccepted, float64(accepted.Netpoll), "netpoll")
+		s.Put(metricAccepted, float64(accepted.Go), "go")
 		s.Put(metricInFlight, float64(stats.BytesInFlight))
 		s.Put(metricRefusals, float64(stats.RefusedConnections), "max_connections")
 		s.Put(metricRefusals, float64(stats.RefusedCalls), "max_bytes_in_flight")
