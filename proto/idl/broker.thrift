@@ -83,6 +83,18 @@ struct PullRequest {
     5: list<TopicFilter> filters
     // The wait also ends when one of these topics has a later version. 1,024 at most.
     6: optional list<TopicVersion> watched
+    // Asks the broker to keep the cursors, filters and watched topics as a session (docs/format/pull.md).
+    // If it does, it answers without a wait. `session` is then one that the reader has given up, or zero.
+    7: bool open
+    // Without `open`, the session that this pull continues, from where the turn before it ends. Turns count
+    // from 1. `cursors` are added to the session's, and `filters` and `watched` are ignored.
+    8: i64 session
+    9: i64 turn
+    // Indexes of the session's cursors that are left out from this turn on, and that are read again.
+    10: optional list<i32> paused
+    11: optional list<i32> resumed
+    // This pull takes no turn and reads nothing. Those up to `turn` are answered without a wait.
+    12: bool hurry
 }
 
 // A batch as its producer encoded it, or the messages picked from one.
@@ -113,7 +125,7 @@ struct Gap {
 }
 
 struct Pulled {
-    // An index into the request's cursors.
+    // An index into the request's cursors, or its session's.
     1: i32 cursor
     2: optional common.Failure failure
     // If set, reading went on from the gap's end (Expired) or its first offset (Lost).
@@ -124,6 +136,8 @@ struct Pulled {
     6: i64 next_epoch
     // The queue's end.
     7: i64 end
+    // The cursor's offset before this reply. A reader in a session checks it against its own.
+    8: i64 from_offset
 }
 
 struct PullResponse {
@@ -131,6 +145,8 @@ struct PullResponse {
     1: list<Pulled> queues
     // The watched topics that have a later version, with that version.
     2: optional list<TopicVersion> changed
+    // The session that the pull opened or continued. If a pull that continues one gets zero, that is over.
+    3: i64 session
 }
 
 struct QueueRangesRequest {

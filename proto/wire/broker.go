@@ -489,6 +489,18 @@ type PullRequest struct {
 	Filters []*TopicFilter `thrift:"filters,5" frugal:"5,default,list<TopicFilter>" json:"filters"`
 	// The wait also ends when one of these topics has a later version. 1,024 at most.
 	Watched []*TopicVersion `thrift:"watched,6,optional" frugal:"6,optional,list<TopicVersion>" json:"watched,omitempty"`
+	// Asks the broker to keep the cursors, filters and watched topics as a session (docs/format/pull.md).
+	// If it does, it answers without a wait. `session` is then one that the reader has given up, or zero.
+	Open bool `thrift:"open,7" frugal:"7,default,bool" json:"open"`
+	// Without `open`, the session that this pull continues, from where the turn before it ends. Turns count
+	// from 1. `cursors` are added to the session's, and `filters` and `watched` are ignored.
+	Session int64 `thrift:"session,8" frugal:"8,default,i64" json:"session"`
+	Turn    int64 `thrift:"turn,9" frugal:"9,default,i64" json:"turn"`
+	// Indexes of the session's cursors that are left out from this turn on, and that are read again.
+	Paused  []int32 `thrift:"paused,10,optional" frugal:"10,optional,list<i32>" json:"paused,omitempty"`
+	Resumed []int32 `thrift:"resumed,11,optional" frugal:"11,optional,list<i32>" json:"resumed,omitempty"`
+	// This pull takes no turn and reads nothing. Those up to `turn` are answered without a wait.
+	Hurry bool `thrift:"hurry,12" frugal:"12,default,bool" json:"hurry"`
 }
 
 func NewPullRequest() *PullRequest {
@@ -526,6 +538,40 @@ func (p *PullRequest) GetWatched() (v []*TopicVersion) {
 	}
 	return p.Watched
 }
+
+func (p *PullRequest) GetOpen() (v bool) {
+	return p.Open
+}
+
+func (p *PullRequest) GetSession() (v int64) {
+	return p.Session
+}
+
+func (p *PullRequest) GetTurn() (v int64) {
+	return p.Turn
+}
+
+var PullRequest_Paused_DEFAULT []int32
+
+func (p *PullRequest) GetPaused() (v []int32) {
+	if !p.IsSetPaused() {
+		return PullRequest_Paused_DEFAULT
+	}
+	return p.Paused
+}
+
+var PullRequest_Resumed_DEFAULT []int32
+
+func (p *PullRequest) GetResumed() (v []int32) {
+	if !p.IsSetResumed() {
+		return PullRequest_Resumed_DEFAULT
+	}
+	return p.Resumed
+}
+
+func (p *PullRequest) GetHurry() (v bool) {
+	return p.Hurry
+}
 func (p *PullRequest) SetClusterID(val int32) {
 	p.ClusterID = val
 }
@@ -544,9 +590,35 @@ func (p *PullRequest) SetFilters(val []*TopicFilter) {
 func (p *PullRequest) SetWatched(val []*TopicVersion) {
 	p.Watched = val
 }
+func (p *PullRequest) SetOpen(val bool) {
+	p.Open = val
+}
+func (p *PullRequest) SetSession(val int64) {
+	p.Session = val
+}
+func (p *PullRequest) SetTurn(val int64) {
+	p.Turn = val
+}
+func (p *PullRequest) SetPaused(val []int32) {
+	p.Paused = val
+}
+func (p *PullRequest) SetResumed(val []int32) {
+	p.Resumed = val
+}
+func (p *PullRequest) SetHurry(val bool) {
+	p.Hurry = val
+}
 
 func (p *PullRequest) IsSetWatched() bool {
 	return p.Watched != nil
+}
+
+func (p *PullRequest) IsSetPaused() bool {
+	return p.Paused != nil
+}
+
+func (p *PullRequest) IsSetResumed() bool {
+	return p.Resumed != nil
 }
 
 func (p *PullRequest) String() string {
@@ -557,12 +629,18 @@ func (p *PullRequest) String() string {
 }
 
 var fieldIDToName_PullRequest = map[int16]string{
-	1: "cluster_id",
-	2: "cursors",
-	3: "max_bytes",
-	4: "wait_ms",
-	5: "filters",
-	6: "watched",
+	1:  "cluster_id",
+	2:  "cursors",
+	3:  "max_bytes",
+	4:  "wait_ms",
+	5:  "filters",
+	6:  "watched",
+	7:  "open",
+	8:  "session",
+	9:  "turn",
+	10: "paused",
+	11: "resumed",
+	12: "hurry",
 }
 
 // A batch as its producer encoded it, or the messages picked from one.
@@ -701,7 +779,7 @@ var fieldIDToName_Gap = map[int16]string{
 }
 
 type Pulled struct {
-	// An index into the request's cursors.
+	// An index into the request's cursors, or its session's.
 	Cursor  int32    `thrift:"cursor,1" frugal:"1,default,i32" json:"cursor"`
 	Failure *Failure `thrift:"failure,2,optional" frugal:"2,optional,Failure" json:"failure,omitempty"`
 	// If set, reading went on from the gap's end (Expired) or its first offset (Lost).
@@ -712,6 +790,8 @@ type Pulled struct {
 	NextEpoch  int64 `thrift:"next_epoch,6" frugal:"6,default,i64" json:"next_epoch"`
 	// The queue's end.
 	End int64 `thrift:"end,7" frugal:"7,default,i64" json:"end"`
+	// The cursor's offset before this reply. A reader in a session checks it against its own.
+	FromOffset int64 `thrift:"from_offset,8" frugal:"8,default,i64" json:"from_offset"`
 }
 
 func NewPulled() *Pulled {
@@ -758,6 +838,10 @@ func (p *Pulled) GetNextEpoch() (v int64) {
 func (p *Pulled) GetEnd() (v int64) {
 	return p.End
 }
+
+func (p *Pulled) GetFromOffset() (v int64) {
+	return p.FromOffset
+}
 func (p *Pulled) SetCursor(val int32) {
 	p.Cursor = val
 }
@@ -778,6 +862,9 @@ func (p *Pulled) SetNextEpoch(val int64) {
 }
 func (p *Pulled) SetEnd(val int64) {
 	p.End = val
+}
+func (p *Pulled) SetFromOffset(val int64) {
+	p.FromOffset = val
 }
 
 func (p *Pulled) IsSetFailure() bool {
@@ -803,6 +890,7 @@ var fieldIDToName_Pulled = map[int16]string{
 	5: "next_offset",
 	6: "next_epoch",
 	7: "end",
+	8: "from_offset",
 }
 
 type PullResponse struct {
@@ -810,6 +898,8 @@ type PullResponse struct {
 	Queues []*Pulled `thrift:"queues,1" frugal:"1,default,list<Pulled>" json:"queues"`
 	// The watched topics that have a later version, with that version.
 	Changed []*TopicVersion `thrift:"changed,2,optional" frugal:"2,optional,list<TopicVersion>" json:"changed,omitempty"`
+	// The session that the pull opened or continued. If a pull that continues one gets zero, that is over.
+	Session int64 `thrift:"session,3" frugal:"3,default,i64" json:"session"`
 }
 
 func NewPullResponse() *PullResponse {
@@ -831,11 +921,18 @@ func (p *PullResponse) GetChanged() (v []*TopicVersion) {
 	}
 	return p.Changed
 }
+
+func (p *PullResponse) GetSession() (v int64) {
+	return p.Session
+}
 func (p *PullResponse) SetQueues(val []*Pulled) {
 	p.Queues = val
 }
 func (p *PullResponse) SetChanged(val []*TopicVersion) {
 	p.Changed = val
+}
+func (p *PullResponse) SetSession(val int64) {
+	p.Session = val
 }
 
 func (p *PullResponse) IsSetChanged() bool {
@@ -852,6 +949,7 @@ func (p *PullResponse) String() string {
 var fieldIDToName_PullResponse = map[int16]string{
 	1: "queues",
 	2: "changed",
+	3: "session",
 }
 
 type QueueRangesRequest struct {

@@ -84,6 +84,13 @@ func (b broker) Pull(ctx context.Context, req *wire.PullRequest) (*wire.PullResp
 			cursor.TopicID = noTopic
 		}
 	}
+	if refused != nil {
+		// A session would keep the refused cursors, and later replies could not say why they fail.
+		if req.Session != 0 && !req.Open {
+			return &wire.PullResponse{}, nil
+		}
+		req.Open, req.Session = false, 0
+	}
 	response, err := b.Broker.Pull(ctx, req)
 	if err == nil && refused != nil {
 		for _, pulled := range response.Queues {

@@ -1,276 +1,251 @@
 package reading
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"sync"
 	"time"
 
-	"github.com/perigeemq/perigee/broker/internal/command"
-	"github.com/perigeemq/perigee/broker/internal/filter"
-	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/storelib/engine"
 )
 
 const (
-	defaultReply = 1 << 20
-	maxWait      = 30 * time.Second
+	maxWait = 30 * time.Second
+	// turnPatience is how long a pull whose wait is over still waits for the turns before its own.
+	turnPatience = 2 * time.Second
 	// maxCursors allows for every queue of the largest topic, and a lane beside each.
 	maxCursors = 2 * topics.MaxQueues
 	maxFilters = 1 << 10
-	// maxScan bounds the bytes that one pull reads and finds nothing in.
-	maxScan = 16 << 20
 )
 
-// errConfirm means that a cursor seems to lie in a lost tail. It would seem the same to a leader that has
-// been deposed and does not know it, so the leader first commits an entry.
-var errConfirm = errors.New("leadership must be confirmed")
+// errNoSession becomes an empty reply that names no session, which sends the reader back to its own cursors.
+var errNoSession = errors.New("the pull's session is over")
 
-// pull is one call of Pull.
+// pull is one call of Pull. It comes from a pool, with all that a small reply needs.
 type pull struct {
 	*Reader
-	req       *wire.PullRequest
-	filters   map[int64]*filter.Filter // by topic id
-	term      uint64
-	confirmed bool
+	req     *wire.PullRequest
+	session *session
+	turn    int64
+	// held is set once it counts as waiting, and confirmed once leadership is known to be current.
+	held, confirmed bool
 
-	news     []*wire.Pulled
-	room     int // left in the reply
-	scanRoom int
-	batches  int    // in the reply
-	buffer   []byte // holds the batches; from the pool, on first need
-	entries  [64]engine.Entry
+	reply
+	wake  chan struct{}
+	timer *time.Timer // stopped, unless it is held
+	// recycle is finish, bound once.
+	recycle func()
 }
 
-// Pull implements the RPC. It returns as soon as any cursor has news, or when the wait is over.
+var pulls sync.Pool
+
+func newPull(r *Reader, req *wire.PullRequest) *pull {
+	p, ok := pulls.Get().(*pull)
+	if !ok {
+		p = &pull{wake: make(chan struct{}, 1), timer: time.NewTimer(maxWait)}
+		p.timer.Stop()
+		p.recycle = p.finish
+	}
+	p.Reader, p.req = r, req
+	return p
+}
+
+// finish runs once nothing reads the reply any more.
+func (p *pull) finish() {
+	p.reply.reset()
+	p.Reader, p.req, p.session, p.turn, p.held, p.confirmed = nil, nil, nil, 0, false, false
+	pulls.Put(p)
+}
+
+// rouse makes p, which may be nil, look again.
+func (p *pull) rouse() {
+	if p == nil {
+		return
+	}
+	select {
+	case p.wake <- struct{}{}:
+	default:
+	}
+}
+
+// widens reports whether p has its session read cursors that it did not.
+func (p *pull) widens() bool { return len(p.req.Cursors)+len(p.req.Resumed) > 0 }
+
+// Pull implements the RPC. It returns as soon as any cursor has news, or when the wait is over. The response
+// is valid until rpc.AfterReply.
 func (r *Reader) Pull(ctx context.Context, req *wire.PullRequest) (*wire.PullResponse, error) {
 	if topics := max(len(req.Filters), len(req.Watched)); len(req.Cursors) > maxCursors || topics > maxFilters {
 		return nil, errcode.New(errcode.LimitReached, "a pull names %d queues, and filters or watches %d topics; the limits are %d and %d",
 			len(req.Cursors), topics, maxCursors, maxFilters)
 	}
-	p := &pull{Reader: r, req: req}
-	for _, f := range req.Filters {
-		compiled, err := filter.Compile(f.Filter)
-		if err != nil {
-			return nil, err
-		}
-		if p.filters == nil {
-			p.filters = make(map[int64]*filter.Filter)
-		}
-		p.filters[f.TopicID] = compiled
-	}
-	rpc.AfterReply(ctx, func() { rpc.PutBuffer(p.buffer) })
-
-	err := p.gather(ctx)
-	// A pull without a cursor takes no right, so it must not take a place among the held ones.
-	if err == nil && len(p.news) == 0 && req.WaitMs > 0 && len(req.Cursors) > 0 {
-		err = p.wait(ctx, min(time.Duration(req.WaitMs)*time.Millisecond, maxWait))
-	}
-	if err != nil {
+	p := newPull(r, req)
+	rpc.AfterReply(ctx, p.recycle)
+	err := p.answer(ctx)
+	if errors.Is(err, errNoSession) {
+		return &wire.PullResponse{}, nil
+	} else if err != nil {
 		return nil, err
 	}
-	return &wire.PullResponse{Queues: p.news, Changed: p.changedTopics()}, nil
+	p.response.Session = p.session.id
+	return p.seal(), nil
 }
 
-// changedTopics returns the watched topics that have a later version than the reader knows.
-func (p *pull) changedTopics() (changed []*wire.TopicVersion) {
-	for _, known := range p.req.Watched {
-		if topic, err := p.Topics.Topic(known.TopicID); err == nil && topic.Version > known.Version {
-			changed = append(changed, &wire.TopicVersion{TopicID: topic.ID, Version: topic.Version})
-		}
+func (p *pull) answer(ctx context.Context) (err error) {
+	continues := p.req.Session != 0 && !p.req.Open
+	if err := p.join(auth.UserOf(ctx), continues); err != nil {
+		return err
 	}
-	return changed
+	s := p.session
+	if continues && p.req.Hurry {
+		s.hurry(p.turn + 1)
+		return nil
+	}
+	if !s.enter(p) {
+		return errNoSession
+	}
+	served := false
+	defer func() { s.leave(p, served) }()
+	wait := min(time.Duration(p.req.WaitMs)*time.Millisecond, maxWait)
+	// A reader is to learn at once that it has a session. And a pull without a cursor takes no right, so it
+	// must not take a place among the held ones.
+	if !continues && (s.id != 0 || len(p.req.Cursors) == 0) {
+		wait = 0
+	}
+	err = p.serve(ctx, wait)
+	if p.held {
+		p.timer.Stop()
+	}
+	served = err == nil
+	return err
 }
 
-func (p *pull) wait(ctx context.Context, wait time.Duration) error {
-	if err := rpc.StandAside(ctx); err != nil {
+// join finds the session that p continues, or makes one.
+func (p *pull) join(user *auth.User, continues bool) error {
+	var named *session
+	if p.req.Session != 0 {
+		named = p.Sessions.find(p.req.Session, user)
+	}
+	if continues {
+		if p.session, p.turn = named, p.req.Turn; named == nil {
+			return errNoSession
+		}
+		return nil
+	}
+	if named != nil {
+		named.end(&p.Sessions)
+	}
+	s := &session{user: user}
+	if err := s.subscribe(p.req); err != nil {
 		return err
 	}
-	if err := p.Held.Hold(); err != nil {
+	var err error
+	if s.term, err = p.Leading(p.req.ClusterID); err != nil {
 		return err
 	}
-	defer p.Held.Release()
-	grown := make(chan struct{}, 1)
-	watched := make([]*topics.Queue, 0, len(p.req.Cursors))
-	for _, cursor := range p.req.Cursors {
-		if q, err := p.Topics.Queue(cursor.TopicID, cursor.Queue); err == nil {
-			q.Watch(grown)
-			watched = append(watched, q)
-		}
+	if p.req.Open && len(p.req.Cursors) > 0 {
+		p.Sessions.open(s, p.req)
 	}
-	defer func() {
-		for _, q := range watched {
-			q.Unwatch(grown)
+	p.session = s
+	return nil
+}
+
+// serve waits for p's turn, and then up to wait for news.
+func (p *pull) serve(ctx context.Context, wait time.Duration) error {
+	s := p.session
+	for begun := false; ; {
+		roleChanged := p.Log.Changed()
+		var catalog <-chan struct{}
+		if len(s.versions) > 0 {
+			_, catalog = p.Topics.Head()
 		}
-	}()
-	timer := time.NewTimer(wait)
-	defer timer.Stop()
-	for {
-		changed := p.Log.Changed()
-		var catalogChanged <-chan struct{}
-		if len(p.req.Watched) > 0 {
-			_, catalogChanged = p.Topics.Head()
-		}
-		if err := p.gather(ctx); err != nil || len(p.news) > 0 || len(p.changedTopics()) > 0 {
+		if err := p.checkTerm(); err != nil {
 			return err
 		}
+		if stands := s.look(p); stands == turnedOut {
+			return errNoSession
+		} else if stands != behindOthers {
+			if !begun {
+				if err := p.begin(); err != nil {
+					return err
+				}
+				begun = true
+			}
+			if err := p.gather(ctx); err != nil {
+				return err
+			}
+			p.response.Changed = s.changedTopics(p.Topics, catalog)
+			if len(p.news) > 0 || len(p.response.Changed) > 0 || stands == mustAnswer || wait <= 0 {
+				return nil
+			}
+		}
+		if !p.held {
+			if err := p.hold(ctx, wait); err != nil {
+				return err
+			}
+			if s.id == 0 { // it did not watch while it might not have to wait
+				s.watching = true
+				s.markAll()
+				continue
+			}
+		}
 		select {
-		case <-catalogChanged:
-		case <-grown:
-		case <-changed:
-		case <-timer.C:
-			return nil
+		case <-p.wake:
+		case <-catalog:
+		case <-roleChanged:
+		case <-p.timer.C:
+			if wait <= 0 {
+				return errNoSession // an earlier turn was lost on its way
+			}
+			wait = 0
+			s.hurry(p.turn + 1)
+			p.timer.Reset(turnPatience)
 		case <-ctx.Done():
 			return errcode.New(errcode.Stopping, "the broker is stopping")
 		}
 	}
 }
 
-// gather reads the cursors in order, until the reply is full.
-func (p *pull) gather(ctx context.Context) error {
+// checkTerm fails unless the broker leads, and for a session with an id, still in the same term.
+func (p *pull) checkTerm() error {
+	s := p.session
 	term, err := p.Leading(p.req.ClusterID)
-	if err != nil {
+	switch {
+	case err != nil || term == s.term:
+		return err
+	case s.id != 0:
+		return errNoSession
+	}
+	// The queues may be others than those that are watched, and their tails too.
+	s.term, p.confirmed = term, false
+	s.unwatch(s)
+	s.markAll()
+	return nil
+}
+
+// begin does what p has to do once, when its turn has come.
+func (p *pull) begin() error {
+	s := p.session
+	if p.turn > 0 && len(p.req.Cursors) > 0 && !p.Sessions.grow(s, p.req.Cursors) {
+		return errNoSession
+	}
+	p.reply.begin(int(p.req.MaxBytes))
+	return s.change(p.req)
+}
+
+func (p *pull) hold(ctx context.Context, wait time.Duration) error {
+	if err := rpc.StandAside(ctx); err != nil {
 		return err
 	}
-	p.confirmed = p.confirmed && term == p.term
-	p.term, p.news, p.batches, p.buffer = term, nil, 0, p.buffer[:0]
-	p.room, p.scanRoom = min(cmp.Or(max(int(p.req.MaxBytes), 0), defaultReply), maxReply), maxScan
-	for i, cursor := range p.req.Cursors {
-		if cursor.Epoch > int64(term) {
-			return errcode.New(errcode.NotLeader, "the reader has seen term %d, and this broker led in term %d", cursor.Epoch, term)
-		}
-		news, err := p.read(ctx, cursor)
-		if errors.Is(err, errConfirm) {
-			if err := command.Commit(ctx, p.Log, replication.Proposal{Command: command.Tick, Term: term}); err != nil {
-				return err
-			}
-			p.confirmed = true
-			return p.gather(ctx)
-		}
-		if errors.Is(err, errcode.Busy) {
-			return err // of the broker, and not of this queue
-		}
-		if err != nil {
-			news = &wire.Pulled{Failure: errcode.ToWire(p.Explain(err)), NextOffset: cursor.Offset, NextEpoch: cursor.Epoch}
-			p.room -= len(news.Failure.Message)
-		}
-		if news != nil {
-			news.Cursor = int32(i)
-			p.news = append(p.news, news)
-			if p.room -= 2 * itemCost; p.room <= 0 || p.scanRoom <= 0 {
-				break
-			}
-		}
+	if err := p.session.hold(p); err != nil {
+		return err
 	}
+	if wait <= 0 {
+		wait = turnPatience
+	}
+	p.timer.Reset(wait)
 	return nil
-}
-
-// read returns the news of one cursor, or nil.
-func (p *pull) read(ctx context.Context, cursor *wire.Cursor) (*wire.Pulled, error) {
-	q, err := p.Topics.Queue(cursor.TopicID, cursor.Queue)
-	if err != nil {
-		return nil, err
-	}
-	from, epoch := uint64(max(cursor.Offset, 0)), max(cursor.Epoch, 0)
-	var start, end, survived uint64
-	if q = q.Lane(cursor.Lane); q != nil {
-		if survived, err = q.Survived(from, uint64(epoch)); err != nil {
-			return nil, err
-		}
-		start, end = q.Stored.Bounds()
-	}
-	var gap *wire.Gap
-	switch {
-	case survived < from && !p.confirmed:
-		return nil, errConfirm
-	case survived < from:
-		// The epoch stays: everything before the lost stretch is of that epoch or an earlier one.
-		gap, from = &wire.Gap{Cause: wire.GapCause_Lost, First: int64(survived), End: int64(from)}, survived
-	case from < start:
-		if cursor.Offset >= 0 {
-			gap = &wire.Gap{Cause: wire.GapCause_Expired, First: int64(from), End: int64(start)}
-		}
-		from, epoch = start, 0
-	}
-	if gap == nil && from >= end {
-		return nil, nil
-	}
-	news := &wire.Pulled{Gap: gap, NextOffset: int64(from), NextEpoch: epoch, End: int64(end)}
-	var selector *filter.Filter
-	if cursor.Lane == "" {
-		selector = p.filters[cursor.TopicID]
-	}
-	err = p.fill(ctx, news, q, selector)
-	switch {
-	case err == nil || gap != nil || news.NextOffset > int64(from):
-		return news, nil // the next pull meets the fault first
-	case errors.Is(err, engine.ErrTrimmed):
-		if now, _ := q.Stored.Bounds(); now > start {
-			return p.read(ctx, cursor)
-		}
-	}
-	return nil, err
-}
-
-// fill adds batches to news, from its NextOffset up to its End, while there is room.
-func (p *pull) fill(ctx context.Context, news *wire.Pulled, q *topics.Queue, selector *filter.Filter) error {
-	for news.NextOffset < news.End {
-		entries, err := q.Stored.Entries(uint64(news.NextOffset), p.entries[:0])
-		if err != nil || len(entries) == 0 {
-			return err
-		}
-		batches := make([]wire.StoredBatch, 0, len(entries))
-		for _, entry := range entries {
-			if p.scanRoom <= 0 || p.batches > 0 && int(entry.Size) > p.room {
-				p.room = 0
-				return nil
-			}
-			if p.batches == 0 { // not sooner, or a poll would hold the room while it waits
-				if err := rpc.Reserve(ctx, max(p.room, int(entry.Size))); err != nil {
-					return err
-				}
-			}
-			b, err := p.load(entry, selector)
-			if err != nil {
-				return err
-			}
-			if b.Data != nil {
-				if p.batches > 0 && costOf(&b) > p.room+itemCost {
-					p.room = 0
-					return nil
-				}
-				p.room -= costOf(&b)
-				p.batches++
-				q.CountOut(cmp.Or(len(b.Picks), int(entry.Count)), len(b.Data))
-				batches = append(batches, b)
-				news.Batches = append(news.Batches, &batches[len(batches)-1])
-			}
-			news.NextOffset, news.NextEpoch = int64(entry.Offset)+int64(entry.Count), int64(entry.Term)
-			news.End = max(news.End, news.NextOffset)
-		}
-	}
-	return nil
-}
-
-// load returns what the reader gets of a batch. Its Data is nil if the filter leaves nothing.
-func (p *pull) load(entry engine.Entry, selector *filter.Filter) (wire.StoredBatch, error) {
-	store := p.Topics.Store()
-	if selector != nil {
-		p.scanRoom -= int(entry.Size) + itemCost
-		return p.Cache.filtered(store, entry, selector)
-	}
-	if p.buffer == nil {
-		p.buffer = rpc.GetBuffer(max(p.room, int(entry.Size)))
-	}
-	start := len(p.buffer)
-	buffer, err := store.ReadBatch(entry, p.buffer)
-	if err != nil {
-		return wire.StoredBatch{}, err
-	}
-	p.buffer = buffer
-	return storedBatch(entry, buffer[start:]), nil
 }

@@ -26,6 +26,8 @@ type Reader struct {
 	Topics *topics.Table
 	Cache  *Cache
 	Held   HeldPolls
+	// Sessions is where the readers are whose pulls continue one another.
+	Sessions Sessions
 }
 
 // Leading returns the term in which this broker serves the cluster, or why it does not.

@@ -32,7 +32,7 @@ type Queue struct {
 
 	mu      sync.Mutex
 	lanes   map[string]*Queue
-	waiters []chan<- struct{}
+	waiters []waiter
 }
 
 // KeyHash returns what stands for a key or look-up key in the key index.
@@ -149,33 +149,4 @@ func (q *Queue) laneNames() []string {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return slices.Sorted(maps.Keys(q.lanes))
-}
-
-// Watch has news signalled, without blocking, whenever q or one of its lanes grows or is deleted.
-func (q *Queue) Watch(news chan<- struct{}) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if !slices.Contains(q.waiters, news) {
-		q.waiters = append(q.waiters, news)
-	}
-}
-
-// Unwatch undoes Watch, however often that was called.
-func (q *Queue) Unwatch(news chan<- struct{}) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if i := slices.Index(q.waiters, news); i >= 0 {
-		q.waiters = slices.Delete(q.waiters, i, i+1)
-	}
-}
-
-func (q *Queue) wake() {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	for _, news := range q.waiters {
-		select {
-		case news <- struct{}{}:
-		default:
-		}
-	}
 }

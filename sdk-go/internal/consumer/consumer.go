@@ -1,9 +1,9 @@
 // Package consumer reads topics, alone or as a member of a consumer group.
 //
-// A Consumer has a link to each broker group of its topics. The link's puller (pull.go, receive.go) fills a
-// stream for each queue (stream.go), and Poll (poll.go) or a dispatcher's workers (dispatch.go) empty them in
-// turn. Which streams exist is decided by the topics' layouts (solo.go), or by the leases of the link's
-// member (member.go). Each stream's ledger (ledger.go) holds what is finished, until it is committed
+// A Consumer has a link to each broker group of its topics. The link's pulls (pull.go, session.go, receive.go)
+// fill a stream for each queue (stream.go), and Poll (poll.go) or a dispatcher's workers (dispatch.go) empty
+// them in turn. Which streams exist is decided by the topics' layouts (solo.go), or by the leases of the
+// link's member (member.go). Each stream's ledger (ledger.go) holds what is finished, until it is committed
 // (commit.go). Topics and links come and go with the routes (follow.go).
 //
 // Consumer.mu guards all of that state. It is never held during a call to a broker or to the application.

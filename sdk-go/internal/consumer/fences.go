@@ -66,7 +66,7 @@ func (c *Consumer) openGates() {
 			// A consumer that was placed in one queue does not read those that it would wait for.
 			if s.gated && (t.start == nil || t.firstEpochs[queue] <= before) {
 				s.gated = false
-				s.link.wakePuller()
+				s.link.reconsider(s)
 			}
 			t.gated = t.gated || s.gated
 		}

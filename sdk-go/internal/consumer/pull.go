@@ -1,7 +1,6 @@
 package consumer
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -40,7 +39,13 @@ type link struct {
 	// failingSince is when its pulls began to fail, or zero.
 	failingSince time.Duration
 
-	// streams are in the order of the next pull.
+	// session is nil while each pull names its cursors. lastSession is the id of one that the broker may still
+	// have, and no other is asked for before openAfter.
+	session     *session
+	lastSession int64
+	openAfter   time.Duration
+
+	// streams are in the order of the next pull that names its cursors.
 	streams []*stream
 	spare   []*stream // servedGoLast's
 	wake    chan struct{}
@@ -52,11 +57,15 @@ type link struct {
 	starved bool
 }
 
-// pull is one request, and the streams of its cursors.
+// pull is one request, and the streams of the cursors that its reply may name.
 type pull struct {
 	request wire.PullRequest
 	streams []*stream
 	loan    *loan // nil unless the consumer reuses memory
+	// topics are those that its filters and watched topics were taken from.
+	topics []*topic
+	// astray is set if some of its reply was refused, so that the broker's cursors are ahead of the streams'.
+	astray bool
 }
 
 // wakePuller says that the next pull would differ from the last.
@@ -64,11 +73,23 @@ func (l *link) wakePuller() {
 	if l.interrupt != nil {
 		l.interrupt()
 	}
+	if l.session != nil {
+		l.session.changed.Broadcast()
+	}
 	signal(l.wake)
 }
 
-// keepPulling keeps a pull in flight for all the link's streams that have room. A backlog is read by two at
-// once, so that the broker's work and this side's overlap.
+// reconsider says that s may have to be pulled now, although it was not.
+func (l *link) reconsider(s *stream) {
+	if l.session != nil {
+		l.session.review(s, now())
+	} else {
+		l.wakePuller()
+	}
+}
+
+// keepPulling keeps pulls in flight for all the link's streams that have room. Each pull here names its
+// cursors and asks for a session. While it has one, the session's pulls take over.
 func (l *link) keepPulling() {
 	c := l.consumer
 	pace := pacer{link: l, what: "pull"}
@@ -79,75 +100,66 @@ func (l *link) keepPulling() {
 		if p != nil && p.request.WaitMs > 0 {
 			l.interrupt = cancel
 		}
-		var second *pull
-		if p != nil && l.backlog {
-			second, l.backlog = p.split(), false
-		}
 		c.mu.Unlock()
 		if p == nil {
 			cancel()
 			c.await(l.wake, pause)
 			continue
 		}
-		var err error
-		if second != nil {
-			done := make(chan error, 1)
-			go func() { done <- l.fetch(ctx, second) }()
-			err = cmp.Or(l.fetch(ctx, p), <-done)
-		} else {
-			err = l.fetch(ctx, p)
-		}
+		id, err := l.fetch(ctx, p)
 		if err == nil || ctx.Err() == nil {
 			pace.after(err)
 		}
 		cancel()
+		if id != 0 {
+			pace.after(l.runSession(id, p))
+		}
 	}
 }
 
-// fetch makes one pull, and takes in its reply.
-func (l *link) fetch(ctx context.Context, p *pull) error {
+// fetch makes a pull that names its cursors, and takes in its reply. It returns the session that the pull has
+// opened, if the streams are where that is.
+func (l *link) fetch(ctx context.Context, p *pull) (session int64, err error) {
+	c := l.consumer
+	reply, err := l.call(ctx, p)
+	c.mu.Lock()
+	l.interrupt = nil
+	l.noteOutcome(ctx, err)
+	c.mu.Unlock()
+	if err != nil {
+		return 0, err
+	}
+	if p.request.Open {
+		l.lastSession = reply.Session
+	}
+	if err := l.receive(p, reply); err != nil || p.astray {
+		return 0, err
+	}
+	return reply.Session, nil
+}
+
+func (l *link) call(ctx context.Context, p *pull) (*wire.PullResponse, error) {
 	c := l.consumer
 	if c.config.ReuseMemory {
 		p.loan = new(loan)
 		ctx = rpc.Borrow(ctx, &p.loan.Loan)
 	}
 	hold := time.Duration(p.request.WaitMs) * time.Millisecond
-	reply, err := cluster.Try(ctx, l.group, cluster.Policy{Hold: hold}, c.cluster.Broker.Pull, &p.request)
-	c.mu.Lock()
-	if l.interrupt = nil; err == nil {
+	return cluster.Try(ctx, l.group, cluster.Policy{Hold: hold}, c.cluster.Broker.Pull, &p.request)
+}
+
+func (l *link) noteOutcome(ctx context.Context, err error) {
+	if err == nil {
 		l.failingSince = 0
 	} else if ctx.Err() == nil && l.failingSince == 0 {
 		l.failingSince = now()
 	}
-	c.mu.Unlock()
-	if err != nil {
-		return err
-	}
-	return l.receive(p, reply)
 }
 
-// split moves every second stream that is behind to a pull of its own, if there is one.
-func (p *pull) split() *pull {
-	second := &pull{request: p.request}
-	second.request.Cursors = nil
-	streams, behind := p.streams, 0
-	p.streams, p.request.Cursors = p.streams[:0], p.request.Cursors[:0]
-	for _, s := range streams {
-		to := p
-		if s.behind {
-			if behind++; behind%2 == 0 {
-				to = second
-			}
-		}
-		to.streams, to.request.Cursors = append(to.streams, s), append(to.request.Cursors, &s.cursor)
-	}
-	if behind < 2 {
-		return nil
-	}
-	return second
-}
+// replyBytes is what a pull asks for.
+func (c *Consumer) replyBytes() int { return min(pullBytes, c.config.Prefetch/4) }
 
-// plan returns the next pull, or else how long to wait unless woken.
+// plan returns the next pull that names its cursors, or else how long to wait unless woken.
 func (l *link) plan(now time.Duration) (*pull, time.Duration) {
 	c := l.consumer
 	l.streams = slices.DeleteFunc(l.streams, func(s *stream) bool { return s.stopped })
@@ -188,15 +200,23 @@ func (l *link) plan(now time.Duration) (*pull, time.Duration) {
 		return nil, lingerFor
 	}
 	p.request = wire.PullRequest{
-		ClusterID: l.clusterID, MaxBytes: int32(min(pullBytes, c.config.Prefetch/4)), WaitMs: int32(wait.Milliseconds()),
+		ClusterID: l.clusterID, MaxBytes: int32(c.replyBytes()), WaitMs: int32(wait.Milliseconds()),
 		Cursors: make([]*wire.Cursor, len(p.streams)),
 	}
+	if now >= l.openAfter {
+		p.request.Open, p.request.Session = true, l.lastSession
+	}
+	l.backlog = false
 	for _, t := range c.topics {
-		if l.reads(t) && t.Filter != nil {
+		if !l.reads(t) {
+			continue
+		}
+		p.topics = append(p.topics, t)
+		if t.Filter != nil {
 			p.request.Filters = append(p.request.Filters, &wire.TopicFilter{TopicID: t.id, Filter: t.Filter})
 		}
 		// A member hears of changes in its view.
-		if l.reads(t) && l.member == nil {
+		if l.member == nil {
 			p.request.Watched = append(p.request.Watched, &wire.TopicVersion{TopicID: t.id, Version: t.heard})
 		}
 	}

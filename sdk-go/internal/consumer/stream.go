@@ -23,6 +23,8 @@ type stream struct {
 	cursor wire.Cursor
 	// behind is set unless the last pull reached the queue's end.
 	behind bool
+	// place is the stream's in the link's session.
+	place place
 	// served is servedGoLast's.
 	served bool
 	// notBefore holds back the pulls of a queue that has just failed.
@@ -92,7 +94,7 @@ func (l *link) addStream(t *topic, cursor wire.Cursor, h *holding) *stream {
 		s.gated, t.gated = true, true
 	}
 	l.streams = append(l.streams, s)
-	l.wakePuller()
+	l.reconsider(s)
 	return s
 }
 
@@ -106,9 +108,13 @@ func (s *stream) stop() {
 	if s.stopped {
 		return
 	}
+	s.fullAt = 0 // it is not to be pulled again for the room that it leaves
 	s.release(s.bytes)
 	s.stopped, s.chunks, s.head = true, nil, nil
 	s.tasks.drop()
+	if session := s.link.session; session != nil {
+		session.review(s, 0)
+	}
 	if s.cursor.Lane == "" {
 		s.link.consumer.queues--
 	}
@@ -125,7 +131,7 @@ func (s *stream) release(bytes int) {
 	c.buffered -= bytes
 	if wasFull && s.bytes < c.share() {
 		s.fullAt = 0
-		s.link.wakePuller()
+		s.link.reconsider(s)
 	}
 	if allWasFull && c.buffered < c.config.Prefetch {
 		for _, l := range c.links {
@@ -181,7 +187,11 @@ func (s *stream) finish(done span) {
 
 func (s *stream) popChunk() *chunk {
 	ch := s.chunks[0]
-	s.chunks[0], s.chunks = nil, s.chunks[1:]
+	if s.chunks[0] = nil; len(s.chunks) == 1 {
+		s.chunks = s.chunks[:0] // a stream that keeps up uses one place again and again
+	} else {
+		s.chunks = s.chunks[1:]
+	}
 	return ch
 }
 

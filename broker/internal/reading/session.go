@@ -1,0 +1,181 @@
+package reading
+
+import (
+	"sync"
+	"time"
+
+	"github.com/perigeemq/perigee/internal/auth"
+)
+
+// maxTurns is how many pulls of one session may be at the broker at once.
+const maxTurns = 4
+
+// session serves one reader's pulls in the order of their turns, each from where the one before it ended.
+// A pull that stands alone has a session without an id, which ends with it.
+//
+// Lock order: a queue's lock, then session.mu.
+type session struct {
+	id   int64
+	user *auth.User
+	// term is the only one in which a session with an id is served, so no tail is lost under its cursors.
+	term uint64
+	// cost is what it takes of Sessions, whose lock guards it.
+	cost int
+
+	// cursorSet belongs to the pull whose turn it is.
+	cursorSet
+
+	mu sync.Mutex
+	// turn is the one to be served next. Turns before hurried do not wait for news.
+	turn, hurried int64
+	// seats has the pulls that are here, by turn. present counts them, and waiting those that are held.
+	seats            [maxTurns]*pull
+	present, waiting int
+	grown            marks
+	// used is set if a pull has left since expiry last fired.
+	used   bool
+	expiry *time.Timer
+	ended  bool
+}
+
+// Grew implements topics.Watcher. It wakes only the pull that will carry the news.
+func (s *session) Grew(cursor int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.grown.add(cursor)
+	s.seats[s.turn%maxTurns].rouse()
+}
+
+// enter seats p, unless the session cannot serve its turn.
+func (s *session) enter(p *pull) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ended || p.turn < s.turn || p.turn >= s.turn+maxTurns || s.seats[p.turn%maxTurns] != nil {
+		return false
+	}
+	s.seats[p.turn%maxTurns] = p
+	s.present++
+	if p.widens() {
+		s.hurryLocked(p.turn) // its cursors may have news, which must not wait behind a pull that has none
+	}
+	return true
+}
+
+// hurry has the turns before end answered without a wait for news.
+func (s *session) hurry(end int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.hurryLocked(end)
+}
+
+func (s *session) hurryLocked(end int64) {
+	if s.hurried = max(s.hurried, min(end, s.turn+maxTurns)); s.turn < s.hurried {
+		s.seats[s.turn%maxTurns].rouse()
+	}
+}
+
+// standing is where a seated pull stands.
+type standing int
+
+const (
+	behindOthers standing = iota
+	mayWait
+	mustAnswer
+	turnedOut
+)
+
+// look says where p stands. If it has the turn, the queues that have grown become due.
+func (s *session) look(p *pull) standing {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.ended:
+		return turnedOut
+	case p.turn != s.turn:
+		return behindOthers
+	}
+	s.markGrown(&s.grown)
+	if s.turn < s.hurried {
+		return mustAnswer
+	}
+	return mayWait
+}
+
+// hold lets p wait. The pulls of a session share one place among the held polls.
+func (s *session) hold(p *pull) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.waiting == 0 {
+		if err := p.Held.Hold(); err != nil {
+			return err
+		}
+	}
+	s.waiting++
+	p.held = true
+	return nil
+}
+
+// leave gives up p's seat. If p was served the turn passes on, and otherwise the session ends, since the
+// cursors may have passed what the reader will never get.
+func (s *session) leave(p *pull, served bool) {
+	s.mu.Lock()
+	s.seats[p.turn%maxTurns], s.used = nil, true
+	s.present--
+	if p.held {
+		if s.waiting--; s.waiting == 0 {
+			p.Held.Release()
+		}
+	}
+	if !served || s.id == 0 || s.ended {
+		s.endAndUnlock(&p.Sessions)
+		return
+	}
+	s.turn++
+	if next := s.seats[s.turn%maxTurns]; next != nil &&
+		(s.due.count+s.grown.count > 0 || s.turn < s.hurried || next.widens() || s.catalogChanged()) {
+		next.rouse()
+	}
+	s.mu.Unlock()
+}
+
+func (s *session) end(table *Sessions) {
+	s.mu.Lock()
+	if s.ended {
+		s.mu.Unlock()
+		return
+	}
+	s.endAndUnlock(table)
+}
+
+// expire ends the session if no pull has been here since the last time.
+func (s *session) expire(table *Sessions) {
+	s.mu.Lock()
+	switch {
+	case s.ended:
+	case s.used || s.present > 0:
+		s.used = false
+		s.expiry.Reset(sessionIdle)
+	default:
+		s.endAndUnlock(table)
+		return
+	}
+	s.mu.Unlock()
+}
+
+// endAndUnlock turns the pulls out. Whoever finds none left lets go of the queues.
+func (s *session) endAndUnlock(table *Sessions) {
+	s.ended = true
+	for _, p := range s.seats {
+		p.rouse()
+	}
+	last := s.present == 0
+	s.mu.Unlock()
+	if !last {
+		return
+	}
+	s.unwatch(s)
+	if s.id != 0 {
+		s.expiry.Stop()
+		table.remove(s)
+	}
+}
