@@ -6,7 +6,6 @@ import (
 
 	"github.com/perigeemq/perigee/storelib/internal/checkpoint"
 	"github.com/perigeemq/perigee/storelib/internal/commitlog"
-	"github.com/perigeemq/perigee/storelib/internal/keyindex"
 )
 
 // StartsSegment reports whether a record other than record 1 is the first of its segment. Before
@@ -33,11 +32,9 @@ func (e *Engine) Checkpoint(index, term uint64, state []byte) (done <-chan error
 	e.checkpointed.Store(index)
 	d := e.derived.Load()
 	j.derived = d
-	j.checkpoint = &checkpoint.Checkpoint{
-		Index: index, Term: term, NextOrdinal: d.nextOrdinal, Queues: d.queues.Capture(), State: bytes.Clone(state),
-	}
+	j.checkpoint = &checkpoint.Checkpoint{Index: index, Term: term, NextOrdinal: d.nextOrdinal, State: bytes.Clone(state)}
 	j.checkpoint.Position, j.base = e.log.SegmentStart(index + 1)
-	j.indexMark = d.index.Seal(j.base)
+	j.queues, j.indexMark = d.queues.Seal(j.base), d.index.Seal(j.base)
 	j.dropped, d.dropped = d.dropped, nil
 	e.submit(j)
 	return j.done
@@ -64,7 +61,8 @@ func (e *Engine) Base() (index, term uint64, portable []byte, err error) {
 		}
 		c, err := readBase(e.checkpoints, extent.First-1)
 		if err == nil {
-			c.Position, c.IndexMark = extent.Start, keyindex.Mark{}
+			c.Position = extent.Start
+			c.MakePortable()
 			return c.Index, c.Term, c.Encode(), nil
 		}
 		if e.log.Extent().First == extent.First {
@@ -93,6 +91,7 @@ func decodeBase(portable []byte) (*checkpoint.Checkpoint, error) {
 	if c.Index == 0 {
 		return nil, fmt.Errorf("%w: base at index 0", ErrInvalid)
 	}
+	c.MakePortable()
 	return c, nil
 }
 
@@ -142,5 +141,9 @@ func (e *Engine) switchTo(base *checkpoint.Checkpoint) error {
 		return err
 	}
 	e.recovered.Store(&Recovery{Index: base.Index, Term: base.Term, State: base.State})
-	return e.adopt(planAtBase(base))
+	p, err := e.planAt(base, base)
+	if err != nil {
+		return err
+	}
+	return e.adopt(p)
 }

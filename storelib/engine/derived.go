@@ -38,7 +38,7 @@ type derived struct {
 type plan struct {
 	at     *checkpoint.Checkpoint
 	floor  uint64 // the first retained ordinal
-	queues []consumequeue.Retained
+	queues consumequeue.Plan
 	index  []keyindex.File
 }
 
@@ -46,18 +46,17 @@ func queueLayout(dir string, s status) consumequeue.Layout {
 	return consumequeue.Layout{Dir: filepath.Join(dir, queuesName), EntriesPerFile: s.entriesPerFile}
 }
 
-// planAtBase needs no file, because nothing before the oldest base is retained.
-func planAtBase(base *checkpoint.Checkpoint) plan {
-	return plan{at: base, floor: base.NextOrdinal, queues: consumequeue.Between(base.Queues, base.Queues)}
-}
-
-// planAt returns an error if a file is missing or short.
-func planAt(dir string, s status, base, at *checkpoint.Checkpoint) (p plan, err error) {
-	p = plan{at: at, floor: base.NextOrdinal, queues: consumequeue.Between(base.Queues, at.Queues)}
-	if p.index, err = keyindex.Chain(filepath.Join(dir, indexName), at.IndexMark, p.floor, at.NextOrdinal); err != nil {
+// planAt returns an error if a file is missing or short. At the base itself it needs no file, because nothing
+// before the oldest base is retained.
+func (e *Engine) planAt(base, at *checkpoint.Checkpoint) (p plan, err error) {
+	p = plan{at: at, floor: base.NextOrdinal}
+	if p.index, err = keyindex.Chain(e.path(indexName), at.IndexMark, p.floor, at.NextOrdinal); err != nil {
 		return p, err
 	}
-	return p, queueLayout(dir, s).Check(p.queues)
+	if p.queues, err = queueLayout(e.dir, e.status.get()).Plan(base.Snapshot, at.Snapshot); err != nil {
+		return p, err
+	}
+	return p, p.queues.Check()
 }
 
 // adopt makes a plan the present state, and removes the files that it does not need.
@@ -66,34 +65,38 @@ func (e *Engine) adopt(p plan) (err error) {
 		engine: e, cache: mapped.NewCache(maxMappings),
 		topics: make(map[string]map[uint32]*Queue), nextOrdinal: p.at.NextOrdinal,
 	}
-	if d.queues, err = consumequeue.Open(e.fs, queueLayout(e.dir, e.status.get()), d.cache, &d.unsynced, p.queues); err != nil {
+	if d.queues, err = consumequeue.Open(e.fs, d.cache, &d.unsynced, p.queues, func(id consumequeue.ID) *consumequeue.Queue {
+		return &d.add(id).entries
+	}); err != nil {
 		return err
 	}
+	d.useFormat(e.Format())
 	if d.index, err = keyindex.Open(e.fs, e.path(indexName), d.cache, &d.unsynced, p.index, p.floor); err != nil {
 		return err
-	}
-	for _, q := range d.queues.Queues() {
-		d.add(q)
 	}
 	e.derived.Store(d)
 	e.checkpointed.Store(p.at.Index)
 	return nil
 }
 
-// add makes the handle of a queue. The caller holds mu, or is alone.
-func (d *derived) add(q *consumequeue.Queue) *Queue {
-	if d.topics[q.ID.Topic] == nil {
-		d.topics[q.ID.Topic] = make(map[uint32]*Queue)
+func (d *derived) useFormat(f Format) {
+	if f >= Format2 {
+		d.queues.Share()
 	}
-	handle := &Queue{derived: d, entries: q, seed: keyindex.Seed(q.ID.Topic)}
-	d.topics[q.ID.Topic][q.ID.Queue] = handle
+}
+
+// add makes the handle of a queue, whose entries are yet to be set up. The caller holds mu, or is alone.
+func (d *derived) add(id consumequeue.ID) *Queue {
+	if d.topics[id.Topic] == nil {
+		d.topics[id.Topic] = make(map[uint32]*Queue)
+	}
+	handle := &Queue{derived: d, seed: keyindex.Seed(id.Topic)}
+	d.topics[id.Topic][id.Queue] = handle
 	return handle
 }
 
 // buffered returns about how many bytes of memory a spill would free.
-func (d *derived) buffered() int64 {
-	return d.queues.Buffered()*consumequeue.EntrySize + d.index.Buffered()
-}
+func (d *derived) buffered() int64 { return d.queues.Buffered() + d.index.Buffered() }
 
 func (d *derived) spill() error {
 	if err := d.queues.Spill(); err != nil {

@@ -12,7 +12,7 @@
 // # Concurrency
 //
 // The appender's calls are Append and Truncate. The applier's are Queue.Append, DropTopic,
-// Checkpoint and Install. Each role makes one call at a time, and the two may run at once.
+// Checkpoint, RaiseFormat and Install. Each role makes one call at a time, and the two may run at once.
 // Everything else is safe from any goroutine. A read that overlaps Truncate, Trim, Install or Close
 // returns good data or an error.
 //

@@ -36,5 +36,10 @@ func (e *Engine) RaiseFormat(to Format) error {
 	if err := e.Err(); err != nil {
 		return err
 	}
-	return e.fail(e.status.raise(to))
+	if err := e.status.raise(to); err != nil {
+		return e.fail(err)
+	}
+	e.derived.Load().useFormat(to)
+	e.o.Logger.Info("raised the store's format", "dir", e.dir, "format", to)
+	return nil
 }

@@ -72,6 +72,10 @@ func (m *model) checkpoint(t *rapid.T) {
 	}
 }
 
+func (m *model) raise(t *rapid.T) {
+	must(t, m.r.RaiseFormat(Format2))
+}
+
 func (m *model) expire(t *rapid.T) {
 	through := rapid.Uint64Range(0, m.r.applied).Draw(t, "through")
 	m.trim = max(m.trim, through)
@@ -265,7 +269,7 @@ func TestModel(t *testing.T) {
 		}()
 		rt.Repeat(map[string]func(*rapid.T){
 			"append": m.append, "append more": m.append, "append again": m.append, "truncate": m.truncate,
-			"checkpoint": m.checkpoint, "expire": m.expire, "restart": m.restart, "check": m.check,
+			"checkpoint": m.checkpoint, "expire": m.expire, "restart": m.restart, "check": m.check, "raise": m.raise,
 		})
 		must(rt, m.r.apply(m.last()))
 		m.check(rt)

@@ -203,7 +203,9 @@ func (e *Engine) restore(rebuild bool) (*checkpoint.Checkpoint, error) {
 		}
 	}
 	if p.at == nil {
-		p = planAtBase(base)
+		if p, err = e.planAt(base, base); err != nil {
+			return nil, err
+		}
 		if err := e.verifyFrom(base.Index); err != nil {
 			return nil, err
 		}
@@ -237,7 +239,7 @@ func (e *Engine) try(base *checkpoint.Checkpoint, index uint64, rebuild bool) (p
 	} else if err != nil {
 		return skip(err)
 	}
-	p, err := planAt(e.dir, e.status.get(), base, c)
+	p, err := e.planAt(base, c)
 	if err != nil {
 		return skip(err)
 	}

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -42,9 +41,10 @@ type Entry struct {
 
 // Queue is the handle of a queue. After DropTopic, Install or Close it returns ErrStaleQueue.
 type Queue struct {
+	// With the start of entries, these fill the one cache line that Append needs.
 	derived *derived
-	entries *consumequeue.Queue
 	seed    uint64
+	entries consumequeue.Queue
 }
 
 // Queue returns a queue, which it makes if need be. One that never gets a batch takes no file and
@@ -62,7 +62,9 @@ func (e *Engine) Queue(id QueueID) (*Queue, error) {
 	if q := d.topics[id.Topic][id.Queue]; q != nil {
 		return q, nil
 	}
-	return d.add(d.queues.New(consumequeue.ID(id))), nil
+	q := d.add(consumequeue.ID(id))
+	d.queues.Init(&q.entries, consumequeue.ID(id))
+	return q, nil
 }
 
 // FindQueue returns a queue, or nil if there is none.
@@ -79,21 +81,19 @@ func (e *Engine) Queues() []QueueID {
 	for _, q := range e.derived.Load().queues.Queues() {
 		ids = append(ids, QueueID(q.ID))
 	}
-	slices.SortFunc(ids, func(a, b QueueID) int {
-		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Queue, b.Queue))
-	})
+	slices.SortFunc(ids, func(a, b QueueID) int { return consumequeue.ID(a).Compare(consumequeue.ID(b)) })
 	return ids
 }
 
 // DropTopic forgets a topic's queues at once, so that new ones of the same name start empty. Their
-// files go when a later checkpoint is durable.
+// space is freed when a later checkpoint is durable.
 func (e *Engine) DropTopic(topic string) {
 	d := e.derived.Load()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, q := range d.topics[topic] {
-		d.queues.Drop(q.entries)
-		d.dropped = append(d.dropped, q.entries)
+		d.queues.Drop(&q.entries)
+		d.dropped = append(d.dropped, &q.entries)
 	}
 	delete(d.topics, topic)
 }
@@ -108,18 +108,19 @@ func (q *Queue) Append(b Batch) (Entry, error) {
 	if b.Count == 0 || b.Size < 4 || b.Position < 0 {
 		return Entry{}, fmt.Errorf("%w: a batch of %d messages in %d bytes at %d", ErrInvalid, b.Count, b.Size, b.Position)
 	}
-	entry, serial, err := q.entries.Append(consumequeue.Entry{
+	item := keyindex.Item{Entry: consumequeue.Entry{
 		Ordinal: d.nextOrdinal, Position: b.Position, Size: b.Size, Count: b.Count, Time: b.Time, Term: b.Term,
-	})
-	if err != nil {
+	}}
+	var err error
+	if item.Serial, err = d.queues.Append(&q.entries, &item.Entry); err != nil {
 		return Entry{}, err
 	}
 	d.nextOrdinal += uint64(b.Count)
-	d.index.Add(keyindex.Item{Serial: serial, Entry: entry}, q.seed, b.KeyHashes)
+	d.index.Add(&item, q.seed, b.KeyHashes)
 	if buffered := d.buffered(); buffered >= spillBytes {
 		d.engine.requestSpill(buffered >= maxBufferedBytes)
 	}
-	return Entry(entry), nil
+	return Entry(item.Entry), nil
 }
 
 // Bounds returns the first retained offset and the next one to be given.

@@ -76,7 +76,7 @@ func (e *Engine) trim(d *derived) error {
 			continue
 		}
 		// Readers are turned away first, and files go only once the log's new start is durable.
-		d.queues.Advance(base.Queues)
+		d.queues.Advance(base.Snapshot)
 		d.index.Advance(base.NextOrdinal)
 		if err := e.log.Trim(index + 1); errors.Is(err, ErrNotFound) {
 			return nil // a Truncate took the segment; a later base will do
@@ -84,7 +84,7 @@ func (e *Engine) trim(d *derived) error {
 			return err
 		}
 		e.o.Logger.Info("trimmed the log", "dir", e.dir, "through", index)
-		return errors.Join(d.queues.Reclaim(), d.index.Reclaim(), e.prune())
+		return errors.Join(d.queues.Reclaim(base.Snapshot), d.index.Reclaim(), e.prune())
 	}
 	return nil
 }

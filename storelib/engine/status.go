@@ -107,8 +107,13 @@ func (f *statusFile) raise(to Format) error {
 	if to <= f.format {
 		return nil
 	}
+	was := f.format
 	f.format = to
-	return f.store()
+	err := f.store()
+	if err != nil {
+		f.format = was // nothing of the new format has been written, so either may be on the disk
+	}
+	return err
 }
 
 func (f *statusFile) store() error {

@@ -9,10 +9,9 @@ import (
 	"slices"
 
 	"github.com/perigeemq/perigee/storelib/internal/checkpoint"
-	"github.com/perigeemq/perigee/storelib/internal/codec"
 	"github.com/perigeemq/perigee/storelib/internal/commitlog"
-	"github.com/perigeemq/perigee/storelib/internal/consumequeue"
 	"github.com/perigeemq/perigee/storelib/internal/keyindex"
+	"github.com/perigeemq/perigee/storelib/internal/mapped"
 	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
@@ -200,20 +199,12 @@ func (v *verifier) verifyDerived(ctx context.Context, s status, base, newest *ch
 	}
 	v.IndexBlocks = keyindex.Inspect(dir, files, v.addDerived)
 
-	for _, q := range consumequeue.Between(base.Queues, newest.Queues) {
-		v.Queues++
-		next, seen := q.Start.Offset, len(v.Problems)
-		err := queueLayout(v.dir, s).Inspect(q, func(e consumequeue.Entry, file string, offset int64) error {
-			if e.Offset != next && len(v.Problems) == seen {
-				v.addDerived(&storeerr.DerivedError{File: file, Offset: offset, Cause: codec.ErrCorrupt})
-			}
-			v.QueueEntries++
-			next = e.Offset + uint64(e.Count)
-			return ctx.Err()
-		}, v.addDerived)
-		if err != nil {
-			return err
-		}
+	queues, err := queueLayout(v.dir, s).Plan(base.Snapshot, newest.Snapshot)
+	if err != nil {
+		return err
 	}
-	return nil
+	cache := mapped.NewCache(maxMappings)
+	defer cache.Close()
+	v.Queues, v.QueueEntries, err = queues.Inspect(ctx, cache, v.addDerived)
+	return err
 }

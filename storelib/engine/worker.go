@@ -47,6 +47,7 @@ type job struct {
 	derived    *derived
 	checkpoint *checkpoint.Checkpoint
 	base       bool
+	queues     *consumequeue.Snapshot
 	indexMark  *keyindex.Mark
 	dropped    []*consumequeue.Queue
 	done       chan error
@@ -197,7 +198,7 @@ func (e *Engine) writeCheckpoint(d *derived, j *job) error {
 	if err := d.unsynced.Sync(e.fs, e.dir); err != nil {
 		return e.failure.Trip(err)
 	}
-	j.checkpoint.IndexMark = *j.indexMark
+	j.checkpoint.Snapshot, j.checkpoint.IndexMark = *j.queues, *j.indexMark
 	if err := e.checkpoints.Write(j.checkpoint, j.base); err != nil {
 		return err
 	}

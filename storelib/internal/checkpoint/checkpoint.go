@@ -3,7 +3,6 @@
 package checkpoint
 
 import (
-	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -21,6 +20,8 @@ import (
 
 const (
 	magic = "PGCP"
+	// sharedVersion is that of a checkpoint that refers to shared queue files.
+	sharedVersion = 2
 	// installName holds a base that is being installed. While it exists, all else is void.
 	installName = "install"
 )
@@ -31,21 +32,30 @@ type Checkpoint struct {
 	Position    int64 // of the next record; set only in a base
 	NextOrdinal uint64
 	IndexMark   keyindex.Mark
-	Queues      []consumequeue.State
-	State       []byte
+	consumequeue.Snapshot
+	State []byte
+}
+
+// MakePortable clears all that depends on the files of one directory, which a base does not need.
+func (c *Checkpoint) MakePortable() {
+	c.IndexMark, c.SharedEnd = keyindex.Mark{}, 0
+	for i := range c.Queues {
+		c.Queues[i].Shared, c.Queues[i].Links = 0, nil
+	}
 }
 
 // Encode returns the checkpoint as one frame. It sorts Queues, so that replicas agree on the bytes.
 func (c *Checkpoint) Encode() []byte {
 	slices.SortFunc(c.Queues, compareQueues)
-	b := make([]byte, 0, 80+16*len(c.Queues)+len(c.State))
+	b := make([]byte, 0, 80+48*len(c.Queues)+len(c.State))
 	for _, v := range [...]uint64{
 		c.Index, c.Term, uint64(c.Position), c.NextOrdinal,
 		uint64(c.IndexMark.File), uint64(c.IndexMark.Length), uint64(len(c.Queues)),
 	} {
 		b = binary.AppendUvarint(b, v)
 	}
-	for i, q := range c.Queues {
+	for i := range c.Queues {
+		q := &c.Queues[i]
 		topic := q.Topic
 		if i > 0 && topic == c.Queues[i-1].Topic {
 			topic = ""
@@ -55,12 +65,21 @@ func (c *Checkpoint) Encode() []byte {
 			b = binary.AppendUvarint(b, v)
 		}
 	}
-	return codec.Frame(magic, codec.AppendBytes(b, c.State))
+	if b = codec.AppendBytes(b, c.State); c.SharedEnd == 0 {
+		return codec.Frame(magic, b)
+	}
+	b = binary.AppendUvarint(b, uint64(c.SharedEnd))
+	for i := range c.Queues {
+		q := &c.Queues[i]
+		b = binary.AppendUvarint(binary.AppendUvarint(b, q.Shared), uint64(len(q.Links)))
+		for _, link := range q.Links {
+			b = binary.AppendUvarint(b, uint64(link))
+		}
+	}
+	return codec.FrameSince(sharedVersion, magic, b)
 }
 
-func compareQueues(a, b consumequeue.State) int {
-	return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Queue, b.Queue))
-}
+func compareQueues(a, b consumequeue.State) int { return a.Compare(b.ID) }
 
 // Decode parses the frame at the start of b, which may come from another machine. State aliases b.
 func Decode(b []byte) (*Checkpoint, error) {
@@ -83,15 +102,33 @@ func Decode(b []byte) (*Checkpoint, error) {
 			}
 		}
 		q.Queue, q.Serial, q.End.Entry, q.End.Offset = uint32(d.Uvarint()), d.Uvarint(), d.Uvarint(), d.Uvarint()
-		if compareQueues(previous, q) >= 0 || q.Serial >= c.NextOrdinal || q.End.Entry == 0 || q.End.Entry > q.End.Offset {
+		if compareQueues(previous, q) >= 0 || q.Serial >= c.NextOrdinal {
 			return nil, codec.ErrCorrupt
 		}
 		c.Queues[i], previous = q, q
 	}
-	if c.State = d.Bytes(); d.Finish() != nil || c.Position < 0 || c.Index >= 1<<63 {
+	if c.State = d.Bytes(); codec.VersionOf(b) >= sharedVersion {
+		c.decodeShared(d)
+	}
+	invalid := func(q consumequeue.State) bool { return !q.Valid(c.SharedEnd) }
+	if d.Finish() != nil || c.Position < 0 || c.SharedEnd < 0 || c.Index >= 1<<63 || slices.ContainsFunc(c.Queues, invalid) {
 		return nil, codec.ErrCorrupt
 	}
 	return c, nil
+}
+
+func (c *Checkpoint) decodeShared(d *codec.Decoder) {
+	c.SharedEnd = int64(d.Uvarint())
+	for i := range c.Queues {
+		q := &c.Queues[i]
+		q.Shared = d.Uvarint()
+		if n := d.Count(1); n > 0 {
+			q.Links = make([]consumequeue.Link, n)
+		}
+		for j := range q.Links {
+			q.Links[j] = consumequeue.Link(d.Uvarint())
+		}
+	}
 }
 
 // Dir is a directory of checkpoints.

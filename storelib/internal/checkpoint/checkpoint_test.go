@@ -17,7 +17,8 @@ func golden() *Checkpoint {
 	}
 	return &Checkpoint{
 		Index: 9, Term: 2, Position: 300, NextOrdinal: 9, IndexMark: keyindex.Mark{File: 40, Length: 192},
-		Queues: []consumequeue.State{queue("b", 0, 6), queue("a", 1, 3), queue("a", 0, 0)}, State: []byte("state"),
+		Snapshot: consumequeue.Snapshot{Queues: []consumequeue.State{queue("b", 0, 6), queue("a", 1, 3), queue("a", 0, 0)}},
+		State:    []byte("state"),
 	}
 }
 

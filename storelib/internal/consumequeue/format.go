@@ -3,7 +3,6 @@ package consumequeue
 import (
 	"encoding/binary"
 	"fmt"
-	"path/filepath"
 	"strings"
 
 	"github.com/perigeemq/perigee/storelib/internal/codec"
@@ -18,6 +17,13 @@ const (
 
 	magic      = "PGCQ"
 	headerSize = codec.FrameOverhead + 16
+
+	sharedMagic      = "PGCS"
+	sharedVersion    = 2
+	sharedHeaderSize = codec.FrameOverhead + 8
+	runHeaderSize    = 16
+	extentHeaderSize = 32
+	topicRangeSize   = 28
 )
 
 var le = binary.LittleEndian
@@ -61,23 +67,29 @@ type State struct {
 	// the same name, and is the same on every replica.
 	Serial uint64
 	End    Mark
+	// Shared is how many of the last entries are in shared files, and Links leads to them. Both are
+	// true only of the directory that they were written in.
+	Shared uint64
+	Links  []Link
 }
+
+// own returns the number of the first entry that is not in the queue's own files.
+func (s State) own() uint64 { return s.End.Entry - s.Shared }
 
 func salt(serial, number uint64) uint32 {
 	return uint32((serial*0x9E3779B97F4A7C15)>>32) + uint32(number)
 }
 
-func appendEntry(b []byte, e Entry, salt uint32) []byte {
-	b = le.AppendUint64(b, e.Offset)
-	b = le.AppendUint64(b, e.Ordinal)
-	b = le.AppendUint64(b, uint64(e.Position))
-	b = le.AppendUint32(b, e.Size)
-	b = le.AppendUint32(b, e.Count)
-	b = le.AppendUint64(b, uint64(e.Time))
-	b = le.AppendUint64(b, e.Term)
-	b = le.AppendUint32(b, 0)
-	codec.Seal(b[len(b)-EntrySize:], salt)
-	return b
+func putEntry(b []byte, e *Entry, salt uint32) {
+	b = b[:EntrySize]
+	le.PutUint64(b, e.Offset)
+	le.PutUint64(b[8:], e.Ordinal)
+	le.PutUint64(b[16:], uint64(e.Position))
+	le.PutUint32(b[24:], e.Size)
+	le.PutUint32(b[28:], e.Count)
+	le.PutUint64(b[32:], uint64(e.Time))
+	le.PutUint64(b[40:], e.Term)
+	codec.Seal(b, salt)
 }
 
 func decodeEntry(b []byte, salt uint32) (Entry, bool) {
@@ -95,26 +107,75 @@ func encodeHeader(serial, first uint64) []byte {
 	return codec.Frame(magic, le.AppendUint64(le.AppendUint64(nil, serial), first))
 }
 
-// Layout says which file holds an entry, and where in it.
-type Layout struct {
-	Dir            string
-	EntriesPerFile uint64
+func encodeSharedHeader(address int64) []byte {
+	return codec.FrameSince(sharedVersion, sharedMagic, le.AppendUint64(nil, uint64(address)))
 }
 
-// span is the entries from and up to, but not including, to. They are all in one file.
-type span struct {
-	first    uint64 // of the file
-	from, to uint64
+// runHeader starts what one spill wrote to a shared file: extents, and then topic ranges.
+type runHeader struct {
+	extentBytes int64
+	topics      uint32
 }
 
-// span returns the longest span that starts at from and does not pass to.
-func (l Layout) span(from, to uint64) span {
-	first := from - from%l.EntriesPerFile
-	return span{first, from, min(to, first+l.EntriesPerFile)}
+func (h runHeader) size() int64 {
+	return runHeaderSize + h.extentBytes + int64(h.topics)*topicRangeSize
 }
 
-func (s span) offset(number uint64) int64 { return headerSize + int64(number-s.first)*EntrySize }
+func (h runHeader) put(b []byte, address int64) {
+	le.PutUint64(b, uint64(h.extentBytes))
+	le.PutUint32(b[8:], h.topics)
+	codec.Seal(b[:runHeaderSize], uint32(address))
+}
 
-func (l Layout) path(id ID, serial uint64, s span) string {
-	return filepath.Join(l.Dir, id.Topic, fmt.Sprintf("%d-%d-%d", id.Queue, serial, s.first))
+func decodeRunHeader(b []byte, address int64) (runHeader, bool) {
+	if len(b) < runHeaderSize || !codec.Sealed(b[:runHeaderSize], uint32(address)) {
+		return runHeader{}, false
+	}
+	h := runHeader{int64(le.Uint64(b)), le.Uint32(b[8:])}
+	return h, h.extentBytes > 0 && h.extentBytes < maxAddress
+}
+
+// topicRange is the addresses of all of one topic's extents in a run. to is not included.
+type topicRange struct {
+	serial   uint64 // of one of the topic's queues
+	from, to int64
+}
+
+func (t topicRange) put(b []byte, address int64) {
+	le.PutUint64(b, t.serial)
+	le.PutUint64(b[8:], uint64(t.from))
+	le.PutUint64(b[16:], uint64(t.to))
+	codec.Seal(b[:topicRangeSize], uint32(address))
+}
+
+func decodeTopicRange(b []byte, address int64) (topicRange, bool) {
+	if len(b) < topicRangeSize || !codec.Sealed(b[:topicRangeSize], uint32(address)) {
+		return topicRange{}, false
+	}
+	t := topicRange{le.Uint64(b), int64(le.Uint64(b[8:])), int64(le.Uint64(b[16:]))}
+	return t, 0 < t.from && t.from < t.to && t.to <= address
+}
+
+// extentHeader starts consecutive entries of one queue in a shared file.
+type extentHeader struct {
+	first uint64 // the number of the first entry
+	count uint32
+	// The addresses of the queue's extent before this one, and of one that is as old or older; 0 for none.
+	previous, jump int64
+}
+
+func (h extentHeader) put(b []byte, serial uint64, address int64) {
+	le.PutUint64(b, h.first)
+	le.PutUint64(b[8:], uint64(h.previous))
+	le.PutUint64(b[16:], uint64(h.jump))
+	le.PutUint32(b[24:], h.count)
+	codec.Seal(b[:extentHeaderSize], salt(serial, uint64(address)))
+}
+
+func decodeExtentHeader(b []byte, serial uint64, address int64) (extentHeader, bool) {
+	if len(b) < extentHeaderSize || !codec.Sealed(b[:extentHeaderSize], salt(serial, uint64(address))) {
+		return extentHeader{}, false
+	}
+	h := extentHeader{first: le.Uint64(b), previous: int64(le.Uint64(b[8:])), jump: int64(le.Uint64(b[16:])), count: le.Uint32(b[24:])}
+	return h, h.count > 0 && 0 <= h.jump && h.jump <= h.previous && h.previous < address
 }

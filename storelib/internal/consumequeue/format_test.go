@@ -7,7 +7,13 @@ import (
 )
 
 func goldenEntry() []byte {
-	return appendEntry(nil, Entry{Offset: 1, Ordinal: 2, Position: 3, Size: 4, Count: 5, Time: 6, Term: 7}, salt(2, 9))
+	return encodeEntry(Entry{Offset: 1, Ordinal: 2, Position: 3, Size: 4, Count: 5, Time: 6, Term: 7}, salt(2, 9))
+}
+
+func encodeEntry(e Entry, salt uint32) []byte {
+	b := make([]byte, EntrySize)
+	putEntry(b, &e, salt)
+	return b
 }
 
 func TestGoldenBytes(t *testing.T) {
@@ -35,7 +41,7 @@ func TestAnEntryIsValidOnlyInItsPlace(t *testing.T) {
 func FuzzEntry(f *testing.F) {
 	f.Add(goldenEntry(), salt(2, 9))
 	f.Fuzz(func(t *testing.T, b []byte, salt uint32) {
-		if e, ok := decodeEntry(b, salt); ok && !bytes.HasPrefix(b, appendEntry(nil, e, salt)) {
+		if e, ok := decodeEntry(b, salt); ok && !bytes.HasPrefix(b, encodeEntry(e, salt)) {
 			t.Errorf("%+v does not encode to %x", e, b)
 		}
 	})

@@ -1,38 +1,92 @@
 package consumequeue
 
 import (
-	"errors"
-	"io/fs"
-	"path/filepath"
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/perigeemq/perigee/storelib/internal/mapped"
+	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
-// discardStep is the unit in which the trimmed front of a file is given back.
-const discardStep = 64 << 10
+// maxRunEntries take 16 MiB of memory. A longer run gives each queue longer extents.
+const maxRunEntries = 256 * chunkNodes
 
 // Store is all the queues of a data directory.
 type Store struct {
-	Layout
+	*source
 	fs       vfs.FS
-	cache    *mapped.Cache
-	buffered atomic.Int64
+	sharing  atomic.Bool
+	buffered atomic.Int64 // entries in sealed runs
+	tail     atomic.Pointer[tail]
+	files    atomic.Pointer[[]sharedFile] // oldest first; replaced, never changed
 
-	mu       sync.RWMutex      // taken before a Queue's
+	// The applier's own.
+	filling   *chunk
+	open      run
+	freeSlots []uint32
+
+	mu       sync.RWMutex      // taken before a Queue's, and to replace the tail
 	bySerial map[uint64]*Queue // those that have had an entry and are not dropped
-	dirty    []*Queue          // those with buffered entries, dropped or not
+	sealed   []*run
 
 	// The worker's own.
 	unsynced *vfs.Dirty
-	scratch  []byte
+	live     []*Queue // as of the last run that it began, by topic and number
+	end      int64    // of the shared files
+	newFile  bool
+	cursors  []cursor
+
+	// readers is how many reads are running. It is last to stay off the applier's cache lines.
+	readers atomic.Int64
 }
 
-// New returns a queue with no entries. The caller keeps names unique.
-func (s *Store) New(id ID) *Queue { return &Queue{ID: id, store: s} }
+// run is what happened to the queues between two seals.
+type run struct {
+	from, to place  // to is not included
+	slots    uint32 // every node's slot is lower
+	created  []*Queue
+	dropped  []*Queue
+	endFile  bool
+	snapshot *Snapshot // to fill when the run is written, or nil
+}
+
+// Open returns a store with the queues of a plan, and removes every file that they do not need. It has
+// allocate provide the memory of each queue, so that the caller can keep its own fields beside it.
+func Open(fsys vfs.FS, cache *mapped.Cache, unsynced *vfs.Dirty, p Plan, allocate func(ID) *Queue) (*Store, error) {
+	s := &Store{
+		source: &source{p.Layout, cache, p.end}, fs: fsys, unsynced: unsynced, end: p.end, newFile: true,
+		bySerial: make(map[uint64]*Queue, len(p.queues)), live: make([]*Queue, 0, len(p.queues)),
+	}
+	s.sharing.Store(p.end > 0)
+	s.tail.Store(&tail{})
+	s.files.Store(new(p.files))
+	for _, r := range p.queues {
+		q := allocate(r.ID)
+		s.Init(q, r.ID)
+		q.appended = appended{serial: r.Serial, end: r.End, slot: s.takeSlot()}
+		q.spilled = spilled{start: r.start, written: r.End, own: r.own(), newest: newest(r.Links)}
+		q.links, q.spillSlot, q.reclaimed = slices.Clone(r.Links), q.slot, r.start.Entry
+		s.bySerial[r.Serial], s.live = q, append(s.live, q)
+	}
+	return s, p.sweep(fsys)
+}
+
+// Compare orders queues by topic and number.
+func (id ID) Compare(other ID) int {
+	if id.Topic == other.Topic {
+		return cmp.Compare(id.Queue, other.Queue)
+	}
+	return cmp.Compare(id.Topic, other.Topic)
+}
+
+// Init makes a zero Queue one with no entries. The caller keeps names unique.
+func (s *Store) Init(q *Queue, id ID) { q.ID, q.store = id, s }
+
+// Share has every later spill write to shared files.
+func (s *Store) Share() { s.sharing.Store(true) }
 
 // Queues returns those that have had an entry.
 func (s *Store) Queues() []*Queue {
@@ -52,172 +106,95 @@ func (s *Store) BySerial(serial uint64) *Queue {
 	return s.bySerial[serial]
 }
 
-// Buffered returns how many entries are in memory only.
-func (s *Store) Buffered() int64 { return s.buffered.Load() }
+// Buffered returns about how many bytes of memory sealed runs take.
+func (s *Store) Buffered() int64 { return s.buffered.Load() * nodeSize }
 
-func (s *Store) list(q *Queue, first bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if first {
-		s.bySerial[q.serial] = q
+// Append adds an entry to a queue, after setting its offset. It returns the queue's serial.
+func (s *Store) Append(q *Queue, e *Entry) (serial uint64, err error) {
+	if q.slot == droppedSlot {
+		return 0, storeerr.ErrStaleQueue
 	}
-	s.dirty = append(s.dirty, q)
+	at, number := s.open.to, q.end.Entry
+	if at%chunkNodes == 0 {
+		s.grow()
+	}
+	if number == 0 {
+		s.create(q, e.Ordinal)
+	}
+	e.Offset = q.end.Offset
+	n := &s.filling[at%chunkNodes]
+	n.Entry, n.slot, n.back = *e, q.slot, q.last
+
+	q.mu.Lock()
+	q.last[0], q.end = at, Mark{number + 1, e.Offset + uint64(e.Count)}
+	for level := 1; level < len(strides) && number&(strides[level]-1) == 0; level++ {
+		q.last[level] = at
+	}
+	q.mu.Unlock()
+
+	if s.open.to++; s.open.to-s.open.from == maxRunEntries {
+		s.seal()
+	}
+	return q.serial, nil
 }
 
-// Drop makes a queue stale. Its files stay until Remove, since an earlier checkpoint needs them.
+func (s *Store) grow() {
+	s.filling = chunks.Get().(*chunk)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t := s.tail.Load()
+	s.tail.Store(&tail{t.first, append(t.chunks, s.filling)})
+}
+
+func (s *Store) create(q *Queue, serial uint64) {
+	s.open.created = append(s.open.created, q)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.serial, q.slot = serial, s.takeSlot()
+	q.spillSlot, s.bySerial[serial] = q.slot, q
+}
+
+func (s *Store) takeSlot() (slot uint32) {
+	if n := len(s.freeSlots); n > 0 {
+		slot, s.freeSlots = s.freeSlots[n-1], s.freeSlots[:n-1]
+		return slot
+	}
+	s.open.slots++
+	return s.open.slots - 1
+}
+
+// Drop makes a queue stale. All the queues of a topic must be dropped with no Append or Seal between.
+// What is in files stays until Remove, since an earlier checkpoint needs it.
 func (s *Store) Drop(q *Queue) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.dropped = true; q.end.Entry > 0 {
+	if q.slot = droppedSlot; q.end.Entry > 0 {
 		delete(s.bySerial, q.serial)
+		s.open.dropped = append(s.open.dropped, q)
 	}
 }
 
-// Capture returns the state of every queue, in no order.
-func (s *Store) Capture() []State {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	states := make([]State, 0, len(s.bySerial))
-	for serial, q := range s.bySerial {
-		states = append(states, State{q.ID, serial, q.end}) // only the applier writes end
-	}
-	return states
+// Seal ends the open run, and with endFile the shared file too, so that retention can remove it whole. The
+// snapshot is of this moment, with the queues sorted. It may be read after the next successful Spill.
+func (s *Store) Seal(endFile bool) *Snapshot {
+	snapshot := new(Snapshot)
+	s.open.endFile, s.open.snapshot = endFile, snapshot
+	s.seal()
+	return snapshot
 }
 
-// Spill writes the buffered entries and notes the files as unsynced. After an error it can be
-// called again.
-func (s *Store) Spill() error {
-	s.mu.Lock()
-	dirty := s.dirty
-	s.dirty = nil
-	s.mu.Unlock()
-	var err error
-	again := slices.DeleteFunc(dirty, func(q *Queue) (emptied bool) {
-		if err == nil {
-			emptied, err = s.spill(q)
-		}
-		return emptied
-	})
+func (s *Store) seal() {
+	r := new(s.open)
+	s.open = run{from: r.to, to: r.to, slots: r.slots}
+	for _, q := range r.dropped {
+		s.freeSlots = append(s.freeSlots, q.spillSlot)
+	}
+	s.buffered.Add(int64(r.to - r.from))
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.dirty = append(again, s.dirty...)
-	return err
-}
-
-func (s *Store) spill(q *Queue) (emptied bool, err error) {
-	q.mu.Lock()
-	c := q.contents
-	q.mu.Unlock()
-	for number := c.written(); number < c.end.Entry; {
-		sp := s.span(number, c.end.Entry)
-		s.scratch = s.scratch[:0]
-		for ; number < sp.to; number++ {
-			s.scratch = appendEntry(s.scratch, c.buffered[number-c.written()], salt(c.serial, number))
-		}
-		if err := s.write(q, c.serial, sp, s.scratch); err != nil {
-			return false, err
-		}
-	}
-	n := len(c.buffered)
-	s.buffered.Add(-int64(n))
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.buffered = append([]Entry(nil), q.buffered[n:]...)
-	q.lastRun, q.listed = n, q.buffered != nil
-	return !q.listed, nil
-}
-
-func (s *Store) write(q *Queue, serial uint64, sp span, entries []byte) error {
-	path := s.path(q.ID, serial, sp)
-	f, err := s.fs.Open(path, vfs.Create)
-	if errors.Is(err, fs.ErrNotExist) {
-		if err = s.fs.Mkdir(filepath.Dir(path)); err == nil {
-			f, err = s.fs.Open(path, vfs.Create)
-		}
-	}
-	if err != nil {
-		return err
-	}
-	s.unsynced.AddFile(path)
-	if q.prepared != path {
-		s.unsynced.AddDir(filepath.Dir(path))
-		s.unsynced.AddDir(s.Dir)
-		err = f.Write(0, encodeHeader(serial, sp.first))
-	}
-	if err == nil {
-		err = f.Write(sp.offset(sp.from), entries)
-	}
-	if err == nil {
-		q.prepared = path
-	}
-	return errors.Join(err, f.Close())
-}
-
-// Advance moves the start of each queue to where it ended at a durable checkpoint.
-func (s *Store) Advance(base []State) {
-	for _, state := range base {
-		if q := s.BySerial(state.Serial); q != nil {
-			q.mu.Lock()
-			q.start = state.End
-			q.mu.Unlock()
-		}
-	}
-}
-
-// Reclaim frees the space of the entries that Advance passed.
-func (s *Store) Reclaim() error {
-	for _, q := range s.Queues() {
-		q.mu.Lock()
-		c := q.contents
-		q.mu.Unlock()
-		if err := s.reclaim(q, c, c.start.Entry); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (s *Store) reclaim(q *Queue, c contents, before uint64) error {
-	for q.reclaimed < before {
-		sp := s.span(q.reclaimed, c.written())
-		path := s.path(q.ID, c.serial, sp)
-		if sp.to <= before {
-			if err := s.fs.Remove(path); err != nil {
-				return err
-			}
-			s.cache.Forget(path)
-			s.unsynced.Forget(path)
-			q.prepared, q.reclaimed = "", sp.to
-			continue
-		}
-		// The first step holds the header.
-		from, to := max(sp.offset(sp.from)/discardStep, 1), sp.offset(before)/discardStep
-		if q.reclaimed = before; from < to {
-			// A failure only leaves space in use. If the file is gone, the next read reports it.
-			_ = vfs.Update(s.fs, path, vfs.ReadWrite, func(f vfs.File) error {
-				return f.Discard(from*discardStep, (to-from)*discardStep)
-			})
-		}
-	}
-	return nil
-}
-
-// Remove deletes the files of dropped queues, whose entries must all have been spilled.
-func (s *Store) Remove(dropped []*Queue) error {
-	topics := make(map[string]bool)
-	for _, q := range dropped {
-		if err := s.reclaim(q, q.contents, q.written()); err != nil {
-			return err
-		}
-		topics[q.ID.Topic] = true
-	}
-	for topic := range topics {
-		// This fails, as it should, if a new topic of the name has files.
-		if dir := filepath.Join(s.Dir, topic); s.fs.Remove(dir) == nil {
-			s.unsynced.Forget(dir)
-		}
-	}
-	return nil
+	s.sealed = append(s.sealed, r)
 }

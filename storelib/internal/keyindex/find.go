@@ -31,7 +31,8 @@ func (q Query) wants(it Item) bool {
 // lacks the key. An error ends it.
 func (x *Index) Find(q Query) iter.Seq2[Item, error] {
 	return func(yield func(Item, error) bool) {
-		c := x.snapshot()
+		c := x.beginRead()
+		defer x.endRead()
 		q := q
 		q.MinOrdinal = max(q.MinOrdinal, c.floor)
 		for _, f := range c.files {
@@ -49,20 +50,47 @@ func (x *Index) Find(q Query) iter.Seq2[Item, error] {
 	}
 }
 
+// beginRead returns a snapshot whose stretches are not reused before endRead.
+func (x *Index) beginRead() contents {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.readers++
+	return x.contents
+}
+
+func (x *Index) endRead() {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.readers--
+}
+
+// read calls fn with the part of a file that counts. A page fault would keep the processor from other goroutines
+// while the disk works, so fn has m warm what it is about to read. If that fails, so does the read.
+func (x *Index) read(f File, fn func(m *mapped.Region, file []byte) error) error {
+	return x.cache.Use(x.path(f.File), f.Length, func(m *mapped.Region) error {
+		return m.Read(0, f.Length, func(file []byte) error { return fn(m, file) })
+	})
+}
+
 func (x *Index) findInFile(f File, q Query, yield func(Item, error) bool) bool {
 	if q.Keyed {
 		// This is only advice, and the search meets any fault again.
-		_ = x.cache.Read(x.path(f.File), 0, f.Length, q.prefetchFilters)
+		_ = x.read(f, q.prefetchFilters)
 	}
 	var found []Item
 	for offset := int64(blockSize); offset < f.Length; {
 		// The caller's code runs outside the mapping, after each stretch that has a match.
 		found = found[:0]
-		err := x.cache.Read(x.path(f.File), 0, f.Length, func(file []byte) error {
+		err := x.read(f, func(m *mapped.Region, file []byte) error {
 			for offset < f.Length && len(found) == 0 {
+				if !q.Keyed {
+					_ = m.Warm(offset, blockSize)
+				}
 				b, err := decodeBlock(file[offset:])
 				if err == nil {
-					found, err = q.appendMatches(found, b)
+					found, err = q.appendMatches(found, b, func() {
+						_ = m.Warm(offset+blockSize+int64(len(b.filter)), int64(len(b.directory)))
+					})
 				}
 				if err != nil {
 					return err
@@ -94,8 +122,9 @@ func (x *Index) findInFile(f File, q Query, yield func(Item, error) bool) bool {
 
 // prefetchFilters has the disk read the key's line of every filter in a file at once, and not one fault after
 // another.
-func (q Query) prefetchFilters(file []byte) error {
+func (q Query) prefetchFilters(m *mapped.Region, file []byte) error {
 	for offset := int64(blockSize); offset < int64(len(file)); {
+		_ = m.Warm(offset, blockSize)
 		b, err := decodeBlock(file[offset:])
 		if err != nil || b.firstOrdinal > q.MaxOrdinal {
 			return err
@@ -112,7 +141,8 @@ func (q Query) wantsBlock(b block) bool {
 	return q.wantsOrdinals(b.firstOrdinal, b.endOrdinal) && b.maxTime >= q.Since && b.minTime <= q.Until
 }
 
-func (q Query) appendMatches(found []Item, b block) ([]Item, error) {
+// appendMatches calls warmDirectory before it reads the directory.
+func (q Query) appendMatches(found []Item, b block, warmDirectory func()) ([]Item, error) {
 	if !q.wantsBlock(b) {
 		return found, nil
 	}
@@ -121,6 +151,7 @@ func (q Query) appendMatches(found []Item, b block) ([]Item, error) {
 			return found, err
 		}
 	}
+	warmDirectory()
 	err := b.each(func(it Item, fingerprints []byte) {
 		if q.wants(it) && (!q.Keyed || hasFingerprint(fingerprints, q.Key.fingerprint())) {
 			found = append(found, it)

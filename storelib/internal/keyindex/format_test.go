@@ -59,7 +59,7 @@ func TestAFullStretchMissesNoKeyAndPassesFewOthers(t *testing.T) {
 			wrong++
 		}
 		if i < maxKeys && i%511 == 0 {
-			found, err := Query{MaxOrdinal: math.MaxUint64, Keyed: true, Key: key}.appendMatches(nil, b)
+			found, err := Query{MaxOrdinal: math.MaxUint64, Keyed: true, Key: key}.appendMatches(nil, b, func() {})
 			if err != nil || !slices.Contains(found, s.items[i/perBatch]) || len(found) > 8 {
 				t.Fatalf("key %d is in %+v, error %v", i, found, err)
 			}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/perigeemq/perigee/storelib/internal/codec"
 	"github.com/perigeemq/perigee/storelib/internal/mapped"
+	"github.com/perigeemq/perigee/storelib/internal/spill"
 	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
@@ -29,6 +30,9 @@ const (
 	maxItems = 4096
 	maxKeys  = 64 << 10
 )
+
+// maxWrite is about the most memory whose stretches are written at once.
+const maxWrite = 32 << 20
 
 // Index is an open index.
 type Index struct {
@@ -44,10 +48,10 @@ type Index struct {
 
 	mu sync.Mutex
 	contents
+	readers int // searches that may be in the stretches of an earlier snapshot
 
 	// The worker's own.
-	end     Mark
-	scratch []byte
+	end Mark
 }
 
 type contents struct {
@@ -62,6 +66,12 @@ type sealed struct {
 	newFile bool
 	end     *Mark // set when it is written
 }
+
+var (
+	emptyStretches = sync.Pool{New: func() any { return new(stretch) }}
+	// images holds the bytes of stretches while they are written.
+	images = sync.Pool{New: func() any { return new([]byte) }}
+)
 
 func (s stretch) memory() int64 { return int64(len(s.items))*64 + int64(len(s.keys))*8 }
 
@@ -126,19 +136,15 @@ func (x *Index) path(file int64) string { return filepath.Join(x.dir, fileName(f
 func (x *Index) Buffered() int64 { return x.buffered.Load() }
 
 // Add indexes the batch with the next ordinal.
-func (x *Index) Add(it Item, seed uint64, hashes []uint64) {
+func (x *Index) Add(it *Item, seed uint64, hashes []uint64) {
 	x.mu.Lock()
-	defer x.mu.Unlock()
 	s := &x.open
-	keys := appendKeys(s.keys, seed, hashes)
-	s.items, s.keyEnds, s.keys = append(s.items, it), append(s.keyEnds, len(keys)), keys
+	s.keys = appendKeys(s.keys, seed, hashes)
+	s.items, s.keyEnds = append(s.items, *it), append(s.keyEnds, len(s.keys))
 	if len(s.items) >= maxItems || len(s.keys) >= maxKeys {
-		full := *s
 		x.seal()
-		// The next stretch is likely to be like this one.
-		s.items, s.keyEnds = make([]Item, 0, len(full.items)), make([]int, 0, len(full.items))
-		s.keys = make([]Key, 0, min(len(full.keys), 2*maxKeys))
 	}
+	x.mu.Unlock()
 }
 
 // appendKeys leaves out repeats in a row, which a batch for one ordering key consists of.
@@ -174,7 +180,7 @@ func (x *Index) seal() {
 	x.last = new(Mark)
 	x.sealed = append(x.sealed, sealed{x.open, x.newFile, x.last})
 	x.buffered.Add(x.open.memory())
-	x.open, x.newFile = stretch{}, false
+	x.open, x.newFile = *emptyStretches.Get().(*stretch), false
 }
 
 func (x *Index) snapshot() contents {
@@ -186,38 +192,50 @@ func (x *Index) snapshot() contents {
 // Spill writes the sealed stretches and notes the files as unsynced. After an error it can be
 // called again.
 func (x *Index) Spill() error {
-	for _, s := range x.snapshot().sealed {
-		if err := x.spill(s); err != nil {
+	for left := x.snapshot().sealed; len(left) > 0; {
+		n, memory := 1, left[0].memory()
+		for ; n < len(left) && !left[n].newFile && memory < maxWrite; n++ {
+			memory += left[n].memory()
+		}
+		if err := x.spill(left[:n]); err != nil {
 			return err
 		}
+		x.buffered.Add(-memory)
+		left = left[n:]
 	}
 	return nil
 }
 
-func (x *Index) spill(s sealed) error {
+// spill writes the oldest sealed stretches, which all go to one file.
+func (x *Index) spill(stretches []sealed) error {
 	files := slices.Clone(x.files) // only the worker writes it
-	x.scratch = x.scratch[:0]
-	if first := s.items[0]; s.newFile || len(files) == 0 {
+	image := images.Get().(*[]byte)
+	defer images.Put(image)
+	b := (*image)[:0]
+	if first := stretches[0].items[0]; stretches[0].newFile || len(files) == 0 {
 		files = append(files, File{Mark: Mark{File: first.Position}, firstOrdinal: first.Ordinal})
-		x.scratch = append(x.scratch, fileHeader{first.Ordinal, x.end}.encode()...)
+		b = append(b, fileHeader{first.Ordinal, x.end}.encode()...)
 		x.unsynced.AddDir(x.dir)
 	}
-	x.scratch = s.appendTo(x.scratch)
 	f := &files[len(files)-1]
-	err := vfs.Update(x.fs, x.path(f.File), vfs.Create, func(file vfs.File) error {
-		x.unsynced.AddFile(x.path(f.File))
-		return file.Write(f.Length, x.scratch)
-	})
-	if err != nil {
+	for _, s := range stretches {
+		b = s.appendTo(b)
+		*s.end, f.endOrdinal = Mark{f.File, f.Length + int64(len(b))}, s.items[len(s.items)-1].endOrdinal()
+	}
+	*image = b
+	if err := spill.Write(x.fs, x.unsynced, x.path(f.File), f.Length, b); err != nil {
 		return err
 	}
-	f.Length += int64(len(x.scratch))
-	f.endOrdinal = s.items[len(s.items)-1].endOrdinal()
-	x.end, *s.end = f.Mark, f.Mark
-	x.buffered.Add(-s.memory())
+	f.Length += int64(len(b))
+	x.end = f.Mark
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.files, x.sealed = files, slices.Clone(x.sealed[1:])
+	x.files, x.sealed = files, slices.Clone(x.sealed[len(stretches):])
+	for _, s := range stretches {
+		if x.readers == 0 {
+			emptyStretches.Put(&stretch{s.items[:0], s.keyEnds[:0], s.keys[:0]})
+		}
+	}
 	return nil
 }
 

@@ -1,0 +1,202 @@
+package consumequeue
+
+import (
+	"fmt"
+	"io"
+	"io/fs"
+	"iter"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/perigeemq/perigee/storelib/internal/storeerr"
+	"github.com/perigeemq/perigee/storelib/internal/vfs"
+)
+
+// sharedPrefix has a character that no topic has, since shared files lie beside the topics' directories.
+const sharedPrefix = "shared~"
+
+// Layout says which file holds an entry, and where in it.
+type Layout struct {
+	Dir            string
+	EntriesPerFile uint64 // of a queue's own files
+}
+
+// extent is consecutive entries of one queue in one file, which is the queue's own or a shared one.
+type extent struct {
+	path       string
+	length     int64  // of the file, as far as it counts
+	at         int64  // where in the file the entry first is
+	first, end uint64 // entry numbers; end is not included
+
+	// Only in a shared file.
+	address, previous, jump int64
+	leader                  Entry // the entry first
+}
+
+func (x *extent) offset(number uint64) int64 { return x.at + int64(number-x.first)*EntrySize }
+
+// ownExtent returns the file of a queue's own that holds an entry, when such files end before the entry end.
+func (l Layout) ownExtent(id ID, serial, number, end uint64) extent {
+	first := number - number%l.EntriesPerFile
+	x := extent{
+		path: filepath.Join(l.Dir, id.Topic, fmt.Sprintf("%d-%d-%d", id.Queue, serial, first)),
+		at:   headerSize, first: first, end: min(end, first+l.EntriesPerFile),
+	}
+	x.length = x.offset(x.end)
+	return x
+}
+
+// ownExtents yields the files of a queue's own that hold the entries from and up to, but not including, end.
+func (l Layout) ownExtents(id ID, serial, from, end uint64) iter.Seq[extent] {
+	return func(yield func(extent) bool) {
+		for number := from; number < end; {
+			x := l.ownExtent(id, serial, number, end)
+			if number = x.end; !yield(x) {
+				return
+			}
+		}
+	}
+}
+
+// sharedFile is the part of a shared file that counts. Addresses run on from one file to the next.
+type sharedFile struct {
+	path         string
+	address, end int64 // of its first byte, and of the one after its last
+}
+
+func (f sharedFile) length() int64 { return f.end - f.address }
+
+func (l Layout) sharedFile(address int64) sharedFile {
+	return sharedFile{filepath.Join(l.Dir, fmt.Sprintf("%s%020d", sharedPrefix, address)), address, address}
+}
+
+// Snapshot is all the queues at one moment.
+type Snapshot struct {
+	Queues []State
+	// SharedEnd is the address at which the shared files end. It is 0 if there never were any.
+	SharedEnd int64
+}
+
+// retained is a queue at a checkpoint, and where retention had left its start.
+type retained struct {
+	State
+	start Mark
+}
+
+// Plan is the queues at a checkpoint, and the files that they need.
+type Plan struct {
+	Layout
+	queues     []retained
+	files      []sharedFile
+	floor, end int64 // the addresses that are needed
+}
+
+// Plan returns the queues at a checkpoint, each starting where it ended at an earlier one.
+func (l Layout) Plan(base, latest Snapshot) (Plan, error) {
+	starts := make(map[uint64]Mark, len(base.Queues))
+	for _, state := range base.Queues {
+		starts[state.Serial] = state.End
+	}
+	p := Plan{Layout: l, queues: make([]retained, len(latest.Queues)), floor: base.SharedEnd, end: latest.SharedEnd}
+	for i, state := range latest.Queues {
+		p.queues[i] = retained{state, starts[state.Serial]}
+	}
+	if p.floor >= p.end {
+		return p, nil
+	}
+	entries, err := vfs.List(l.Dir)
+	for _, entry := range entries {
+		digits, shared := strings.CutPrefix(entry.Name(), sharedPrefix)
+		address, err := strconv.ParseInt(digits, 10, 64)
+		if !shared || err != nil || address >= p.end {
+			continue
+		}
+		if address <= p.floor {
+			p.files = nil
+		} else if len(p.files) > 0 {
+			p.files[len(p.files)-1].end = address
+		}
+		f := l.sharedFile(address)
+		f.end = p.end
+		p.files = append(p.files, f)
+	}
+	return p, err
+}
+
+// Check returns an error if a file that the queues need is missing or too short.
+func (p Plan) Check() error {
+	for _, q := range p.queues {
+		for x := range p.ownExtents(q.ID, q.Serial, q.start.Entry, q.own()) {
+			if err := checkLength(x.path, x.length); err != nil {
+				return err
+			}
+		}
+	}
+	if err := p.checkShared(); err != nil {
+		return err
+	}
+	return nil
+}
+
+// checkShared finds a missing file, other than the first, by the one before it seeming short.
+func (p Plan) checkShared() *storeerr.DerivedError {
+	if p.floor < p.end && (len(p.files) == 0 || p.files[0].address > p.floor) {
+		return &storeerr.DerivedError{File: p.sharedFile(p.floor).path, Cause: fs.ErrNotExist}
+	}
+	for _, f := range p.files {
+		if err := checkLength(f.path, f.length()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func checkLength(path string, length int64) *storeerr.DerivedError {
+	info, err := os.Stat(path)
+	if err == nil && info.Size() < length {
+		err = io.ErrUnexpectedEOF
+	}
+	if err != nil {
+		return &storeerr.DerivedError{File: path, Cause: err}
+	}
+	return nil
+}
+
+// sweep removes every file that the plan does not need. Bytes beyond the part of a file that counts stay:
+// nothing reads them before they are written again.
+func (p Plan) sweep(fsys vfs.FS) error {
+	// A name alone is unique, and a directory's may differ in case on macOS.
+	needed := make(map[string]bool)
+	for _, f := range p.files {
+		needed[filepath.Base(f.path)] = true
+	}
+	for _, q := range p.queues {
+		for x := range p.ownExtents(q.ID, q.Serial, q.start.Entry, q.own()) {
+			needed[filepath.Base(x.path)] = true
+		}
+	}
+	keep := func(name string) bool { return needed[name] }
+	if _, err := vfs.Sweep(fsys, p.Dir, keep); err != nil {
+		return err
+	}
+	topics, err := vfs.List(p.Dir)
+	if err != nil {
+		return err
+	}
+	for _, topic := range topics {
+		if !topic.IsDir() {
+			continue
+		}
+		dir := filepath.Join(p.Dir, topic.Name())
+		left, err := vfs.Sweep(fsys, dir, keep)
+		if err == nil && left == 0 {
+			err = fsys.Remove(dir)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
