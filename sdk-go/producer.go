@@ -33,7 +33,7 @@ type ProducerConfig struct {
 	// 512 KiB, and the range 1 KiB to 1 MiB.
 	BatchBytes int
 	// MaxInFlight bounds the requests in flight to one broker group. The default is 8, and the most 32.
-	// A queue has one batch in flight whatever this says.
+	// They keep their order, also on one queue.
 	MaxInFlight int
 	// DeliveryTimeout is how long a batch is retried, from its first message. Then it fails, and so do the
 	// batches behind it on its queue. The default is 30 s. Below a few seconds, sends fail during a failover.

@@ -6,6 +6,12 @@ const EnvelopeSize = 40
 // MaxEnvelopes bounds the batches of one request.
 const MaxEnvelopes = 1 << 14
 
+// MaxWindow bounds the batches that a producer has in flight for one queue.
+const MaxWindow = 32
+
+// sequenceBits is the share of an envelope's sequence field that counts. The rest holds Ahead.
+const sequenceBits = 56
+
 // Envelope says where a batch goes and who sends it. It lies outside the batch's checksum, so a batch
 // can be renumbered or re-routed without being encoded again.
 type Envelope struct {
@@ -21,6 +27,9 @@ type Envelope struct {
 	// because one pair of numbers must never stand for two batches.
 	ProducerEpoch uint32
 	Sequence      uint64
+	// Ahead is how many batches just before this one the producer has yet to settle, and so how many results
+	// the broker must remember beside this one's. It is zero unless the group has advertised a window.
+	Ahead uint8
 }
 
 // Put writes the envelope to the front of sealed, the rest of which is its batch.
@@ -29,7 +38,7 @@ func (e *Envelope) Put(sealed []byte) {
 	le.PutUint32(sealed[8:], uint32(e.LayoutEpoch))
 	le.PutUint32(sealed[12:], uint32(e.Queue))
 	le.PutUint64(sealed[16:], uint64(e.Producer))
-	le.PutUint64(sealed[24:], e.Sequence)
+	le.PutUint64(sealed[24:], e.Sequence|uint64(e.Ahead)<<sequenceBits)
 	le.PutUint32(sealed[32:], e.ProducerEpoch)
 	le.PutUint32(sealed[36:], uint32(len(sealed)-EnvelopeSize))
 }
@@ -48,7 +57,8 @@ func NextEnvelope(data []byte) (e Envelope, batch, rest []byte, err error) {
 		LayoutEpoch:   int32(le.Uint32(data[8:])),
 		Queue:         int32(le.Uint32(data[12:])),
 		Producer:      int64(le.Uint64(data[16:])),
-		Sequence:      le.Uint64(data[24:]),
+		Sequence:      le.Uint64(data[24:]) & (1<<sequenceBits - 1),
+		Ahead:         data[31],
 		ProducerEpoch: le.Uint32(data[32:]),
 	}
 	return e, rest[:size:size], rest[size:], nil

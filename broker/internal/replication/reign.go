@@ -136,6 +136,9 @@ func (r *replica) propose(ctx context.Context, t *ticket) error {
 	if !g.enqueue(t) {
 		return g.deposed()
 	}
+	if t.Queued != nil {
+		t.Queued()
+	}
 	g.raft.ApplyLog(raft.Log{}, 0)
 
 	t.timer.Reset(r.timing.patience)

@@ -48,6 +48,9 @@ type Proposal struct {
 	// Term, if set, refuses the proposal unless the node leads in that term. The check is made
 	// before the entry is queued, so a Machine that needs certainty must compare Entry.Term.
 	Term uint64
+	// Queued, if set, is called once the proposal has its place in the order: whatever is proposed from then
+	// on comes after it in the log. It must not block.
+	Queued func()
 }
 
 // Role is what a node is doing in its group.

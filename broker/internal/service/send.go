@@ -10,6 +10,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/sessions"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -33,6 +34,11 @@ func (s *Service) CloseProducer(ctx context.Context, req *wire.ProducerSession) 
 // Send validates the request's batches, and commits the good ones as one entry.
 func (s *Service) Send(ctx context.Context, req *wire.SendRequest) (*wire.SendResponse, error) {
 	response, err := s.send(ctx, req)
+	if err != nil {
+		s.arrivals.Pass(req.Token)
+	} else if s.Log.Feature() >= feature.Windows {
+		response.Window = batch.MaxWindow
+	}
 	if err == nil || !errcode.Of(err).Uncertain() {
 		rpc.Recycle(ctx) // otherwise the log may still be reading the request
 	}
@@ -46,14 +52,21 @@ func (s *Service) send(ctx context.Context, req *wire.SendRequest) (*wire.SendRe
 	if len(req.Envelopes) > maxSend {
 		return nil, errcode.New(errcode.TooLarge, "a send of %d bytes is over the limit of %d", len(req.Envelopes), maxSend)
 	}
+	if len(req.After) > batch.MaxWindow {
+		return nil, errcode.New(errcode.InvalidArgument, "a send follows %d others; the limit is %d", len(req.After), batch.MaxWindow)
+	}
 	if err := s.Disk.Admit(len(req.Envelopes)); err != nil {
 		return nil, err
 	}
 	good, results, err := s.screen(req.Envelopes)
 	if err != nil || len(good) == 0 {
+		s.arrivals.Pass(req.Token)
 		return &wire.SendResponse{Results: results}, err
 	}
-	response, err := command.Propose[*wire.SendResponse](ctx, s.Log, replication.Proposal{Command: sessions.Send, Data: good})
+	s.arrivals.Await(ctx, req.After)
+	response, err := command.Propose[*wire.SendResponse](ctx, s.Log, replication.Proposal{
+		Command: sessions.Send, Data: good, Queued: func() { s.arrivals.Pass(req.Token) },
+	})
 	if err != nil || len(good) == len(req.Envelopes) {
 		return response, err
 	}

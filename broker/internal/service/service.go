@@ -8,6 +8,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/home"
 	"github.com/perigeemq/perigee/broker/internal/janitor"
 	"github.com/perigeemq/perigee/broker/internal/reading"
+	"github.com/perigeemq/perigee/broker/internal/sessions"
 	"github.com/perigeemq/perigee/broker/internal/topics"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -23,6 +24,8 @@ type Service struct {
 	Topics  *topics.Table
 	Reader  *reading.Reader
 	Disk    *janitor.Disk
+
+	arrivals sessions.Arrivals
 }
 
 var _ wire.Broker = (*Service)(nil)

@@ -7,6 +7,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -37,7 +38,8 @@ func (t *Table) send(e replication.Entry) (*wire.SendResponse, error) {
 func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte) (wire.SendOutcome, error) {
 	key := queueKey{envelope.TopicID, envelope.Queue}
 	var s *session
-	var last *records.LastBatch
+	var w *window
+	var first *records.LastBatch // of which this is a repeat
 	if envelope.Producer != 0 {
 		element := t.byProducer[envelope.Producer]
 		if element == nil {
@@ -45,10 +47,13 @@ func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte
 		}
 		t.byIdleness.MoveToBack(element)
 		s = element.Value.(*session)
-		s.active, last = e.Time, s.last[key]
+		s.active, w = e.Time, s.queues[key]
+		if envelope.Ahead > 0 && (e.Feature < feature.Windows || envelope.Ahead >= batch.MaxWindow) {
+			return wire.SendOutcome{}, errcode.New(errcode.OutOfSequence, "the batch is behind %d others, which is beyond the group's window", envelope.Ahead)
+		}
 		// Before the layout's checks: a batch that was stored stays stored, whatever has changed since.
-		if isRepeat(last, envelope) && deduplicate {
-			return resultOf(last), nil
+		if first = w.find(envelope); first != nil && deduplicate {
+			return resultOf(first), nil
 		}
 	}
 	b, err := batch.ParseVerified(data)
@@ -59,8 +64,8 @@ func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte
 	if err != nil {
 		return wire.SendOutcome{}, err
 	}
-	if s != nil && !isRepeat(last, envelope) {
-		if err := checkTurn(last, envelope); err != nil {
+	if s != nil && first == nil {
+		if err := w.checkTurn(envelope); err != nil {
 			return wire.SendOutcome{}, err
 		}
 	}
@@ -73,38 +78,12 @@ func (t *Table) store(e replication.Entry, envelope *batch.Envelope, data []byte
 		ProducerEpoch: int32(envelope.ProducerEpoch), Sequence: int64(envelope.Sequence),
 		Offset: int64(entry.Offset), Ordinal: int64(entry.Ordinal), Epoch: int64(e.Term), Time: e.Time,
 	}
-	if s != nil {
-		if last == nil {
-			last = new(records.LastBatch)
-			s.last[key] = last
-			t.remembered++
-		}
-		*last = stored
+	if s != nil && first == nil {
+		t.remember(s, w, &stored, int(envelope.Ahead))
 	}
 	return resultOf(&stored), nil
 }
 
 func resultOf(b *records.LastBatch) wire.SendOutcome {
 	return wire.SendOutcome{Offset: b.Offset, Ordinal: b.Ordinal, Epoch: b.Epoch, Time: b.Time}
-}
-
-func isRepeat(last *records.LastBatch, e *batch.Envelope) bool {
-	return last != nil && uint32(last.ProducerEpoch) == e.ProducerEpoch && uint64(last.Sequence) == e.Sequence
-}
-
-// checkTurn refuses a batch that is not the next after last, which is nil on a queue new to the session.
-func checkTurn(last *records.LastBatch, e *batch.Envelope) error {
-	var next uint64
-	if last != nil {
-		switch epoch := uint32(last.ProducerEpoch); {
-		case e.ProducerEpoch < epoch:
-			return errcode.New(errcode.StaleProducerEpoch, "the batch is of producer epoch %d, and epoch %d has begun", e.ProducerEpoch, epoch)
-		case e.ProducerEpoch == epoch:
-			next = uint64(last.Sequence) + 1
-		}
-	}
-	if e.Sequence != next {
-		return errcode.New(errcode.OutOfSequence, "the batch has sequence %d, and the next is %d", e.Sequence, next)
-	}
-	return nil
 }

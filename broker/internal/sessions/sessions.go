@@ -1,7 +1,7 @@
 // Package sessions is the part of the state machine that stores what producers send, once each.
 //
-// A producer has one batch in flight for each queue, so a session remembers only the last batch of each:
-// the next sequence is stored, the same one gets the first result again, and any other is refused.
+// For each queue, a session remembers the results of the batches that its producer may still have in flight.
+// The next sequence is stored, one of those gets its first result again, and any other is refused.
 package sessions
 
 import (
@@ -16,6 +16,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/records"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/storelib/engine"
@@ -32,11 +33,13 @@ const (
 	Expire
 )
 
-// Beyond either limit the longest idle session expires early.
+// Beyond any limit the longest idle session expires early.
 const (
 	maxSessions = 100_000
 	// maxRemembered counts pairs of a producer and a queue.
 	maxRemembered = 500_000
+	// maxEarlier counts the results that are remembered beside the last of each pair.
+	maxEarlier = 500_000
 )
 
 // Table holds the producers' sessions.
@@ -45,13 +48,14 @@ type Table struct {
 	byProducer map[int64]*list.Element
 	byIdleness list.List // of *session, the longest idle first
 	remembered int
+	earlier    int
 	oldest     atomic.Int64 // when the longest idle session was active
 }
 
 type session struct {
 	producer int64
 	active   int64
-	last     map[queueKey]*records.LastBatch
+	queues   map[queueKey]*window
 }
 
 type queueKey struct {
@@ -103,7 +107,7 @@ func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
 func (*Table) LastCommand() uint8 { return Expire }
 
 func (t *Table) open(producer, now int64) *session {
-	s := &session{producer: producer, active: now, last: make(map[queueKey]*records.LastBatch)}
+	s := &session{producer: producer, active: now, queues: make(map[queueKey]*window)}
 	t.byProducer[producer] = t.byIdleness.PushBack(s)
 	return s
 }
@@ -111,12 +115,15 @@ func (t *Table) open(producer, now int64) *session {
 func (t *Table) close(element *list.Element) {
 	s := t.byIdleness.Remove(element).(*session)
 	delete(t.byProducer, s.producer)
-	t.remembered -= len(s.last)
+	t.remembered -= len(s.queues)
+	for _, w := range s.queues {
+		t.earlier -= len(w.earlier)
+	}
 }
 
 // settle enforces the limits, and publishes the age of the longest idle session.
 func (t *Table) settle() {
-	for len(t.byProducer) > maxSessions || t.remembered > maxRemembered {
+	for len(t.byProducer) > maxSessions || t.remembered > maxRemembered || t.earlier > maxEarlier {
 		t.close(t.byIdleness.Front())
 	}
 	oldest := int64(math.MaxInt64)
@@ -128,10 +135,13 @@ func (t *Table) settle() {
 
 func (t *Table) forgetTopic(topicID int64) {
 	for _, element := range t.byProducer {
-		last := element.Value.(*session).last
-		t.remembered -= len(last)
-		maps.DeleteFunc(last, func(key queueKey, _ *records.LastBatch) bool { return key.topicID == topicID })
-		t.remembered += len(last)
+		queues := element.Value.(*session).queues
+		for key, w := range queues {
+			if key.topicID == topicID {
+				delete(queues, key)
+				t.remembered, t.earlier = t.remembered-1, t.earlier-len(w.earlier)
+			}
+		}
 	}
 }
 
@@ -139,9 +149,16 @@ func (t *Table) Snapshot() []byte {
 	var state records.SessionsState
 	for element := t.byIdleness.Front(); element != nil; element = element.Next() {
 		s := element.Value.(*session)
-		queues := slices.SortedFunc(maps.Values(s.last), func(a, b *records.LastBatch) int {
-			return cmp.Or(cmp.Compare(a.TopicID, b.TopicID), cmp.Compare(a.Queue, b.Queue))
+		queues := make([]*records.LastBatch, 0, len(s.queues))
+		windows := slices.SortedFunc(maps.Values(s.queues), func(a, b *window) int {
+			return cmp.Or(cmp.Compare(a.last.TopicID, b.last.TopicID), cmp.Compare(a.last.Queue, b.last.Queue))
 		})
+		for _, w := range windows {
+			for i := range w.earlier {
+				queues = append(queues, &w.earlier[i])
+			}
+			queues = append(queues, &w.last)
+		}
 		state.Sessions = append(state.Sessions, &records.Session{Producer: s.producer, Active: s.active, Queues: queues})
 	}
 	return frame.Marshal(&state)
@@ -154,14 +171,13 @@ func (t *Table) Restore(_ *engine.Engine, snapshot []byte) error {
 			return err
 		}
 	}
-	t.byProducer, t.remembered = make(map[int64]*list.Element), 0
+	t.byProducer, t.remembered, t.earlier = make(map[int64]*list.Element), 0, 0
 	t.byIdleness.Init()
 	for _, stored := range state.Sessions {
 		s := t.open(stored.Producer, stored.Active)
-		for _, last := range stored.Queues {
-			s.last[queueKey{last.TopicID, last.Queue}] = last
+		for _, b := range stored.Queues {
+			t.remember(s, s.queues[queueKey{b.TopicID, b.Queue}], b, batch.MaxWindow)
 		}
-		t.remembered += len(s.last)
 	}
 	t.settle()
 	return nil

@@ -14,8 +14,6 @@ import (
 )
 
 const (
-	// worthOwnRequest is how many bytes must wait before a request starts beside one in flight.
-	worthOwnRequest = 256 << 10
 	// electionPatience is how long a batch without keys and of unknown outcome waits for its broker group.
 	electionPatience = 3 * time.Second
 	// probeInterval is how often an avoided group is asked whether it takes writes again.
@@ -30,9 +28,12 @@ type link struct {
 	clusterID int32
 	session   session
 
+	// requests counts those made, and so names them.
+	requests int64
 	// The queues that were sendable when they were listed, first come first served.
-	firstReady, lastReady *queue
-	readyBytes            int
+	firstReady, lastReady   *queue
+	readyBytes, readyQueues int
+	trips                   roundTrips
 
 	// senders counts those at work. starting is set while one of them has yet to take its first request.
 	senders  int
@@ -66,9 +67,11 @@ func (p *Producer) linkTo(group *cluster.Group, clusterID int32) *link {
 	return l
 }
 
-func (l *link) list(q *queue) {
-	q.listed, q.listedBytes = true, q.front.size()
+// list makes q ready, with b as its next batch.
+func (l *link) list(q *queue, b *pending) {
+	q.listed, q.listedBytes, q.listedMs = true, b.size(), b.beganMs
 	l.readyBytes += q.listedBytes
+	l.readyQueues++
 	if l.lastReady == nil {
 		l.firstReady = q
 	} else {
@@ -83,22 +86,13 @@ func (l *link) unlistFirst() {
 		l.lastReady = nil
 	}
 	l.readyBytes -= q.listedBytes
+	l.readyQueues--
 	q.listed, q.nextReady = false, nil
-}
-
-// wantsSender is the batching policy: send at once when idle, and otherwise gather until a reply comes or
-// there is a request's worth.
-func (l *link) wantsSender(config *Config) bool {
-	return l.firstReady != nil && (l.senders == 0 || l.readyBytes >= worthOwnRequest && l.hasSeat(config))
-}
-
-func (l *link) hasSeat(config *Config) bool {
-	return l.senders < config.MaxInFlight && !l.starting && !l.avoided && l.session.id != 0
 }
 
 func (p *Producer) launchAll() {
 	for _, l := range p.links {
-		if l.wantsSender(&p.config) {
+		if p.wantsSender(l) {
 			p.launch(l)
 		}
 	}
@@ -134,9 +128,9 @@ func (p *Producer) launch(l *link) {
 	})
 }
 
-// drain sends until nothing is ready. It lets go of the lock while it waits.
+// drain sends what it was started for, and goes on while there is reason to. It lets go of the lock while it waits.
 func (p *Producer) drain(l *link, r *request) {
-	for l.firstReady != nil && p.life.Err() == nil {
+	for first := true; (first && l.firstReady != nil || p.deserves(l, l.senders-1)) && p.life.Err() == nil; {
 		switch {
 		case l.senders > 1 && (l.avoided || l.session.id == 0):
 			return // one is enough to find out
@@ -152,6 +146,7 @@ func (p *Producer) drain(l *link, r *request) {
 			p.openSession(l)
 		default:
 			p.exchange(p.life, l, r)
+			first = false
 		}
 	}
 }
@@ -169,7 +164,7 @@ func (p *Producer) sendInline(ctx context.Context, l *link) {
 		l.abortInline()
 		l.abortInline = nil
 	}
-	if l.wantsSender(&p.config) {
+	if p.wantsSender(l) {
 		p.launch(l)
 	}
 }
@@ -229,10 +224,11 @@ func (p *Producer) markFailed(l *link, err error) {
 // inspectLink does one tick's work for l.
 func (p *Producer) inspectLink(l *link, now time.Time) {
 	// One slow request must not hold up the other queues.
-	if l.wantsSender(&p.config) || l.stalled && l.firstReady != nil && l.hasSeat(&p.config) {
+	if p.wantsSender(l) || l.stalled && l.firstReady != nil && l.hasSeat(&p.config) {
 		p.launch(l)
 	}
 	l.stalled = l.senders > 0
+	l.trips.turn()
 	if l.avoided && l.senders == 0 && !l.probing && now.Sub(l.probedAt) >= probeInterval {
 		if l.probing = p.routesTo(l); l.probing {
 			p.workers.Go(func() { p.probe(l) })

@@ -5,8 +5,9 @@
 //	send.go       the calls that admit it, and wait for it
 //	topic.go      picks its queue, and picks again when a layout changes or a group fails
 //	queue.go      adds it to the queue's last batch
-//	link.go       decides when a request goes to the queue's broker group
-//	request.go    carries the front batches of that group's queues
+//	pacing.go     decides when a request goes to the queue's broker group
+//	link.go       sets a goroutine to it, and keeps track of the group's health
+//	request.go    carries the next batches of that group's queues
 //	sequencer.go  numbers a batch, and judges the answer
 //	results.go    tells the application
 //

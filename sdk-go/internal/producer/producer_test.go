@@ -88,6 +88,9 @@ func (s *scripted) Send(ctx context.Context, req *wire.SendRequest) (*wire.SendR
 	defer s.mu.Unlock()
 	s.requests++
 	reply := new(wire.SendResponse)
+	if s.discard {
+		reply.Window = batch.MaxWindow
+	}
 	for rest := req.Envelopes; len(rest) > 0; {
 		e, data, after, err := batch.NextEnvelope(rest)
 		if err != nil {
@@ -152,6 +155,10 @@ type rig struct {
 
 func newRig(t testing.TB, b *scripted, queues int, adjust func(*Config)) rig {
 	b.last = make(map[int32]batch.Envelope)
+	return rigFor(t, b, queues, adjust)
+}
+
+func rigFor(t testing.TB, b wire.Broker, queues int, adjust func(*Config)) rig {
 	r := rig{nameServer: fake.StartNameServer(t), group: fake.Group("a", 1, fake.StartBroker(t, b).Addr)}
 	r.nameServer.Publish(fake.Cluster(1, r.group), fake.Topic("t", 1, 1, queues, "a"))
 	c, err := cluster.Connect(t.Context(), cluster.Config{NameServers: []string{r.nameServer.Addr}})
@@ -385,7 +392,7 @@ func TestManyQueuesNeedLittleMemory(t *testing.T) {
 // The benchmarks include a broker, in this process, that receives the bytes and drops them.
 
 func BenchmarkSendAsync(b *testing.B) {
-	for _, c := range []struct{ size, keys, queues int }{{128, 0, 8}, {128, 1024, 8}, {1024, 0, 8}, {128, 1 << 16, 10_000}} {
+	for _, c := range []struct{ size, keys, queues int }{{128, 0, 8}, {128, 1024, 8}, {1024, 0, 8}, {1024, 1 << 16, 8}, {1024, 1 << 16, 10_000}} {
 		b.Run(fmt.Sprintf("%dB/keys=%d/queues=%d", c.size, c.keys, c.queues), func(b *testing.B) {
 			r := newRig(b, &scripted{discard: true}, c.queues, nil)
 			keys := make([]string, max(c.keys, 1))

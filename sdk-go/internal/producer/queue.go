@@ -22,15 +22,18 @@ const (
 	framing = 128
 )
 
-// queue is the batches on their way to one queue. Only the front one is ever sent.
+// queue is the batches on their way to one queue. They are sent, and finished, in order.
 type queue struct {
 	topic *topic
 	link  *link
 	id    int32
 
-	front, back    *pending
-	sequencer      sequencer
-	inFlight       bool
+	front, back *pending
+	// unfixed is the first batch that the sequencer has not fixed, or nil.
+	unfixed   *pending
+	sequencer sequencer
+	// carrier is the token of the request that took the latest batch.
+	carrier        int64
 	uncertainSince time.Time
 	// resting keeps it from being sent until the next tick.
 	resting bool
@@ -40,6 +43,7 @@ type queue struct {
 	// listed is set while it is in link.ready, to whose readyBytes it has added listedBytes.
 	listed      bool
 	listedBytes int
+	listedMs    int64 // when the batch began that it was listed for
 	nextReady   *queue
 }
 
@@ -106,7 +110,7 @@ func (p *Producer) add(q *queue, m *batch.Message, size int, e entry, from *pend
 	if q.listed {
 		q.listedBytes += size
 		q.link.readyBytes += size
-	} else if b == q.front {
+	} else if b == q.unfixed {
 		q.offer()
 	}
 }
@@ -144,6 +148,9 @@ func (p *Producer) beginBatch(q *queue, size int, from *pending) *pending {
 		q.back.next = b
 	}
 	q.back = b
+	if q.unfixed == nil {
+		q.unfixed = b
+	}
 	q.topic.batches++
 	p.batches++
 	p.buffered += batchCost
@@ -189,12 +196,9 @@ func (b *pending) messages() iter.Seq2[*batch.Message, entry] {
 	}
 }
 
-// dropForsaken takes out of b, which cannot have been stored, the messages whose senders have left.
+// dropForsaken takes out of b, which is not fixed, the messages whose senders have left.
 func (p *Producer) dropForsaken(b *pending) {
 	q := b.queue
-	if b == q.front {
-		q.sequencer.release()
-	}
 	messages := b.messages()
 	old := b.sealed
 	b.sealed, b.entries, b.keyless, b.callbacks = nil, nil, 0, 0
@@ -219,16 +223,43 @@ func (p *Producer) dropForsaken(b *pending) {
 }
 
 // frontIsFixed reports whether the front batch must stay as it is and where it is, until a broker answers.
-func (q *queue) frontIsFixed() bool { return q.inFlight || q.sequencer.uncertain }
+func (q *queue) frontIsFixed() bool { return q.sequencer.fixed > 0 }
 
-func (q *queue) sendable() bool {
-	return q.front != nil && !q.inFlight && !q.resting && (q.topic.moving.IsZero() || q.sequencer.uncertain)
+func (q *queue) inFlight() bool { return q.sequencer.flying != 0 }
+
+// fixed yields the batches that the sequencer has fixed.
+func (q *queue) fixed(yield func(*pending) bool) {
+	for b := q.front; b != q.unfixed && yield(b); {
+		b = b.next
+	}
 }
+
+// findUnfixed catches up with the sequencer, which may have let go of some batches.
+func (q *queue) findUnfixed() {
+	q.unfixed = q.front
+	for range q.sequencer.fixed {
+		q.unfixed = q.unfixed.next
+	}
+}
+
+// next returns the batch that may be sent now, or nil.
+func (q *queue) next() *pending {
+	switch {
+	case q.resting:
+	case q.frontIsFixed() && !q.inFlight():
+		return q.front
+	case q.topic.moving.IsZero() && (!q.inFlight() || q.sequencer.hasRoom(&q.link.session)):
+		return q.unfixed
+	}
+	return nil
+}
+
+func (q *queue) sendable() bool { return q.next() != nil }
 
 // offer lists q for the next request, if it has something to send.
 func (q *queue) offer() {
-	if !q.listed && q.sendable() {
-		q.link.list(q)
+	if b := q.next(); b != nil && !q.listed {
+		q.link.list(q, b)
 	}
 }
 
@@ -241,20 +272,27 @@ func (q *queue) remove(b *pending) {
 	if *at = b.next; q.back == b {
 		q.back = before
 	}
+	if q.unfixed == b {
+		q.unfixed = b.next
+	}
 	b.next = nil
 	q.topic.batches--
 }
 
-// cutAfter takes off q the batches behind keep, which is its front batch or nil, and returns the first.
+// cutAfter takes off q the batches behind keep, and returns the first. keep is the last fixed batch, or nil
+// if none is in flight.
 func (q *queue) cutAfter(keep *pending) *pending {
 	chain := q.front
 	if keep != nil {
 		chain, keep.next = keep.next, nil
 	} else if chain != nil {
-		chain.doubtful = q.sequencer.release() || chain.doubtful
-		q.trouble = nil
+		for b := range q.fixed {
+			b.doubtful = true
+		}
+		q.sequencer.release()
+		q.front, q.trouble = nil, nil
 	}
-	q.front, q.back = keep, keep
+	q.back, q.unfixed = keep, nil
 	for b := chain; b != nil; b = b.next {
 		q.topic.batches--
 	}
@@ -298,7 +336,7 @@ func (p *Producer) reconsider(q *queue, now time.Time) {
 	if q.link.avoided {
 		p.evacuate(q, now)
 	}
-	if q.front != nil && !q.inFlight && now.Sub(q.front.began) >= p.config.DeliveryTimeout {
+	if q.front != nil && !q.inFlight() && now.Sub(q.front.began) >= p.config.DeliveryTimeout {
 		p.giveUp(q, fmt.Errorf("not acknowledged within %v: %w", p.config.DeliveryTimeout, cluster.WithCause(q.explain(), context.DeadlineExceeded)))
 	}
 }

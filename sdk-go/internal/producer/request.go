@@ -3,6 +3,7 @@ package producer
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/perigeemq/perigee/proto/batch"
@@ -40,31 +41,33 @@ func (p *Producer) exchange(ctx context.Context, l *link, r *request) {
 	if r.gather(l); len(r.parcels) == 0 {
 		return
 	}
-	if l.wantsSender(&p.config) {
+	if p.wantsSender(l) {
 		p.launch(l)
 	}
 	p.mu.Unlock()
-	results, err := p.call(ctx, l, r)
+	began := time.Now()
+	reply, err := p.call(ctx, l, r)
+	took := time.Since(began)
 	p.mu.Lock()
 
 	l.stalled = false
 	if err == nil {
 		p.markHealthy(l)
+		l.trips.note(took)
+		l.session.window = min(int(reply.Window), batch.MaxWindow)
 	} else if ctx.Err() == nil {
 		p.markFailed(l, err)
 	}
-	for i, parcel := range r.parcels {
-		q := parcel.queue
-		q.inFlight = false
+	for i := range r.parcels {
+		sent := &r.parcels[i]
 		if err != nil {
-			p.settle(q, err, false)
-		} else if failure := results[i].Failure; failure != nil {
-			p.settle(q, errcode.From(failure), true)
+			p.settle(sent, err, false)
+		} else if result := reply.Results[i]; result.Failure != nil {
+			p.settle(sent, errcode.From(result.Failure), true)
 		} else {
-			q.sequencer.settle(&l.session, 0, true)
-			p.acknowledge(q, results[i])
+			p.acknowledge(sent, result)
 		}
-		q.offer()
+		sent.queue.offer()
 	}
 	var tried *topic
 	for _, parcel := range r.parcels {
@@ -79,16 +82,21 @@ func (p *Producer) exchange(ctx context.Context, l *link, r *request) {
 	clear(r.parcels)
 }
 
-// gather puts the front batches of the ready queues in flight, up to a request's worth.
+// gather puts the next batches of the ready queues in flight, up to a request's worth.
 func (r *request) gather(l *link) {
+	l.requests++
 	r.parcels = r.parcels[:0]
+	r.wire = wire.SendRequest{ClusterID: l.clusterID, After: r.wire.After[:0]}
+	if l.session.window > 1 {
+		r.wire.Token = l.session.id + l.requests
+	}
 	for size := 0; l.firstReady != nil && len(r.parcels) < batch.MaxEnvelopes; {
 		q := l.firstReady
-		if !q.sendable() {
+		b := q.next()
+		if b == nil {
 			l.unlistFirst()
 			continue
 		}
-		b := q.front
 		if size > 0 && (size+b.size() > requestBytes || len(r.parcels) == 1 && size >= travelsAlone) {
 			return
 		}
@@ -97,17 +105,30 @@ func (r *request) gather(l *link) {
 			r.oldest = b.began
 		}
 		size += b.size()
-		q.inFlight, b.frozen, q.topic.lastSize = true, true, b.size()
-		n, topic := q.sequencer.number(&l.session), q.topic.route.Topic
-		r.parcels = append(r.parcels, parcel{q, b, batch.Envelope{
-			TopicID: topic.ID, LayoutEpoch: topic.Layout.Epoch, Queue: q.id,
-			Producer: n.session, ProducerEpoch: n.epoch, Sequence: n.sequence,
-		}})
+		r.take(q, b)
+		q.offer()
 	}
 }
 
+// take puts b, the next batch of q, in flight.
+func (r *request) take(q *queue, b *pending) {
+	if q.sequencer.lastIsFlying() && q.carrier != r.wire.Token && q.carrier != 0 && !slices.Contains(r.wire.After, q.carrier) {
+		r.wire.After = append(r.wire.After, q.carrier)
+	}
+	q.carrier, b.frozen, q.topic.lastSize = r.wire.Token, true, b.size()
+	if b == q.unfixed {
+		q.unfixed = b.next
+	}
+	n, ahead := q.sequencer.number(&q.link.session)
+	topic := q.topic.route.Topic
+	r.parcels = append(r.parcels, parcel{q, b, batch.Envelope{
+		TopicID: topic.ID, LayoutEpoch: topic.Layout.Epoch, Queue: q.id,
+		Producer: n.session, ProducerEpoch: n.epoch, Sequence: n.sequence, Ahead: uint8(ahead),
+	}})
+}
+
 // call seals the batches and sends them. It runs without the lock.
-func (p *Producer) call(ctx context.Context, l *link, r *request) ([]*wire.SendOutcome, error) {
+func (p *Producer) call(ctx context.Context, l *link, r *request) (*wire.SendResponse, error) {
 	size := 0
 	for _, parcel := range r.parcels {
 		parcel.batch.seal(p.config.Compression)
@@ -122,7 +143,7 @@ func (p *Producer) call(ctx context.Context, l *link, r *request) ([]*wire.SendO
 			envelopes = append(envelopes, parcel.batch.sealed...)
 		}
 	}
-	r.wire = wire.SendRequest{ClusterID: l.clusterID, Envelopes: envelopes}
+	r.wire.Envelopes = envelopes
 	timeout := min(p.config.RequestTimeout, max(p.config.DeliveryTimeout-time.Since(r.oldest), tick))
 	reply, err := cluster.Try(ctx, l.group, cluster.Policy{Timeout: timeout}, p.cluster.Broker.Send, &r.wire)
 	r.wire.Envelopes = nil
@@ -134,18 +155,21 @@ func (p *Producer) call(ctx context.Context, l *link, r *request) ([]*wire.SendO
 	case len(reply.Results) != len(r.parcels):
 		return nil, errcode.New(errcode.OutcomeUnknown, "broker group %q gave %d results for %d batches", l.group.Name, len(reply.Results), len(r.parcels))
 	}
-	return reply.Results, nil
+	return reply, nil
 }
 
-// settle acts on a failed attempt at the front batch of q. own is as for sequencer.settle.
-func (p *Producer) settle(q *queue, err error, own bool) {
-	if !q.sequencer.uncertain {
+// settle acts on a failed attempt at a batch. own is as for sequencer.fail.
+func (p *Producer) settle(sent *parcel, err error, own bool) {
+	q := sent.queue
+	if q.sequencer.uncertain == 0 {
 		q.uncertainSince = time.Now()
 	}
-	if own {
+	if own && sent.batch == q.front {
 		q.trouble = err
 	}
-	switch q.sequencer.settle(&q.link.session, errcode.Of(err), own) {
+	verdict := q.sequencer.fail(&q.link.session, sent.envelope.Sequence, errcode.Of(err), own)
+	q.findUnfixed()
+	switch verdict {
 	case later:
 		q.resting = own // when the whole request failed, the link pauses instead
 		p.reconsider(q, time.Now())
@@ -157,6 +181,6 @@ func (p *Producer) settle(q *queue, err error, own bool) {
 			p.evacuate(q, time.Now())
 		}
 		p.giveUp(q, err)
-	case stored, again:
+	case again:
 	}
 }

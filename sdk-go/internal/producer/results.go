@@ -12,21 +12,27 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
 )
 
-// acknowledge finishes the front batch of q, which is stored.
-func (p *Producer) acknowledge(q *queue, result *wire.SendOutcome) {
-	b := q.front
-	q.remove(b)
-	q.trouble = nil
-	b.first = message.Receipt{
+// acknowledge notes where a batch is stored, and finishes those at the front of its queue that are.
+func (p *Producer) acknowledge(sent *parcel, result *wire.SendOutcome) {
+	q := sent.queue
+	sent.batch.first = message.Receipt{
 		ID:       msgid.ID{Cluster: uint32(q.link.clusterID), Group: q.link.group.Hash, Epoch: uint32(result.Epoch), Ordinal: uint64(result.Ordinal)},
 		Queue:    int(q.id),
 		Offset:   result.Offset,
 		StoredAt: time.UnixMilli(result.Time),
 	}
-	p.finish(b)
+	for range q.sequencer.succeed(sent.envelope.Sequence) {
+		b := q.front
+		q.remove(b)
+		q.trouble = nil
+		p.finish(b)
+	}
+	if !q.inFlight() {
+		q.findUnfixed()
+	}
 }
 
-// giveUp fails the front batch of q, which must not be in flight, and all behind it: storing those would
+// giveUp fails the front batch of q and all behind it, none of which may be in flight: storing those would
 // leave a hole in their keys' order.
 func (p *Producer) giveUp(q *queue, cause error) {
 	if q.front == nil {
@@ -36,7 +42,7 @@ func (p *Producer) giveUp(q *queue, cause error) {
 	chain := q.cutAfter(nil)
 	for b := chain; b != nil; b = chain {
 		chain = b.next
-		if b.err = err; b.doubtful {
+		if b.first, b.err = (message.Receipt{}), err; b.doubtful {
 			b.err = cluster.Uncertain(err)
 		}
 		p.finish(b)

@@ -3,6 +3,7 @@ package producer
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/perigeemq/perigee/proto/batch"
@@ -43,7 +44,7 @@ var singles = sync.Pool{New: func() any { return &single{waiter: waiter{done: ma
 func (p *Producer) SendAsync(ctx context.Context, m *message.Message, done func(message.Receipt, error)) error {
 	p.mu.Lock()
 	q, err := p.admit(ctx, m, entry{done: done})
-	if err == nil && q.link.wantsSender(&p.config) {
+	if err == nil && p.wantsSender(q.link) {
 		p.launch(q.link)
 	}
 	p.mu.Unlock()
@@ -230,7 +231,7 @@ func (p *Producer) await(ctx context.Context, w *waiter, tickets []ticket) {
 // stored, their messages are taken out of it. Otherwise they keep their place, and go on without a listener.
 func (p *Producer) withdraw(b *pending, w *waiter, ended error) {
 	q := b.queue
-	fixed := b.doubtful || b == q.front && q.frontIsFixed()
+	fixed := b.doubtful || slices.Contains(slices.Collect(q.fixed), b)
 	err := cluster.WithCause(q.explain(), ended)
 	if fixed {
 		err = cluster.Uncertain(err)

@@ -7,30 +7,35 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
 )
 
 // attempt is a batch on the network.
 type attempt struct {
 	numbers
-	batch int
+	ahead, batch int
 }
 
 // modelBroker is one queue of a broker group, by the rules in batch.Envelope.
 type modelBroker struct {
 	log      []int
-	sessions map[int64]attempt // the last batch of each; a zero epoch if none
+	sessions map[int64][]attempt // what each remembers, oldest first
 	fenced   bool
 }
 
 // apply returns the answer to a, and which batch an acknowledgement is really for.
 func (b *modelBroker) apply(a attempt) (errcode.Code, int) {
-	last, open := b.sessions[a.session]
+	window, open := b.sessions[a.session]
+	var last attempt
+	for _, last = range window {
+		if last.numbers == a.numbers {
+			return 0, last.batch
+		}
+	}
 	switch {
 	case !open:
 		return errcode.SessionExpired, 0
-	case last.numbers == a.numbers:
-		return 0, last.batch
 	case b.fenced:
 		return errcode.StaleLayout, 0
 	case a.epoch < last.epoch:
@@ -38,8 +43,15 @@ func (b *modelBroker) apply(a attempt) (errcode.Code, int) {
 	case a.epoch == last.epoch && a.sequence != last.sequence+1, a.epoch > last.epoch && a.sequence != 0:
 		return errcode.OutOfSequence, 0
 	}
-	b.log, b.sessions[a.session] = append(b.log, a.batch), a
+	b.log, b.sessions[a.session] = append(b.log, a.batch), append(slices.Clone(window[max(len(window)-a.ahead, 0):]), a)
 	return 0, a.batch
+}
+
+// flight is an attempt that the producer waits for.
+type flight struct {
+	attempt
+	arrived bool
+	answer  errcode.Code
 }
 
 // model is a producer's queue, a broker, and a network that drops, delays, repeats and overtakes.
@@ -49,53 +61,85 @@ type model struct {
 	sequencer sequencer
 	opened    int64
 	front     int
+	flights   []*flight
 	network   []attempt
-	meanings  map[numbers]int
+	// meanings is the content that went under each pair of numbers. A batch that is not fixed may change.
+	meanings map[numbers][2]int
+	changes  map[int]int
 	// acknowledged batches must be stored, and denied ones must never be.
 	acknowledged, denied []int
 }
 
-func (m *model) attempt(t *rapid.T) attempt {
+func (m *model) send(t *rapid.T) {
 	if m.session.id == 0 {
 		m.opened++
-		m.session.id, m.broker.sessions[m.opened] = m.opened, attempt{}
+		m.session.id, m.broker.sessions[m.opened] = m.opened, nil
 	}
-	a := attempt{m.sequencer.number(&m.session), m.front}
-	if other, used := m.meanings[a.numbers]; used && other != a.batch {
-		t.Fatalf("%+v stands for batches %d and %d", a.numbers, other, a.batch)
+	if len(m.flights) > 0 && !m.sequencer.hasRoom(&m.session) {
+		return
 	}
-	m.meanings[a.numbers] = a.batch
-	return a
+	fixed := m.sequencer.fixed
+	n, ahead := m.sequencer.number(&m.session)
+	a := attempt{n, ahead, m.front + ahead}
+	if ahead >= fixed {
+		m.changes[a.batch]++
+	}
+	content := [2]int{a.batch, m.changes[a.batch]}
+	if other, used := m.meanings[n]; used && other != content {
+		t.Fatalf("%+v stands for %v and %v", n, other, content)
+	}
+	m.meanings[n] = content
+	m.flights = append(m.flights, &flight{attempt: a})
 }
 
-func (m *model) settle(code errcode.Code, own bool) {
-	switch m.sequencer.settle(&m.session, code, own) {
-	case stored:
-		m.acknowledged = append(m.acknowledged, m.front)
-		m.front++
-	case reroute, refused:
-		m.giveUp()
-	case again, later:
+func (m *model) arrive(t *rapid.T, f *flight) {
+	if f.arrived {
+		return
 	}
-}
-
-func (m *model) giveUp() {
-	if !m.sequencer.release() {
-		m.denied = append(m.denied, m.front)
-	}
-	m.front++
-}
-
-func (m *model) roundTrip(t *rapid.T) {
-	a := m.attempt(t)
-	code, batch := m.broker.apply(a)
-	if code == 0 {
-		if batch != a.batch {
-			t.Fatalf("batch %d got the acknowledgement of batch %d", a.batch, batch)
+	var stored int
+	f.answer, stored = m.broker.apply(f.attempt)
+	if f.arrived = true; f.answer == 0 {
+		if stored != f.batch {
+			t.Fatalf("batch %d got the acknowledgement of batch %d", f.batch, stored)
 		}
-		m.network = append(m.network, a) // it may come again
+		m.network = append(m.network, f.attempt) // it may come again
 	}
-	m.settle(code, true)
+}
+
+func (m *model) settle(f *flight, code errcode.Code, own bool) {
+	m.flights = slices.DeleteFunc(m.flights, func(other *flight) bool { return other == f })
+	if code == 0 {
+		for range m.sequencer.succeed(f.sequence) {
+			m.acknowledged = append(m.acknowledged, m.front)
+			m.front++
+		}
+	} else if verdict := m.sequencer.fail(&m.session, f.sequence, code, own); verdict == reroute || verdict == refused {
+		m.giveUp()
+	}
+}
+
+// giveUp drops every batch that may have been sent.
+func (m *model) giveUp() {
+	for i := m.sequencer.fixed; i <= m.session.window; i++ {
+		m.denied = append(m.denied, m.front+i)
+	}
+	m.sequencer.release()
+	m.front += m.session.window + 1
+}
+
+func (m *model) answer(t *rapid.T, f *flight) {
+	m.arrive(t, f)
+	m.settle(f, f.answer, true)
+}
+
+// withFlight makes a step of something that happens to any one attempt in flight.
+func (m *model) withFlight(step func(*rapid.T, *flight)) func(*rapid.T) {
+	return func(t *rapid.T) {
+		if len(m.flights) == 0 {
+			m.send(t)
+		}
+		step(t, m.flights[rapid.IntRange(0, len(m.flights)-1).Draw(t, "flight")])
+	}
 }
 
 func (m *model) check(t *rapid.T) {
@@ -119,8 +163,9 @@ func (m *model) check(t *rapid.T) {
 
 func TestSequencerAgainstModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m := &model{broker: modelBroker{sessions: map[int64]attempt{}}, meanings: map[numbers]int{}}
-		earlier := modelBroker{sessions: map[int64]attempt{}}
+		m := &model{broker: modelBroker{sessions: map[int64][]attempt{}}, meanings: map[numbers][2]int{}, changes: map[int]int{}}
+		m.session.window = rapid.SampledFrom([]int{4, 0, 2, batch.MaxWindow}).Draw(t, "window")
+		earlier := modelBroker{sessions: map[int64][]attempt{}}
 		fenceAfter, steps := rapid.IntRange(0, 200).Draw(t, "steps before the fence"), 0
 		t.Repeat(map[string]func(*rapid.T){
 			"": func(t *rapid.T) {
@@ -128,27 +173,44 @@ func TestSequencerAgainstModel(t *testing.T) {
 				m.broker.fenced = steps > fenceAfter
 				m.check(t)
 			},
-			"round trip": m.roundTrip,
-			"no reply": func(t *rapid.T) {
-				a := m.attempt(t)
-				if rapid.Bool().Draw(t, "arrives") {
-					_, _ = m.broker.apply(a)
+			"send": func(t *rapid.T) {
+				for range rapid.SampledFrom([]int{1, 2, 3, 40}).Draw(t, "batches") {
+					m.send(t)
 				}
-				m.network = append(m.network, a)
-				m.settle(errcode.OutcomeUnknown, false)
 			},
-			"request refused": func(t *rapid.T) {
-				m.attempt(t)
-				m.settle(rapid.SampledFrom([]errcode.Code{
-					errcode.NotLeader, errcode.NoMajority, errcode.DiskFull, errcode.TooLarge, errcode.StaleLayout, errcode.TopicNotFound,
-				}).Draw(t, "code"), false)
+			"arrive": m.withFlight(m.arrive),
+			"all arrive in order": func(t *rapid.T) {
+				for _, f := range m.flights {
+					m.arrive(t, f)
+				}
 			},
+			"answer": m.withFlight(m.answer),
+			"all are answered": func(t *rapid.T) {
+				for len(m.flights) > 0 {
+					m.answer(t, m.flights[0])
+				}
+			},
+			"no reply": m.withFlight(func(_ *rapid.T, f *flight) {
+				m.network = append(m.network, f.attempt)
+				m.settle(f, errcode.OutcomeUnknown, false)
+			}),
+			"request refused": m.withFlight(func(t *rapid.T, f *flight) {
+				if !f.arrived {
+					m.settle(f, rapid.SampledFrom([]errcode.Code{
+						errcode.NotLeader, errcode.NoMajority, errcode.DiskFull, errcode.TooLarge, errcode.StaleLayout, errcode.TopicNotFound,
+					}).Draw(t, "code"), false)
+				}
+			}),
 			"late arrival": func(t *rapid.T) {
 				if len(m.network) > 0 {
 					_, _ = m.broker.apply(rapid.SampledFrom(m.network).Draw(t, "attempt"))
 				}
 			},
-			"give up": func(*rapid.T) { m.giveUp() },
+			"give up": func(*rapid.T) {
+				if len(m.flights) == 0 {
+					m.giveUp()
+				}
+			},
 			"sessions expire": func(*rapid.T) {
 				clear(m.broker.sessions)
 			},
@@ -162,6 +224,9 @@ func TestSequencerAgainstModel(t *testing.T) {
 			},
 			"power cut": func(*rapid.T) {
 				// Connections die with the brokers, and what was not flushed is forgiven.
+				for len(m.flights) > 0 {
+					m.settle(m.flights[0], errcode.OutcomeUnknown, false)
+				}
 				m.network = nil
 				m.broker.log, m.broker.sessions = slices.Clone(earlier.log), maps.Clone(earlier.sessions)
 				m.acknowledged = slices.DeleteFunc(m.acknowledged, func(batch int) bool { return !slices.Contains(earlier.log, batch) })
@@ -170,9 +235,12 @@ func TestSequencerAgainstModel(t *testing.T) {
 
 		// Whatever happened, the queue is not blocked.
 		m.broker.fenced = false
+		for len(m.flights) > 0 {
+			m.answer(t, m.flights[0])
+		}
 		before := len(m.acknowledged)
 		for range 4 {
-			m.roundTrip(t)
+			m.withFlight(m.answer)(t)
 		}
 		if m.check(t); len(m.acknowledged) == before {
 			t.Fatal("a healthy broker takes no batch")

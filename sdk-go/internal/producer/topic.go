@@ -61,8 +61,10 @@ func (p *Producer) openTopic(ctx context.Context, name string) error {
 func (p *Producer) adopt(t *topic, route *cluster.Route) {
 	t.route, t.moving, t.trouble = route, time.Time{}, nil
 	t.queues, t.turn = make([]*queue, len(route.Slots)), rand.N(len(route.Slots))
+	queues := make([]queue, len(route.Slots))
 	for i, slot := range route.Slots {
-		t.queues[i] = &queue{topic: t, link: p.linkTo(slot.Group, route.ClusterID), id: slot.Queue}
+		t.queues[i] = &queues[i]
+		queues[i] = queue{topic: t, link: p.linkTo(slot.Group, route.ClusterID), id: slot.Queue}
 	}
 }
 
@@ -206,16 +208,19 @@ func (p *Producer) evacuate(q *queue, now time.Time) {
 	if q.front == nil || p.config.Selector != nil || !q.topic.moving.IsZero() {
 		return
 	}
+	// Moving a fixed batch may store it twice, so the group first gets the time that an election takes.
+	stays := q.inFlight() || now.Sub(q.uncertainSince) < electionPatience
 	var keep *pending
-	if q.frontIsFixed() {
-		// Moving it may store it twice, so the group first gets the time that an election takes.
-		if q.inFlight || q.front.keyless < len(q.front.entries) || now.Sub(q.uncertainSince) < electionPatience {
-			keep = q.front
-		}
+	for b := range q.fixed {
+		keep, stays = b, stays || b.keyless < len(b.entries)
+	}
+	first := q.unfixed
+	if !stays {
+		keep, first = nil, q.front
 	}
 	movable := false
-	for b := q.front; b != nil && !movable; b = b.next {
-		movable = b != keep && (b.keyless > 0 || p.config.PreferAvailability)
+	for b := first; b != nil && !movable; b = b.next {
+		movable = b.keyless > 0 || p.config.PreferAvailability
 	}
 	if movable && q.topic.anyHealthy() {
 		p.redistribute(q.cutAfter(keep), nil)
