@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/perigeemq/perigee/broker/internal/janitor"
+	"github.com/perigeemq/perigee/broker/internal/reading"
 	"github.com/perigeemq/perigee/internal/metrics"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/storelib/engine"
@@ -19,6 +20,9 @@ var (
 	metricDiskFull    = metrics.Gauge("perigee_disk_full", "Whether less than disk_reserve is free, so that a leader refuses sends.")
 	metricCacheHits   = metrics.Counter("perigee_read_cache_hits_total", "Look-ups of a filtered or decompressed batch that found it.")
 	metricCacheMisses = metrics.Counter("perigee_read_cache_misses_total", "Look-ups of a filtered or decompressed batch that had to make it.")
+
+	metricPullSessions     = metrics.Gauge("perigee_pull_sessions", "Readers whose cursors the broker keeps between pulls.")
+	metricPullSessionBytes = metrics.Gauge("perigee_pull_session_bytes", "What those sessions count as, of the 64 MiB that they may have.")
 )
 
 func timeFlushes(store *engine.Engine) prometheus.Collector {
@@ -43,5 +47,13 @@ func collectStore(p *parts, disk *janitor.Disk) metrics.Collector {
 			s.Put(metricDiskFree, float64(usage.Free))
 			s.Flag(metricDiskFull, errcode.Of(disk.Admit(0)) == errcode.DiskFull)
 		}
+	}
+}
+
+func collectPullSessions(sessions *reading.Sessions) metrics.Collector {
+	return func(s metrics.Scrape) {
+		count, bytes := sessions.Usage()
+		s.Put(metricPullSessions, float64(count))
+		s.Put(metricPullSessionBytes, float64(bytes))
 	}
 }

@@ -15,8 +15,11 @@ const (
 	maxScan = 16 << 20
 	// smallReply is what a reply may hold before it needs room among the bytes in flight.
 	smallReply = 3 << 10
-	// maxKept is the most list elements that a reply in the pool keeps room for.
-	maxKept = 8 << 10
+	// minLent is the size from which a batch is sent from the log's mapping. A smaller one costs less to copy
+	// than to borrow and to write as a piece of its own.
+	minLent = 16 << 10
+	// keptItems is the most list elements that a reply in the pool keeps room for.
+	keptItems = 8 << 10
 )
 
 // reply is the answer to a pull while it is built and written, and owns the memory that it lies in.
@@ -36,6 +39,7 @@ type reply struct {
 	small    [smallReply]byte
 	smallLen int
 	large    []byte
+	loans    []engine.Loan
 	entries  [64]engine.Entry
 }
 
@@ -62,12 +66,23 @@ func (r *reply) reserve(ctx context.Context, size int, filtered bool) error {
 	return rpc.Reserve(ctx, max(r.limit, size))
 }
 
-// bytesOf returns a verified batch, which stays valid until reset.
+// bytesOf returns a batch, which stays valid until reset. It is verified here although the reader verifies it
+// too, because only the broker can have damage repaired.
 func (r *reply) bytesOf(store *engine.Engine, entry engine.Entry) ([]byte, error) {
 	size := int(entry.Size)
 	if at := r.smallLen; at+size <= len(r.small) {
 		r.smallLen += size
 		return store.ReadBatch(entry, r.small[at:at:at+size])
+	}
+	if size >= minLent {
+		data, loan, err := store.LendBatch(entry)
+		if err != nil {
+			return nil, err
+		}
+		if data != nil {
+			r.loans = append(r.loans, loan)
+			return data, nil
+		}
 	}
 	if r.large == nil {
 		r.large = rpc.GetBuffer(max(r.room, size))
@@ -96,14 +111,17 @@ func (r *reply) seal() *wire.PullResponse {
 
 // reset gives back what the reply has borrowed, and empties it.
 func (r *reply) reset() {
+	for _, loan := range r.loans {
+		loan.Release()
+	}
 	rpc.PutBuffer(r.large)
 	r.response = wire.PullResponse{Queues: emptied(r.response.Queues)}
 	r.news, r.counts, r.batches, r.listed = emptied(r.news), emptied(r.counts), emptied(r.batches), emptied(r.listed)
-	r.reserved, r.smallLen, r.large = false, 0, nil
+	r.reserved, r.smallLen, r.large, r.loans = false, 0, nil, emptied(r.loans)
 }
 
 func emptied[T any](list []T) []T {
-	if cap(list) > maxKept {
+	if cap(list) > keptItems {
 		return nil
 	}
 	clear(list)
