@@ -78,5 +78,5 @@ chaos: ## The long fault runs (Linux; 6 to 12 minutes on two cores)
 	cd tools/lab && go run ./cmd/chaos run -reshape -seeds 4 -faults 5 -parallel 2
 	cd tools/lab && go run ./cmd/chaos run -secure -seeds 2
 
-bench: ## Measure Perigee beside its peers; see docs/performance.md for ARGS
+bench: ## Measure Perigee beside its peers; see docs/benchmark.md for ARGS
 	go run ./tools/lab/cmd/bench $(ARGS)

@@ -1,4 +1,4 @@
-// Package bench measures Perigee beside other message queues. docs/performance.md has the method.
+// Package bench measures Perigee beside other message queues. docs/benchmark.md has the method.
 //
 // A workload is written once, against systems.Cluster. Package traffic makes and checks its messages, and
 // package report holds the figures against the targets.
@@ -6,12 +6,11 @@ package bench
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
+	"math/rand/v2"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/perigeemq/perigee/tools/lab/bench/host"
@@ -21,10 +20,9 @@ import (
 
 // Config selects what to measure. No field has a default.
 type Config struct {
-	Systems   []systems.System
-	Workloads []Workload
-	Replicas  []int
-	Runs      int
+	Entrants []Entrant
+	Replicas []int
+	Runs     int
 	// Volume is the bytes of bodies in a burst. Every workload's size follows from it.
 	Volume int64
 	// Backed is what the caller has given to host.KeepBacked. It is only recorded.
@@ -33,182 +31,134 @@ type Config struct {
 	Cap time.Duration
 	// Duration is the length of the workloads that go by time.
 	Duration time.Duration
-	// WarmUp is how long a JVM runs each workload unrecorded. With zero, no system is warmed.
+	// WarmUp is the longest that a JVM runs a workload unrecorded. With zero, no system is warmed.
 	WarmUp time.Duration
 	// Cache keeps what was installed. Dir is on the disk to be measured, and is left as it was found.
 	Cache, Dir string
 	// Profiles, if set, is the directory for CPU profiles of Perigee's client and brokers.
 	Profiles string
+	// Progress must be safe for concurrent use.
 	Progress io.Writer
 }
 
-// Run measures one cluster at a time. What fails is recorded in its series, and the rest goes on. If ctx
-// ends, it returns what it has.
+// Entrant is a system, and the workloads that it runs if they suit it.
+type Entrant struct {
+	systems.System
+	Workloads []Workload
+}
+
+// Run measures the entrants, which take turns. What fails is recorded in its series, and the rest goes on. If
+// ctx ends, it returns what it has.
 func Run(ctx context.Context, config Config) *report.Invocation {
 	in := &report.Invocation{Started: time.Now(), Machine: host.Describe(), Volume: config.Volume, Backed: config.Backed, CapSeconds: config.Cap.Seconds()}
 	// Everything is installed first, so that no build falls between two measurements.
-	starts := make(map[string]systems.Start)
-	for _, system := range config.Systems {
-		in.Systems = append(in.Systems, report.System{Name: system.Name, Version: system.Version, Notes: system.Notes})
-		fmt.Fprintf(config.Progress, "installing %s %s\n", system.Name, system.Version)
-		start, err := system.Install(ctx, config.Cache)
+	var starts []systems.Start
+	for _, e := range config.Entrants {
+		in.Systems = append(in.Systems, report.System{Name: e.Name, Version: e.Version, Acknowledges: e.Acknowledges, Notes: e.Notes})
+		fmt.Fprintf(config.Progress, "installing %s %s\n", e.Name, e.Version)
+		start, err := e.Install(ctx, config.Cache)
 		if err != nil {
-			fmt.Fprintf(config.Progress, "cannot install %s: %v\n", system.Name, err)
+			fmt.Fprintf(config.Progress, "cannot install %s: %v\n", e.Name, err)
 			start = func(context.Context, systems.Setup) (systems.Cluster, error) {
 				return nil, fmt.Errorf("installing: %w", err)
 			}
 		}
-		starts[system.Name] = start
+		starts = append(starts, start)
 	}
 	for _, replicas := range config.Replicas {
 		for _, sync := range []bool{false, true} {
-			for _, system := range config.Systems {
-				s := session{Config: config, system: system, start: starts[system.Name], in: in, setup: systems.Setup{Replicas: replicas, Sync: sync}}
-				s.run(ctx)
+			st := &stage{Config: config, in: in}
+			for i, e := range config.Entrants {
+				s := &session{stage: st, system: e.System, start: starts[i], setup: systems.Setup{Replicas: replicas, Sync: sync}}
+				for _, w := range e.Workloads {
+					if w.suits(e.Name, s.setup) {
+						s.left = append(s.left, w.Name)
+					}
+				}
+				if len(s.left) > 0 {
+					st.sessions = append(st.sessions, s)
+				}
 			}
+			st.run(ctx)
 		}
 	}
 	in.Seconds = time.Since(in.Started).Seconds()
 	return in
 }
 
-// session is the workloads that share a cluster.
-type session struct {
+// stage is the clusters that have the same setup. They exist together, and one at a time is at work.
+type stage struct {
 	Config
-	system  systems.System
-	start   systems.Start
-	setup   systems.Setup
-	in      *report.Invocation
-	cluster systems.Cluster // nil before the first workload, and after one that failed
-	topics  int
+	in       *report.Invocation
+	sessions []*session
 }
 
-func (s *session) run(ctx context.Context) {
-	defer s.stop()
-	var cannotStart error
-	for _, w := range s.Workloads {
-		if !w.suits(s.system.Name, s.setup) {
-			continue
+func (st *stage) run(ctx context.Context) {
+	// They start together, since a start is partly waiting.
+	var opening sync.WaitGroup
+	for _, s := range st.sessions {
+		defer s.stop()
+		opening.Go(func() { s.open(ctx) })
+	}
+	opening.Wait()
+	for _, s := range st.sessions {
+		s.pause()
+	}
+	for _, w := range Workloads() {
+		sessions := slices.DeleteFunc(slices.Clone(st.sessions), func(s *session) bool { return !slices.Contains(s.left, w.Name) })
+		if len(sessions) > 0 && ctx.Err() == nil {
+			st.measure(ctx, w, sessions)
 		}
-		if s.cluster == nil && cannotStart == nil {
-			cannotStart = s.open(ctx)
+	}
+}
+
+// turn is one system's run of one part of a workload.
+type turn struct {
+	*session
+	part part
+}
+
+func (st *stage) measure(ctx context.Context, w Workload, sessions []*session) {
+	var turns []turn
+	for _, s := range sessions {
+		for _, p := range w.parts {
+			turns = append(turns, turn{s, p})
 		}
-		err := cannotStart
-		if err == nil {
-			err = s.measure(ctx, w)
-		}
-		if ctx.Err() != nil || errors.Is(err, systems.ErrNoSuchMode) {
-			return
-		}
-		if err != nil {
-			s.logf("%s FAILED: %.600q", w.Name, err)
-			for _, row := range w.rows {
-				series := s.series(row)
-				series.Runs, series.Error = nil, err.Error()
+	}
+	// Whoever fails has no more turns in this workload.
+	take := func(turns []turn, do func(turn) error) {
+		for _, t := range turns {
+			if !slices.Contains(t.left, w.Name) || ctx.Err() != nil {
+				continue
 			}
-			s.keepLogs()
+			if err := t.takeTurn(ctx, func() error { return do(t) }); err != nil && ctx.Err() == nil {
+				t.fail(w, err)
+			}
+		}
+	}
+	if st.WarmUp > 0 {
+		cold := slices.DeleteFunc(slices.Clone(turns), func(t turn) bool { return t.system.Fresh })
+		take(cold, func(t turn) error { return t.warmUp(ctx, t.part) })
+	}
+	// The first place is drawn, so that a few runs in each of several invocations favour nobody either.
+	first := rand.IntN(len(turns))
+	for i := range st.Runs {
+		at := (first + i) % len(turns)
+		take(slices.Concat(turns[at:], turns[:at]), func(t turn) error { return t.record(ctx, t.part, i+1) })
+	}
+	for _, s := range sessions {
+		if s.finish(w); len(s.left) == 0 {
 			s.stop()
 		}
 	}
 }
 
-func (s *session) open(ctx context.Context) (err error) {
-	if s.setup.Dir, err = os.MkdirTemp(s.Dir, s.system.Name+"-data"); err != nil {
-		return err
-	}
-	began := time.Now()
-	cluster, err := s.start(ctx, s.setup)
-	if err != nil {
-		return fmt.Errorf("starting: %w", err)
-	}
-	s.cluster = cluster
-	s.logf("started in %.1f s", time.Since(began).Seconds())
-	if !s.system.JIT || s.WarmUp == 0 {
-		return nil
-	}
-	// A burst is too few requests to get the code around each request compiled.
-	return s.warmUp(ctx, callers, 3*s.WarmUp)
-}
-
-func (s *session) stop() {
-	if s.cluster != nil {
-		s.cluster.Close()
-	}
-	if err := os.RemoveAll(s.setup.Dir); err != nil {
-		s.logf("%v", err)
-	}
-	s.cluster, s.setup.Dir = nil, ""
-}
-
-// keepLogs moves the servers' logs out of the way of stop.
-func (s *session) keepLogs() {
-	logs, _ := filepath.Glob(filepath.Join(s.setup.Dir, "*.log"))
-	if s.setup.Dir == "" || len(logs) == 0 {
-		return
-	}
-	dir := s.setup.Dir + "-logs"
-	err := os.Mkdir(dir, 0o755)
-	for _, log := range logs {
-		err = errors.Join(err, os.Rename(log, filepath.Join(dir, filepath.Base(log))))
-	}
-	if err == nil {
-		s.logf("the servers' logs are in %s", dir)
-	}
-}
-
-func (s *session) measure(ctx context.Context, w Workload) error {
-	if s.WarmUp > 0 && !slices.Equal(w.only, perigeeAlone) {
-		if err := s.warmUp(ctx, w.run, s.WarmUp); err != nil {
-			return err
+// waiting returns the processes of all but one session.
+func (st *stage) waiting(but *session) (pids []int) {
+	for _, s := range st.sessions {
+		if s != but && s.cluster != nil {
+			pids = append(pids, s.ownPids()...)
 		}
 	}
-	for i := range s.Runs {
-		began := time.Now()
-		r := &run{volume: s.Volume, timeCap: s.Cap, duration: s.Duration, number: i + 1}
-		if err := s.once(ctx, w.run, r); err != nil {
-			return err
-		}
-		summary := ""
-		for _, row := range w.rows {
-			sample := r.samples[row]
-			series := s.series(row)
-			series.Runs = append(series.Runs, sample)
-			summary += fmt.Sprintf("; %s %s", row, sample.Headline(row))
-		}
-		s.logf("%s, run %d took %.1f s%s", w.Name, i+1, time.Since(began).Seconds(), summary)
-	}
-	return nil
-}
-
-// warmUp repeats unrecorded runs on a JVM for about as long as length. A compiled system gets one short run.
-func (s *session) warmUp(ctx context.Context, work func(context.Context, *run) error, length time.Duration) error {
-	for end := time.Now().Add(length); ; {
-		r := &run{volume: s.Volume, timeCap: length, duration: length}
-		if !s.system.JIT {
-			r = &run{volume: s.Volume / 16, timeCap: length / 16, duration: length / 16}
-		}
-		if err := s.once(ctx, work, r); err != nil {
-			return fmt.Errorf("warming up: %w", err)
-		}
-		if !s.system.JIT || time.Now().After(end) {
-			return nil
-		}
-	}
-}
-
-// once does a run, and leaves the cluster empty.
-func (s *session) once(ctx context.Context, work func(context.Context, *run) error, r *run) error {
-	r.session, r.samples = s, make(map[report.Row]report.Sample)
-	if err := work(ctx, r); err != nil {
-		return err
-	}
-	return s.cluster.Clear(ctx)
-}
-
-func (s *session) series(row report.Row) *report.Series {
-	return s.in.At(report.Key{Row: row, Replicas: s.setup.Replicas, System: s.system.Name})
-}
-
-func (s *session) logf(format string, args ...any) {
-	fmt.Fprintf(s.Progress, "%4.0fs %s ×%d: %s\n", time.Since(s.in.Started).Seconds(), s.system.Name, s.setup.Replicas, fmt.Sprintf(format, args...))
+	return pids
 }

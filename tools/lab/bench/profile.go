@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime/pprof"
 	"syscall"
 	"time"
 
@@ -17,18 +16,14 @@ import (
 
 // profile starts CPU profiles of Perigee's client and brokers, if they are asked for. The brokers' side of it
 // is in broker/cmd/perigee-broker/profile.go.
-func (r *run) profile(row report.Row) (stop func(context.Context) error, err error) {
+func (r *run) profile(ctx context.Context, row report.Row) (stop func(context.Context) error, err error) {
 	perigee, ok := r.cluster.(*systems.PerigeeCluster)
-	if !ok || r.Profiles == "" || r.number == 0 {
+	if !ok || !perigee.Profiled || r.number == 0 {
 		return func(context.Context) error { return nil }, nil
 	}
 	base := filepath.Join(r.Profiles, fmt.Sprintf("%s-x%d-run%d", row, r.setup.Replicas, r.number))
-	file, err := os.Create(base + "-client.prof")
-	if err != nil {
+	if err := perigee.StartProfile(ctx, base+"-client.prof"); err != nil {
 		return nil, err
-	}
-	if err := pprof.StartCPUProfile(file); err != nil {
-		return nil, errors.Join(err, file.Close())
 	}
 	servers, _ := perigee.Pids()
 	brokers := servers[:r.setup.Replicas]
@@ -40,9 +35,7 @@ func (r *run) profile(row report.Row) (stop func(context.Context) error, err err
 	}
 	started := signal(syscall.SIGUSR1)
 	return func(ctx context.Context) error {
-		err := errors.Join(started, signal(syscall.SIGUSR2))
-		pprof.StopCPUProfile()
-		err = errors.Join(err, file.Close())
+		err := errors.Join(started, signal(syscall.SIGUSR2), perigee.StopProfile(ctx))
 		leader := perigee.LeaderPid(ctx)
 		for i, pid := range brokers {
 			name := fmt.Sprintf("follower%d", i+1)

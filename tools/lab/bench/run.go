@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"slices"
 	"time"
 
@@ -15,10 +14,8 @@ import (
 )
 
 const (
-	memoryInterval = 50 * time.Millisecond
-	// Servers are settled once they use less than a quarter of a core for settleInterval.
-	settleInterval = 100 * time.Millisecond
-	settleLimit    = 5 * time.Second
+	memoryInterval = 100 * time.Millisecond
+	countInterval  = 20 * time.Millisecond
 	// countPatience is how long a count that is too low may stand still.
 	countPatience = 3 * time.Second
 )
@@ -71,10 +68,18 @@ func (r *run) readBack(ctx context.Context, job traffic.Job) error {
 	return errors.Join(job.Check(outcome.Tally), r.checkCount(ctx, job))
 }
 
+// verify is readBack up to the first recorded run, and checkCount in those that repeat it.
+func (r *run) verify(ctx context.Context, job traffic.Job) error {
+	if r.number > 1 {
+		return r.checkCount(ctx, job)
+	}
+	return r.readBack(ctx, job)
+}
+
 // checkCount finds what a reader would stop short of, or wait for in vain. It waits while the count grows,
 // since RocketMQ acknowledges a message before its queue has it.
 func (r *run) checkCount(ctx context.Context, job traffic.Job) error {
-	for highest, grew := int64(0), time.Now(); ; time.Sleep(settleInterval) {
+	for highest, grew := int64(0), time.Now(); ; time.Sleep(countInterval) {
 		stored, err := r.cluster.Stored(ctx, job.Topic)
 		if err != nil || stored == job.Messages {
 			return err
@@ -90,48 +95,55 @@ func (r *run) checkCount(ctx context.Context, job traffic.Job) error {
 
 // observe does work on a settled cluster, and keeps its sample as row's.
 func (r *run) observe(ctx context.Context, row report.Row, job traffic.Job, do work) (traffic.Outcome, error) {
-	if err := r.settle(ctx); err != nil {
+	if err := errors.Join(r.collectGarbage(ctx), r.settle(ctx)); err != nil {
 		return traffic.Outcome{}, err
 	}
 	servers, client := r.cluster.Pids()
-	stopProfiles, err := r.profile(row)
+	stopProfiles, err := r.profile(ctx, row)
 	if err != nil {
 		return traffic.Outcome{}, err
 	}
-	peaks := r.watchMemory(ctx, servers)
-	serversBefore, err1 := host.CPU(servers...)
-	clientBefore, err2 := host.CPU(client)
+	// Looking takes a core for long enough to show in a 99th percentile.
+	peaks := r.watchMemory(ctx, servers, job.Topic.Style == traffic.Bulk)
+	before, err1 := r.usage(servers, client)
 	outcome, err := do(ctx, job)
-	serversAfter, err3 := host.CPU(servers...)
-	clientAfter, err4 := host.CPU(client)
+	after, err2 := r.usage(servers, client)
 
 	sample := peaks()
 	sample.Messages, sample.Size, sample.Seconds = outcome.Messages, job.Size, outcome.Elapsed.Seconds()
 	sample.Capped = job.Cap > 0 && outcome.Messages < job.Messages
-	sample.ServerCPUSeconds, sample.ClientCPUSeconds = (serversAfter - serversBefore).Seconds(), (clientAfter - clientBefore).Seconds()
+	sample.ServerCPUSeconds, sample.ClientCPUSeconds = (after.servers - before.servers).Seconds(), (after.client - before.client).Seconds()
+	sample.CompilerCPUSeconds, sample.WaitingCPUSeconds = (after.compilers - before.compilers).Seconds(), (after.waiting - before.waiting).Seconds()
 	sample.P50Seconds, sample.P99Seconds = percentiles(outcome.Latencies)
+	sample.LateSeconds = outcome.Late.Seconds()
 	r.samples[row] = sample
-	return outcome, errors.Join(err, err1, err2, err3, err4, stopProfiles(ctx))
+	return outcome, errors.Join(err, err1, err2, stopProfiles(ctx))
 }
 
-// settle keeps what came before from being paid for by what comes next: writeback, a follower that is catching
-// up, an index that is being built, the client's garbage.
-func (r *run) settle(ctx context.Context) error {
-	runtime.GC()
-	servers, _ := r.cluster.Pids()
-	for deadline := time.Now().Add(settleLimit); ; {
-		before, err1 := host.CPU(servers...)
-		err2 := host.Sync(r.setup.Dir)
-		time.Sleep(settleInterval)
-		after, err3 := host.CPU(servers...)
-		if err := errors.Join(err1, err2, err3, ctx.Err()); err != nil || after-before < settleInterval/4 || time.Now().After(deadline) || r.number == 0 {
-			return err
-		}
+// usage is CPU time so far. The compilers' is a part of the servers' and the client's.
+type usage struct{ servers, client, compilers, waiting time.Duration }
+
+func (r *run) usage(servers []int, client int) (u usage, err error) {
+	if r.system.JIT {
+		u.compilers = host.CompilerCPU(r.ownPids()...)
 	}
+	u.waiting, _ = host.CPU(r.waiting(r.session)...) // one that has died fails in its own turn
+	var err1, err2 error
+	u.servers, err1 = host.CPU(servers...)
+	u.client, err2 = host.CPU(client)
+	return u, errors.Join(err1, err2)
 }
 
-// watchMemory samples the servers until peaks is called.
-func (r *run) watchMemory(ctx context.Context, servers []int) (peaks func() report.Sample) {
+// settle is the session's, but a warm-up does not wait: what it deletes soon enough is never written.
+func (r *run) settle(ctx context.Context) error {
+	if r.number == 0 {
+		return ctx.Err()
+	}
+	return r.session.settle(ctx)
+}
+
+// watchMemory looks at the servers when peaks is called, and with meanwhile also until then.
+func (r *run) watchMemory(ctx context.Context, servers []int, meanwhile bool) (peaks func() report.Sample) {
 	var sample report.Sample
 	look := func() {
 		for _, pid := range servers {
@@ -141,11 +153,15 @@ func (r *run) watchMemory(ctx context.Context, servers []int) (peaks func() repo
 			sample.HeapBytes = max(sample.HeapBytes, perigee.Heap(ctx))
 		}
 	}
+	var ticks <-chan time.Time
+	if meanwhile {
+		ticks = time.Tick(memoryInterval)
+	}
 	stop := make(chan struct{})
 	go func() {
 		for {
 			select {
-			case <-time.After(memoryInterval):
+			case <-ticks:
 				look()
 			case stop <- struct{}{}:
 				return

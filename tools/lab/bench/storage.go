@@ -36,22 +36,6 @@ func (r *run) perigee() *systems.PerigeeCluster { return r.cluster.(*systems.Per
 // segmentFlag makes a segment one burst long, which is the default for the default volume.
 func (r *run) segmentFlag() string { return fmt.Sprintf("--segment-size=%d", r.volume) }
 
-// manyQueues gives each message a key, since without one whole batches rotate and most queues get none.
-func manyQueues(ctx context.Context, r *run) error {
-	for _, step := range []struct {
-		row    report.Row
-		queues int
-	}{{report.Queues8, queues}, {report.Queues10K, 10_000}, {report.Queues50K, 50_000}} {
-		if err := keyed(large, step.queues, step.row)(ctx, r); err != nil {
-			return fmt.Errorf("with %d queues: %w", step.queues, err)
-		}
-		if err := r.cluster.Clear(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 func sustained(ctx context.Context, r *run) error {
 	if err := r.settle(ctx); err != nil {
 		return err
@@ -118,7 +102,7 @@ func cold(ctx context.Context, r *run) error {
 		return err
 	}
 	err := r.sendAndCheck(ctx, report.Quiet, quiet, func(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
-		outcome, err := r.perigee().Trickle(ctx, job, interval, nil)
+		outcome, err := r.perigee().Trickle(ctx, job, interval)
 		if err == nil {
 			outcome.Latencies = outcome.Latencies[leadIn:]
 		}
@@ -141,8 +125,9 @@ func cold(ctx context.Context, r *run) error {
 		time.AfterFunc(time.Duration(leadIn)*interval, func() {
 			defer close(done)
 			read, readErr = r.cluster.Consume(ctx, backlog)
+			readErr = errors.Join(readErr, r.perigee().StopTrickle(ctx))
 		})
-		outcome, err := r.perigee().Trickle(ctx, job, interval, done)
+		outcome, err := r.perigee().Trickle(ctx, job, interval)
 		<-done
 		outcome.Latencies = outcome.Latencies[min(int(leadIn), len(outcome.Latencies)):]
 		return outcome, errors.Join(err, readErr)

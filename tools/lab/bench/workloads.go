@@ -26,14 +26,17 @@ type Workload struct {
 	// Long marks those that need minutes, or tens of bursts of disk.
 	Long bool
 
-	rows []report.Row
+	parts []part
 	// only names the systems that take part; the default is all.
 	only             []string
 	sync, oneReplica bool
-	run              func(context.Context, *run) error
 }
 
-var perigeeAlone = []string{"perigee"}
+// part is what a system does in one turn. The parts of a workload take turns as systems do.
+type part struct {
+	run  func(context.Context, *run) error
+	rows []report.Row
+}
 
 func (w Workload) suits(system string, setup systems.Setup) bool {
 	return (w.only == nil || slices.Contains(w.only, system)) && w.sync == setup.Sync && (!w.oneReplica || setup.Replicas == 1)
@@ -41,47 +44,55 @@ func (w Workload) suits(system string, setup systems.Setup) bool {
 
 // Workloads returns all, in the order in which they run.
 func Workloads() []Workload {
-	rows := func(rows ...report.Row) []report.Row { return rows }
-	acknowledgers := []string{"perigee", "nats", "nats-split", "nats-async"}
+	one := func(run func(context.Context, *run) error, rows ...report.Row) []part { return []part{{run, rows}} }
+	perigee := []string{"perigee", "perigee-release"}
+	acknowledgers := append([]string{"nats", "nats-split", "nats-async"}, perigee...)
+	// The workloads for many queues have keys, since without them whole batches rotate and most queues get none.
 	return []Workload{
-		{Name: "burst-128", Summary: "batched send, then consume the backlog", rows: rows(report.Send128, report.Consume128), run: burst(small, report.Send128, report.Consume128)},
-		{Name: "burst-1k", Summary: "the same with 1 KiB", rows: rows(report.Send1K, report.Consume1K), run: burst(large, report.Send1K, report.Consume1K)},
-		{Name: "keyed-128", Summary: "batched send with distinct keys to 64 queues", rows: rows(report.Keyed128), run: keyed(small, keyedQueues, report.Keyed128)},
-		{Name: "keyed-1k", Summary: "the same with 1 KiB", rows: rows(report.Keyed1K), run: keyed(large, keyedQueues, report.Keyed1K)},
-		{Name: "handle-128", Summary: "consume and acknowledge (Perigee and NATS)", rows: rows(report.Handle128), only: acknowledgers, run: handle(small, report.Handle128)},
-		{Name: "handle-1k", Summary: "the same with 1 KiB", rows: rows(report.Handle1K), only: acknowledgers, run: handle(large, report.Handle1K)},
-		{Name: "callers", Summary: "256 callers, each waiting for its own send", rows: rows(report.Callers), run: callers},
-		{Name: "latency", Summary: "send to receive at 10,000 messages a second", rows: rows(report.Latency), run: latency},
-		{Name: "sync", Summary: "batched send, acknowledged from disk", rows: rows(report.Sync), sync: true, run: syncBurst},
-		{Name: "queues", Summary: "8, 10,000 and 50,000 active queues (Perigee)", Long: true, rows: rows(report.Queues8, report.Queues10K, report.Queues50K), only: perigeeAlone, run: manyQueues},
-		{Name: "sustained", Summary: "10 bursts without a pause, beside the disk's own rate (Perigee)", Long: true, rows: rows(report.Disk, report.Burst, report.Sustained), only: perigeeAlone, run: sustained},
-		{Name: "cold", Summary: "sends beside a reader of an evicted backlog (Perigee)", Long: true, rows: rows(report.Quiet, report.BesideCold, report.ColdRead), only: perigeeAlone, run: cold},
-		{Name: "growth", Summary: "heap, restart and look-up with 2 and 20 bursts stored (Perigee, one replica)", Long: true, rows: rows(report.Small, report.Large), only: perigeeAlone, oneReplica: true, run: growth},
+		{Name: "callers", Summary: "256 callers, each waiting for its own send", parts: one(callers, report.Callers)},
+		{Name: "burst-128", Summary: "batched send, then consume the backlog; and the bytes that reach the disk", parts: []part{burst(small, report.Send128, report.Consume128, report.Written128)}},
+		{Name: "burst-1k", Summary: "the same with 1 KiB", parts: []part{burst(large, report.Send1K, report.Consume1K, report.Written1K)}},
+		{Name: "latency", Summary: "send to receive at 10,000 messages a second", parts: one(latency, report.Latency)},
+		{Name: "keyed-128", Summary: "batched send with distinct keys to 64 queues", parts: []part{keyed(small, keyedQueues, report.Keyed128)}},
+		{Name: "keyed-1k", Summary: "the same with 1 KiB", parts: []part{keyed(large, keyedQueues, report.Keyed1K)}},
+		{Name: "handle-128", Summary: "consume and acknowledge (Perigee and NATS)", only: acknowledgers, parts: one(handle(small, report.Handle128), report.Handle128)},
+		{Name: "handle-1k", Summary: "the same with 1 KiB", only: acknowledgers, parts: one(handle(large, report.Handle1K), report.Handle1K)},
+		{Name: "queues-10k", Summary: "10,000 active queues, in turn with 8 (Perigee)", only: perigee, parts: []part{keyed(large, queues, report.Queues8), keyed(large, 10_000, report.Queues10K)}},
+		{Name: "sync", Summary: "batched send, acknowledged from disk", sync: true, parts: one(syncBurst, report.Sync)},
+		{Name: "lone-sync", Summary: "the bytes that reach the disk for one synced send of 128 B (Perigee)", sync: true, only: perigee, parts: one(loneSync, report.WrittenSync)},
+		{Name: "queues-50k", Summary: "50,000 active queues (Perigee)", Long: true, only: perigee, parts: []part{keyed(large, 50_000, report.Queues50K)}},
+		{Name: "sustained", Summary: "10 bursts without a pause, beside the disk's own rate (Perigee)", Long: true, only: perigee, parts: one(sustained, report.Disk, report.Burst, report.Sustained)},
+		{Name: "cold", Summary: "sends beside a reader of an evicted backlog (Perigee)", Long: true, only: perigee, parts: one(cold, report.Quiet, report.BesideCold, report.ColdRead)},
+		{Name: "growth", Summary: "heap, restart and look-up with 2 and 20 bursts stored (Perigee, one replica)", Long: true, only: perigee, oneReplica: true, parts: one(growth, report.Small, report.Large)},
 	}
 }
 
-func burst(size int, sendRow, consumeRow report.Row) func(context.Context, *run) error {
-	return func(ctx context.Context, r *run) error {
+// burst counts what is written until the backlog has been read, so that what a server writes late is in it.
+func burst(size int, sendRow, consumeRow, writtenRow report.Row) part {
+	return part{rows: []report.Row{sendRow, consumeRow, writtenRow}, run: func(ctx context.Context, r *run) error {
 		job, err := r.job(ctx, size, queues, traffic.Bulk)
 		if err != nil {
 			return err
 		}
-		if job, err = r.send(ctx, sendRow, job, r.cluster.Send); err != nil {
-			return err
-		}
-		return r.read(ctx, consumeRow, job, r.cluster.Consume)
-	}
+		return r.countWritten(ctx, writtenRow, func() (traffic.Job, error) {
+			job, err := r.send(ctx, sendRow, job, r.cluster.Send)
+			if err != nil {
+				return job, err
+			}
+			return job, r.read(ctx, consumeRow, job, r.cluster.Consume)
+		})
+	}}
 }
 
-func keyed(size, queues int, row report.Row) func(context.Context, *run) error {
-	return func(ctx context.Context, r *run) error {
+func keyed(size, queues int, row report.Row) part {
+	return part{rows: []report.Row{row}, run: func(ctx context.Context, r *run) error {
 		job, err := r.job(ctx, size, queues, traffic.Bulk)
 		if err != nil {
 			return err
 		}
 		job.Keyed = true
 		return r.sendAndCheck(ctx, row, job, r.cluster.Send)
-	}
+	}}
 }
 
 func syncBurst(ctx context.Context, r *run) error {
@@ -97,7 +108,7 @@ func (r *run) sendAndCheck(ctx context.Context, row report.Row, job traffic.Job,
 	if err != nil {
 		return err
 	}
-	return r.readBack(ctx, job)
+	return r.verify(ctx, job)
 }
 
 // handle's backlog is a million messages for each GiB of the volume, whatever their size. A reader has no time

@@ -2,7 +2,10 @@ package host
 
 import (
 	"errors"
+	"fmt"
 	"os"
+	"strconv"
+	"strings"
 	"time"
 	"unsafe"
 
@@ -17,6 +20,23 @@ func Sync(dir string) error {
 	}
 	defer f.Close()
 	return unix.Syncfs(int(f.Fd()))
+}
+
+// DeviceWritten returns how many bytes anyone has written so far to the block device that holds dir. It
+// returns ErrNoDevice for a file system without one of its own.
+func DeviceWritten(dir string) (int64, error) {
+	const sectorsWritten, sector = 6, 512
+	var stat unix.Stat_t
+	if err := unix.Stat(dir, &stat); err != nil {
+		return 0, err
+	}
+	text, err := os.ReadFile(fmt.Sprintf("/sys/dev/block/%d:%d/stat", unix.Major(stat.Dev), unix.Minor(stat.Dev)))
+	fields := strings.Fields(string(text))
+	if err != nil || len(fields) <= sectorsWritten {
+		return 0, errors.Join(ErrNoDevice, err)
+	}
+	sectors, err := strconv.ParseInt(fields[sectorsWritten], 10, 64)
+	return sectors * sector, err
 }
 
 // TimeDisk times the writing of size bytes, in repeats of block, to a new file in dir, until they are on disk.

@@ -15,6 +15,8 @@ func NewTimer() (*Timer, error)                             { return nil, errNot
 func (*Timer) Sleep(time.Duration) error                    { return errNotLinux }
 func (*Timer) Close() error                                 { return errNotLinux }
 func KeepBacked(int64) (func(), error)                      { return nil, errNotLinux }
+func CPU(...int) (time.Duration, error)                     { return 0, errNotLinux }
+func DeviceWritten(string) (int64, error)                   { return 0, errNotLinux }
 func Sync(string) error                                     { return errNotLinux }
 func TimeDisk(string, []byte, int64) (time.Duration, error) { return 0, errNotLinux }
 func Evict(string) error                                    { return errNotLinux }

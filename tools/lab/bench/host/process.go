@@ -2,36 +2,46 @@
 package host
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"strings"
 	"time"
 )
 
-// tick is the unit of the times in /proc, whatever the kernel's own.
-const tick = 10 * time.Millisecond
+// ErrNoDevice is from DeviceWritten.
+var ErrNoDevice = errors.New("the directory is not on a block device")
 
-// CPU returns the user and system time that the processes have used so far.
-func CPU(pids ...int) (time.Duration, error) {
-	var total time.Duration
+// CompilerCPU returns the CPU time that the JIT compilers of those processes that are JVMs have used so far.
+func CompilerCPU(pids ...int) (total time.Duration) {
 	for _, pid := range pids {
-		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-		if err != nil {
-			return 0, fmt.Errorf("process %d is gone: %w", pid, err)
-		}
-		// The fields are counted from the end of the name, which may hold spaces.
-		fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))
-		for _, field := range fields[11:13] {
-			ticks, err := strconv.ParseInt(field, 10, 64)
-			if err != nil {
-				return 0, err
+		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*", pid))
+		for _, thread := range threads {
+			// A thread may end meanwhile, and then reads as nothing.
+			if name, _ := os.ReadFile(thread + "/comm"); strings.Contains(string(name), "CompilerThre") {
+				stat, _ := os.ReadFile(thread + "/schedstat")
+				running, _, _ := strings.Cut(string(stat), " ")
+				nanoseconds, _ := strconv.ParseInt(running, 10, 64)
+				total += time.Duration(nanoseconds)
 			}
-			total += time.Duration(ticks) * tick
 		}
 	}
-	return total, nil
+	return total
+}
+
+// Dirtied returns how many bytes of page cache the processes have made dirty so far, by writes or through
+// mappings, less those that they deleted before they were written.
+func Dirtied(pids ...int) (total int64) {
+	for _, pid := range pids {
+		path := fmt.Sprintf("/proc/%d/io", pid)
+		written, _ := strconv.ParseInt(field(path, "write_bytes"), 10, 64) // zero if the kernel does not count
+		cancelled, _ := strconv.ParseInt(field(path, "cancelled_write_bytes"), 10, 64)
+		total += written - cancelled
+	}
+	return total
 }
 
 // AnonymousBytes returns a process's resident memory that is not a file's, or zero if it is gone.

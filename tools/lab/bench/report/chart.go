@@ -13,8 +13,8 @@ import (
 const (
 	margin     = 20
 	panelWidth = 430
-	nameWidth  = 96
-	barWidth   = 220
+	nameWidth  = 106
+	barWidth   = 210
 	barStep    = 20
 	titleStep  = 24
 )
@@ -23,23 +23,16 @@ const chartStyle = `text{font:12px "DejaVu Sans",Helvetica,Arial,sans-serif;fill
 
 // Chart renders the rows on which systems compete as SVG: a panel for each, and a column for each number of replicas.
 func (r Results) Chart() string {
-	all := slices.DeleteFunc(r.latest(), func(s shown) bool { return !s.Row.info().charted })
-	var replicas []int
-	for _, s := range all {
-		replicas = append(replicas, s.Replicas)
-	}
-	slices.Sort(replicas)
-	replicas = slices.Compact(replicas)
-
+	all, replicas := slices.DeleteFunc(r.keys(), func(k Key) bool { return !k.Row.info().charted }), r.replicas()
 	var c canvas
 	y := margin
 	for _, info := range rows {
 		for _, m := range info.metrics {
 			height := 0
 			for column, n := range replicas {
-				bars := slices.DeleteFunc(slices.Clone(all), func(s shown) bool { return s.Row != info.row || s.Replicas != n })
+				bars := slices.DeleteFunc(slices.Clone(all), func(k Key) bool { return k.Row != info.row || k.Replicas != n })
 				if len(bars) > 0 {
-					c.panel(margin+column*panelWidth, y, m, bars)
+					c.panel(margin+column*panelWidth, y, r, m, bars)
 					height = max(height, titleStep+len(bars)*barStep+margin)
 				}
 			}
@@ -48,7 +41,7 @@ func (r Results) Chart() string {
 	}
 	notes := []string{"Bars are medians, and lines the range. Each panel has its own scale. For times, shorter is better. * stopped at the time cap."}
 	if len(r.Invocations) > 1 {
-		notes = append(notes, "Merged from several invocations: bars side by side may not have been measured together.")
+		notes = append(notes, fmt.Sprintf("From %d invocations. Where several measured a bar, it is the median of their medians.", len(r.Invocations)))
 	}
 	for _, in := range r.Invocations {
 		if note := fmt.Sprintf("Bursts of %s on %s.", units.Size(in.Volume), in.Machine); !slices.Contains(notes, note) {
@@ -74,17 +67,17 @@ func (c *canvas) text(x, y int, class, text string) {
 	fmt.Fprintf(c, "<text x=\"%d\" y=\"%d\" class=%q>%s</text>\n", x, y, class, html.EscapeString(text))
 }
 
-func (c *canvas) panel(x, y int, m metric, bars []shown) {
+func (c *canvas) panel(x, y int, r Results, m metric, bars []Key) {
 	c.text(x, y+12, "title", m.label(bars[0].Row)+", "+replicaCount(bars[0].Replicas))
 	highest := 0.0
 	for _, s := range bars {
-		highest = max(highest, m.over(s.Series).high)
+		highest = max(highest, r.over(m, s).high)
 	}
 	at := func(v float64) int { return x + nameWidth + max(int(per(v, highest)*barWidth), 1) }
 	for i, s := range bars {
 		top := y + titleStep + i*barStep
 		c.text(x, top+12, "name", s.System)
-		v := m.over(s.Series)
+		v := r.over(m, s)
 		if v.median == 0 {
 			c.text(x+nameWidth, top+12, "note", "failed")
 			continue
@@ -96,7 +89,7 @@ func (c *canvas) panel(x, y int, m metric, bars []shown) {
 		fmt.Fprintf(c, "<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"15\" fill=%q/>\n", x+nameWidth, top, at(v.median)-x-nameWidth, colour)
 		fmt.Fprintf(c, "<path d=\"M%d %d.5H%d\" stroke=\"#24292f\"/>\n", at(v.low), top+7, at(v.high))
 		label := figure(v.median) + " " + m.unit
-		if s.capped() {
+		if r.capped(s) {
 			label += " *"
 		}
 		c.text(at(v.high)+6, top+12, "value", label)

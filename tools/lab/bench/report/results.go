@@ -4,14 +4,18 @@ package report
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"time"
 )
 
 // Results are one or more invocations, oldest first.
 type Results struct {
+	// Columns name the numbers of a run in the JSON.
+	Columns     []string      `json:"columns"`
 	Invocations []*Invocation `json:"invocations"`
 }
 
@@ -33,7 +37,9 @@ type Invocation struct {
 type System struct {
 	Name    string `json:"name"`
 	Version string `json:"version"`
-	Notes   string `json:"notes"`
+	// Acknowledges is when a send is acknowledged, in the rows that are not synced.
+	Acknowledges string `json:"acknowledges,omitempty"`
+	Notes        string `json:"notes"`
 }
 
 // Key names a series.
@@ -48,25 +54,6 @@ type Series struct {
 	Key
 	Runs  []Sample `json:"runs,omitempty"`
 	Error string   `json:"error,omitempty"`
-}
-
-// Sample is one run. Zero means not measured.
-type Sample struct {
-	Messages int64   `json:"messages,omitempty"`
-	Size     int     `json:"body_bytes,omitempty"`
-	Seconds  float64 `json:"seconds,omitempty"`
-	// Capped says that the sender stopped at the time cap, with less than the volume.
-	Capped bool `json:"capped,omitempty"`
-	// The CPU time is the whole run's, and that of the servers is the sum of all.
-	ServerCPUSeconds float64 `json:"server_cpu_seconds,omitempty"`
-	ClientCPUSeconds float64 `json:"client_cpu_seconds,omitempty"`
-	// The memory is the peak of the largest server.
-	AnonymousBytes int64 `json:"anonymous_bytes,omitempty"`
-	HeapBytes      int64 `json:"heap_bytes,omitempty"`
-
-	P50Seconds     float64 `json:"p50_seconds,omitempty"`
-	P99Seconds     float64 `json:"p99_seconds,omitempty"`
-	RestartSeconds float64 `json:"restart_seconds,omitempty"`
 }
 
 // At returns the series of a key, and adds it if need be.
@@ -94,12 +81,9 @@ func Merge(paths ...string) (Results, error) {
 		if err != nil {
 			return Results{}, err
 		}
-		var r Results
-		if err := json.Unmarshal(text, &r); err != nil {
+		r, err := parse(text)
+		if err != nil {
 			return Results{}, fmt.Errorf("%s is not a file of results: %w", path, err)
-		}
-		if len(r.Invocations) == 0 || slices.ContainsFunc(r.Invocations, func(in *Invocation) bool { return in == nil || slices.Contains(in.Series, nil) }) {
-			return Results{}, fmt.Errorf("%s holds no results", path)
 		}
 		merged.Invocations = append(merged.Invocations, r.Invocations...)
 	}
@@ -108,13 +92,33 @@ func Merge(paths ...string) (Results, error) {
 	return merged, nil
 }
 
+func parse(text []byte) (r Results, err error) {
+	if err := json.Unmarshal(text, &r); err != nil {
+		return r, err
+	}
+	if len(r.Invocations) == 0 || slices.ContainsFunc(r.Invocations, func(in *Invocation) bool { return in == nil || slices.Contains(in.Series, nil) }) {
+		return r, errors.New("it holds none")
+	}
+	if known := columnNames(); len(r.Columns) == 0 || len(r.Columns) > len(known) || !slices.Equal(r.Columns, known[:len(r.Columns)]) {
+		return r, fmt.Errorf("it has the columns %v, and this build knows %v", r.Columns, known)
+	}
+	return r, nil
+}
+
+// JSON is what Merge reads. A series takes one line.
+func (r Results) JSON() (string, error) {
+	r.Columns = columnNames()
+	text, err := json.Marshal(r)
+	return strings.NewReplacer(`{"started"`, "\n\n"+`{"started"`, `{"name"`, "\n"+`{"name"`, `{"row"`, "\n"+`{"row"`).Replace(string(text)) + "\n", err
+}
+
 // Save writes base.json, base.md and base.svg.
 func (r Results) Save(base string) error {
-	text, err := json.MarshalIndent(r, "", "  ")
+	text, err := r.JSON()
 	if err != nil {
 		return err
 	}
-	for extension, content := range map[string]string{".json": string(text) + "\n", ".md": r.Markdown(), ".svg": r.Chart()} {
+	for extension, content := range map[string]string{".json": text, ".md": r.Markdown(), ".svg": r.Chart()} {
 		if err := os.WriteFile(base+extension, []byte(content), 0o644); err != nil {
 			return err
 		}
@@ -122,25 +126,74 @@ func (r Results) Save(base string) error {
 	return nil
 }
 
-// shown is a series and the number of its invocation, from 1.
-type shown struct {
-	*Series
-	invocation int
-}
-
-// latest returns the latest series of each row, number of replicas and system, in that order.
-func (r Results) latest() []shown {
-	var all []shown
-	for i, in := range slices.Backward(r.Invocations) {
+// keys returns that of every series once, in the order of the tables.
+func (r Results) keys() (keys []Key) {
+	for _, in := range r.Invocations {
 		for _, s := range in.Series {
-			if !slices.ContainsFunc(all, func(other shown) bool { return other.Key == s.Key }) {
-				all = append(all, shown{s, i + 1})
-			}
+			keys = append(keys, s.Key)
 		}
 	}
-	slices.SortStableFunc(all, func(a, b shown) int {
-		return cmp.Or(cmp.Compare(a.Row.rank(), b.Row.rank()), cmp.Compare(a.Replicas, b.Replicas),
-			cmp.Compare(slices.Index(systemOrder, a.System), slices.Index(systemOrder, b.System)))
+	slices.SortFunc(keys, func(a, b Key) int {
+		return cmp.Or(cmp.Compare(a.Row.rank(), b.Row.rank()), cmp.Compare(a.Row, b.Row), cmp.Compare(a.Replicas, b.Replicas),
+			cmp.Compare(slices.Index(systemOrder, a.System), slices.Index(systemOrder, b.System)), cmp.Compare(a.System, b.System))
 	})
-	return all
+	return slices.Compact(keys)
+}
+
+// replicas returns the sizes of cluster that were measured, from the smallest.
+func (r Results) replicas() (sizes []int) {
+	for _, key := range r.keys() {
+		sizes = append(sizes, key.Replicas)
+	}
+	slices.Sort(sizes)
+	return slices.Compact(sizes)
+}
+
+// all returns the series of a key, one from each invocation that has it.
+func (r Results) all(key Key) (series []*Series) {
+	for _, in := range r.Invocations {
+		if s := in.find(key); s != nil {
+			series = append(series, s)
+		}
+	}
+	return series
+}
+
+// runs returns those of a key in every invocation.
+func (r Results) runs(key Key) (runs []Sample) {
+	for _, s := range r.all(key) {
+		if s.Error == "" {
+			runs = append(runs, s.Runs...)
+		}
+	}
+	return runs
+}
+
+func (r Results) capped(key Key) bool {
+	return slices.ContainsFunc(r.runs(key), func(run Sample) bool { return run.Capped })
+}
+
+// over is a metric over the medians of the invocations that have figures for a key. If only one has, it is
+// over that one's runs.
+func (r Results) over(m metric, key Key) spread {
+	var medians []float64
+	var last spread
+	for _, s := range r.all(key) {
+		if v := m.over(s); v.median > 0 {
+			medians, last = append(medians, v.median), v
+		}
+	}
+	if len(medians) < 2 {
+		return last
+	}
+	return spreadOf(medians)
+}
+
+// better returns the key for the better way of running its system, going by all invocations.
+func (r Results) better(m metric, key Key) Key {
+	other := Key{key.Row, key.Replicas, otherWay[key.System]}
+	if m.beats(r.over(m, other).median, r.over(m, key).median) {
+		return other
+	}
+	return key
 }

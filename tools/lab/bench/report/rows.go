@@ -12,33 +12,37 @@ type Row string
 
 // The rows.
 const (
-	Send128    Row = "send-128"
-	Send1K     Row = "send-1k"
-	Keyed128   Row = "keyed-128"
-	Keyed1K    Row = "keyed-1k"
-	Consume128 Row = "consume-128"
-	Consume1K  Row = "consume-1k"
-	Handle128  Row = "handle-128"
-	Handle1K   Row = "handle-1k"
-	Callers    Row = "callers"
-	Sync       Row = "sync"
-	Latency    Row = "latency"
-	Queues8    Row = "queues-8"
-	Queues10K  Row = "queues-10k"
-	Queues50K  Row = "queues-50k"
-	Disk       Row = "disk"
-	Burst      Row = "burst"
-	Sustained  Row = "sustained"
-	Quiet      Row = "quiet"
-	BesideCold Row = "beside-cold"
-	ColdRead   Row = "cold-read"
-	Small      Row = "stored-2"
-	Large      Row = "stored-20"
+	Send128     Row = "send-128"
+	Send1K      Row = "send-1k"
+	Keyed128    Row = "keyed-128"
+	Keyed1K     Row = "keyed-1k"
+	Consume128  Row = "consume-128"
+	Consume1K   Row = "consume-1k"
+	Handle128   Row = "handle-128"
+	Handle1K    Row = "handle-1k"
+	Callers     Row = "callers"
+	Sync        Row = "sync"
+	Latency     Row = "latency"
+	Written128  Row = "written-128"
+	Written1K   Row = "written-1k"
+	WrittenSync Row = "written-sync"
+	Queues8     Row = "queues-8"
+	Queues10K   Row = "queues-10k"
+	Queues50K   Row = "queues-50k"
+	Disk        Row = "disk"
+	Burst       Row = "burst"
+	Sustained   Row = "sustained"
+	Quiet       Row = "quiet"
+	BesideCold  Row = "beside-cold"
+	ColdRead    Row = "cold-read"
+	Small       Row = "stored-2"
+	Large       Row = "stored-20"
 )
 
 // The systems that targets name.
 const (
 	perigee      = "perigee"
+	release      = "perigee-release"
 	nats         = "nats"
 	natsSplit    = "nats-split"
 	kafka        = "kafka"
@@ -49,7 +53,7 @@ const (
 // otherWay names a second way to run a peer. Where both ran, the better counts.
 var otherWay = map[string]string{nats: natsSplit, rocketMQ: rocketMQSolo}
 
-var systemOrder = []string{perigee, perigeeRemoting, kafka, rocketMQ, rocketMQSolo, nats, natsSplit, "nats-async"}
+var systemOrder = []string{perigee, release, perigeeRemoting, kafka, rocketMQ, rocketMQSolo, nats, natsSplit, "nats-async"}
 
 type rowInfo struct {
 	row     Row
@@ -60,9 +64,10 @@ type rowInfo struct {
 }
 
 var (
-	rates       = []metric{rate}
-	percentiles = []metric{p50, p99}
-	growth      = []metric{heap, restart, lookUp}
+	rates         = []metric{rate}
+	percentiles   = []metric{p50, p99}
+	amplification = []metric{written}
+	growth        = []metric{heap, restart, lookUp}
 )
 
 var rows = []rowInfo{
@@ -77,6 +82,9 @@ var rows = []rowInfo{
 	{Callers, "256 waiting callers, 128 B", rates, true},
 	{Sync, "Sync flush, 1 KiB", rates, true},
 	{Latency, "Send to receive at 10,000/s", percentiles, true},
+	{Written128, "To disk for each byte stored, 128 B", amplification, false},
+	{Written1K, "To disk for each byte stored, 1 KiB", amplification, false},
+	{WrittenSync, "To disk for one synced send of 128 B", []metric{writtenEach}, false},
 	{Queues8, "8 active queues", rates, false},
 	{Queues10K, "10,000 active queues", rates, false},
 	{Queues50K, "50,000 active queues", rates, false},
@@ -104,22 +112,30 @@ func (r Row) info() rowInfo {
 // metric is a figure that follows from a sample.
 type metric struct {
 	name, unit string
-	of         func(Sample) float64
+	// cost says that less is better.
+	cost bool
+	of   func(Sample) float64
 }
+
+// beats says whether a is better than b. What was not measured is the worst.
+func (m metric) beats(a, b float64) bool { return a > 0 && (b == 0 || a != b && (a < b) == m.cost) }
 
 const mib = 1 << 20
 
 var (
-	rate      = metric{"", "msg/s", func(s Sample) float64 { return per(float64(s.Messages), s.Seconds) }}
-	bandwidth = metric{"", "MiB/s", func(s Sample) float64 { return rate.of(s) * float64(s.Size) / mib }}
-	p50       = metric{"p50", "ms", func(s Sample) float64 { return s.P50Seconds * 1e3 }}
-	p99       = metric{"p99", "ms", func(s Sample) float64 { return s.P99Seconds * 1e3 }}
-	lookUp    = metric{"key look-up p99", "ms", p99.of}
-	restart   = metric{"restart", "ms", func(s Sample) float64 { return s.RestartSeconds * 1e3 }}
-	heap      = metric{"heap", "MiB", func(s Sample) float64 { return float64(s.HeapBytes) / mib }}
-	anonymous = metric{"memory", "MiB", func(s Sample) float64 { return float64(s.AnonymousBytes) / mib }}
-	serverCPU = metric{"server CPU", "µs", func(s Sample) float64 { return per(s.ServerCPUSeconds*1e6, float64(s.Messages)) }}
-	clientCPU = metric{"client CPU", "µs", func(s Sample) float64 { return per(s.ClientCPUSeconds*1e6, float64(s.Messages)) }}
+	rate      = metric{"", "msg/s", false, func(s Sample) float64 { return per(float64(s.Messages), s.Seconds) }}
+	bandwidth = metric{"", "MiB/s", false, func(s Sample) float64 { return rate.of(s) * float64(s.Size) / mib }}
+	p50       = metric{"p50", "ms", true, func(s Sample) float64 { return s.P50Seconds * 1e3 }}
+	p99       = metric{"p99", "ms", true, func(s Sample) float64 { return s.P99Seconds * 1e3 }}
+	lookUp    = metric{"key look-up p99", "ms", true, p99.of}
+	restart   = metric{"restart", "ms", true, func(s Sample) float64 { return s.RestartSeconds * 1e3 }}
+	heap      = metric{"heap", "MiB", true, func(s Sample) float64 { return float64(s.HeapBytes) / mib }}
+	anonymous = metric{"memory", "MiB", true, func(s Sample) float64 { return float64(s.AnonymousBytes) / mib }}
+	serverCPU = metric{"server CPU", "µs", true, func(s Sample) float64 { return per(s.ServerCPUSeconds*1e6, float64(s.Messages)) }}
+	clientCPU = metric{"client CPU", "µs", true, func(s Sample) float64 { return per(s.ClientCPUSeconds*1e6, float64(s.Messages)) }}
+
+	written     = metric{"", "B", true, func(s Sample) float64 { return per(float64(s.DeviceBytes), float64(s.Messages)*float64(s.Size)) }}
+	writtenEach = metric{"", "KiB", true, func(s Sample) float64 { return per(float64(s.DeviceBytes)/1024, float64(s.Messages)) }}
 )
 
 func per(a, b float64) float64 {
@@ -137,7 +153,7 @@ func (m metric) label(row Row) string {
 	return row.info().title + ": " + m.name
 }
 
-// spread is a metric over the runs of a series; all zero if there is none.
+// spread sums up some values. It is all zero if there is none.
 type spread struct{ low, median, high float64 }
 
 func (m metric) over(s *Series) spread {
@@ -148,9 +164,21 @@ func (m metric) over(s *Series) spread {
 	for _, run := range s.Runs {
 		values = append(values, m.of(run))
 	}
-	slices.Sort(values)
+	return spreadOf(values)
+}
+
+func spreadOf(values []float64) spread {
+	values = slices.Sorted(slices.Values(values))
 	n := len(values)
 	return spread{values[0], (values[(n-1)/2] + values[n/2]) / 2, values[n-1]}
+}
+
+// in writes the median with a unit, and the range if there is one.
+func (s spread) in(unit string) string {
+	if figure(s.low) == figure(s.high) {
+		return figure(s.median) + unit
+	}
+	return figure(s.median) + unit + " (" + figure(s.low) + "–" + figure(s.high) + ")"
 }
 
 // figure writes three significant digits, or a dash for what was not measured.
@@ -171,6 +199,10 @@ func (s Sample) Headline(row Row) string {
 	var parts []string
 	for _, m := range row.info().metrics {
 		parts = append(parts, strings.TrimSpace(m.name+" "+figure(m.of(s))+" "+m.unit))
+	}
+	if s.DeviceBytes > 0 {
+		s.DeviceBytes = s.DirtiedBytes
+		parts = append(parts, "by the servers' own count "+figure(row.info().metrics[0].of(s)))
 	}
 	return strings.Join(parts, ", ")
 }

@@ -15,83 +15,119 @@ type table [][]string
 
 // Text renders the results for a terminal.
 func (r Results) Text() string {
-	return r.render(func(out *strings.Builder, t table) {
-		w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	var out strings.Builder
+	for _, t := range []table{r.figures(), verdictTable(r.Verdicts())} {
+		if len(t) == 1 {
+			continue
+		}
+		w := tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)
 		for _, cells := range t {
 			fmt.Fprintln(w, strings.Join(cells, "\t"))
 		}
 		w.Flush()
-	})
-}
-
-// Markdown renders the results for a document.
-func (r Results) Markdown() string {
-	return r.render(func(out *strings.Builder, t table) {
-		for i, cells := range t {
-			fmt.Fprintf(out, "| %s |\n", strings.Join(cells, " | "))
-			if i == 0 {
-				fmt.Fprintf(out, "%s|\n", strings.Repeat("|---", len(cells)))
-			}
-		}
-	})
-}
-
-func (r Results) render(write func(*strings.Builder, table)) string {
-	var out strings.Builder
-	for _, t := range []table{r.figures(), r.verdicts()} {
-		if len(t) == 1 {
-			continue
-		}
-		if len(r.Invocations) == 1 { // the last column says which
-			for i := range t {
-				t[i] = t[i][:len(t[i])-1]
-			}
-		}
-		write(&out, t)
 		out.WriteString("\n")
 	}
-	for _, note := range r.notes() {
-		fmt.Fprintf(&out, "- %s\n", note)
+	return out.String() + r.noteList()
+}
+
+// Markdown renders every section that has figures, each between the marks that Fill looks for.
+func (r Results) Markdown() string {
+	var out strings.Builder
+	for _, s := range sections {
+		if text := s.render(r); text != "" {
+			fmt.Fprintf(&out, "## %s\n\n%s\n\n", s.title, marked(s.name, text))
+		}
+	}
+	return out.String()
+}
+
+// markdown is empty for a table without rows.
+func (t table) markdown() string {
+	if len(t) < 2 {
+		return ""
+	}
+	var out strings.Builder
+	for i, cells := range t {
+		fmt.Fprintf(&out, "| %s |\n", strings.Join(cells, " | "))
+		if i == 0 {
+			fmt.Fprintf(&out, "%s|\n", strings.Repeat("|---", len(cells)))
+		}
 	}
 	return out.String()
 }
 
 func (r Results) figures() table {
-	t := table{{"Work", "Replicas", "System", "Median", "Range", "Runs", "Server µs/msg", "Client µs/msg", "Memory MiB", "Heap MiB", "Invocation"}}
-	for _, s := range r.latest() {
-		for _, m := range s.Row.info().metrics {
-			v := m.over(s.Series)
-			median, span, runs := figure(v.median)+" "+m.unit, figure(v.low)+"–"+figure(v.high), strconv.Itoa(len(s.Runs))
-			if s.capped() {
+	t := table{{"Work", "Replicas", "System", "Median (range)", "Runs", "Server µs/msg", "Client µs/msg", "Memory MiB", "Heap MiB"}}
+	for _, key := range r.keys() {
+		for _, m := range key.Row.info().metrics {
+			runs := strconv.Itoa(len(r.runs(key)))
+			if r.capped(key) {
 				runs += ", capped"
 			}
-			if s.Error != "" {
-				median, span, runs = "failed", "-", "-"
-			}
 			t = append(t, []string{
-				m.label(s.Row), strconv.Itoa(s.Replicas), s.System, median, span, runs,
-				figure(serverCPU.over(s.Series).median), figure(clientCPU.over(s.Series).median),
-				figure(anonymous.over(s.Series).high), figure(heap.over(s.Series).high), strconv.Itoa(s.invocation),
+				m.label(key.Row), strconv.Itoa(key.Replicas), key.System, r.cell(m, key, " "+m.unit), runs,
+				figure(r.over(serverCPU, key).median), figure(r.over(clientCPU, key).median),
+				figure(r.over(anonymous, key).high), figure(r.over(heap, key).high),
 			})
 		}
 	}
 	return t
 }
 
-func (s *Series) capped() bool {
-	return slices.ContainsFunc(s.Runs, func(run Sample) bool { return run.Capped })
+// cell is empty for what did not run.
+func (r Results) cell(m metric, key Key, unit string) string {
+	if v := r.over(m, key); v.median > 0 {
+		return v.in(unit)
+	}
+	if slices.ContainsFunc(r.all(key), func(s *Series) bool { return s.Error != "" }) {
+		return "failed"
+	}
+	return ""
 }
 
-func (r Results) verdicts() table {
-	t := table{{"Perigee in", "Replicas", "Against", "Measured", "Target", "Result", "Invocation"}}
-	for _, v := range r.Verdicts() {
+func verdictTable(verdicts []Verdict) table {
+	t := table{{"Perigee in", "Replicas", "Against", "Measured", "Aim", "Result"}}
+	for _, v := range verdicts {
 		result := "MISSED"
 		if v.Met {
 			result = "met"
 		}
-		t = append(t, []string{v.Work, strconv.Itoa(v.Replicas), v.Against, v.Measured, v.Bound, result, strconv.Itoa(v.Invocation)})
+		if v.MetIn > 0 && v.MetIn < v.Invocations {
+			result += fmt.Sprintf(" (%d of %d met it)", v.MetIn, v.Invocations)
+		}
+		t = append(t, []string{v.Work, strconv.Itoa(v.Replicas), v.Against, v.Measured, v.Bound, result})
 	}
 	return t
+}
+
+func (r Results) noteList() string {
+	var out strings.Builder
+	for _, note := range r.notes() {
+		fmt.Fprintf(&out, "- %s\n", note)
+	}
+	return out.String()
+}
+
+// disturbances say how far the benchmark itself is in each system's figures, as the worst of its rows.
+func (r Results) disturbances(system string) (parts []string) {
+	for _, m := range []metric{
+		{"the systems that waited took %s%% of a core", "", true, func(s Sample) float64 { return 100 * per(s.WaitingCPUSeconds, s.Seconds) }},
+		{"compiling was %s%% of its CPU time", "", true, func(s Sample) float64 {
+			return 100 * per(s.CompilerCPUSeconds, s.ServerCPUSeconds+s.ClientCPUSeconds)
+		}},
+		{"the pacer's median delay was %s µs", "", true, func(s Sample) float64 { return s.LateSeconds * 1e6 }},
+	} {
+		worst := 0.0
+		for _, key := range r.keys() {
+			if key.System == system {
+				worst = max(worst, r.over(m, key).median)
+			}
+		}
+		if worst > 0 {
+			parts = append(parts, fmt.Sprintf(m.name, figure(worst)))
+		}
+	}
+	return parts
 }
 
 func (r Results) notes() (notes []string) {
@@ -110,11 +146,19 @@ func (r Results) notes() (notes []string) {
 	for _, in := range r.Invocations {
 		for _, s := range in.Systems {
 			add("%s %s: %s.", s.Name, s.Version, s.Notes)
+			if s.Acknowledges != "" {
+				add("%s acknowledges a send when %s.", s.Name, s.Acknowledges)
+			}
+			if parts := r.disturbances(s.Name); len(parts) > 0 {
+				add("In the worst rows of %s, %s.", s.Name, strings.Join(parts, "; "))
+			}
 		}
 	}
-	for _, s := range r.latest() {
-		if s.Error != "" {
-			add("%s with %s failed: %.600q", s.System, replicaCount(s.Replicas), s.Error)
+	for i, in := range r.Invocations {
+		for _, s := range in.Series {
+			if s.Error != "" {
+				add("%s with %s failed in invocation %d: %.600q", s.System, replicaCount(s.Replicas), i+1, s.Error)
+			}
 		}
 	}
 	return notes

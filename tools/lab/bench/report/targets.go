@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // target bounds a median of Perigee's: divided by that of against, or else by itself.
@@ -14,19 +15,19 @@ type target struct {
 	system string
 	// against leaves out the row or the system where that is the target's own. Of several, the lowest counts.
 	against []Key
-	// One of least and most is set. replicated, if set, is least with more than one replica.
-	least, replicated, most float64
+	// One of least, most and below is set. replicated, if set, is least with more than one replica.
+	least, replicated, most, below float64
 }
 
 var targets = slices.Concat(
 	[]target{
 		{row: Send128, metric: rate, against: peer(nats), least: 10},
 		{row: Send128, metric: rate, against: peer(rocketMQ), least: 3},
-		{row: Send128, metric: rate, against: peer(kafka), least: 1.5},
+		{row: Send128, metric: rate, against: peer(kafka), least: 2.5, replicated: 3},
 		{row: Send128, metric: heap, most: 256},
 		{row: Send1K, metric: rate, against: peer(nats), least: 4, replicated: 3},
 		{row: Send1K, metric: rate, against: peer(rocketMQ), least: 3},
-		{row: Send1K, metric: rate, against: peer(kafka), least: 1.2},
+		{row: Send1K, metric: rate, against: peer(kafka), least: 1.5, replicated: 2},
 		{row: Send1K, metric: heap, most: 256},
 		{row: Keyed128, metric: rate, against: own(Send128), least: 0.7},
 	},
@@ -39,15 +40,18 @@ var targets = slices.Concat(
 		{row: Consume128, metric: rate, against: peer(kafka), least: 1.2},
 		{row: Consume1K, metric: rate, against: peer(nats), least: 5},
 		{row: Consume1K, metric: rate, against: peer(rocketMQ), least: 3},
-		{row: Consume1K, metric: rate, against: peer(kafka), least: 1.2},
+		{row: Consume1K, metric: rate, against: peer(kafka), least: 2.5},
 		{row: Handle128, metric: rate, against: peer(nats), least: 3},
 		{row: Handle1K, metric: rate, against: peer(nats), least: 3},
 	},
-	everyPeer(target{row: Callers, metric: rate, least: 1.2}),
+	everyPeer(target{row: Callers, metric: rate, least: 1.5}),
 	everyPeer(target{row: Sync, metric: rate, least: 1}),
-	everyPeer(target{row: Latency, metric: p50, most: 1}),
-	everyPeer(target{row: Latency, metric: p99, most: 1}),
+	everyPeer(target{row: Latency, metric: p50, below: 1}),
+	everyPeer(target{row: Latency, metric: p99, below: 1}),
 	[]target{
+		{row: Written128, metric: written, most: 1.2},
+		{row: Written1K, metric: written, most: 1.2},
+		{row: WrittenSync, metric: writtenEach, most: 16},
 		{row: Queues10K, metric: rate, against: own(Queues8), least: 0.7},
 		{row: Sustained, metric: bandwidth, against: own(Disk, Burst), least: 0.8},
 		{row: BesideCold, metric: p99, against: own(Quiet), most: 2},
@@ -56,7 +60,24 @@ var targets = slices.Concat(
 		{row: Large, metric: lookUp, most: 20},
 	},
 	sameClient(Send128, Send1K, Callers),
+	noWorseThanTheRelease(),
 )
+
+// noWorseThanTheRelease allows every figure of Perigee's to be a tenth worse than the release's.
+func noWorseThanTheRelease() (all []target) {
+	for _, info := range rows {
+		for _, m := range info.metrics {
+			switch {
+			case info.row == Disk: // not Perigee's
+			case m.cost:
+				all = append(all, target{row: info.row, metric: m, against: peer(release), most: 1.1})
+			default:
+				all = append(all, target{row: info.row, metric: m, against: peer(release), least: 0.9})
+			}
+		}
+	}
+	return all
+}
 
 // perigeeRemoting is Perigee under the client of rocketMQSolo.
 const perigeeRemoting = "perigee-remoting"
@@ -90,74 +111,94 @@ func everyPeer(t target) (all []target) {
 	return all
 }
 
-// Verdict is a target beside what one invocation measured.
+// Verdict is a target beside what the invocations measured, each by itself.
 type Verdict struct {
-	Work, Against   string
-	Replicas        int
+	Work, Against string
+	Replicas      int
+	// Measured is the median over the invocations, and their range.
 	Measured, Bound string
-	Met             bool
-	Invocation      int
+	// Met is for the median. MetIn counts the Invocations that met it.
+	Met                bool
+	MetIn, Invocations int
 }
 
-// Verdicts has one for each target and number of replicas, from the latest invocation that has both its sides.
-func (r Results) Verdicts() []Verdict {
-	var replicas []int
-	for _, s := range r.latest() {
-		replicas = append(replicas, s.Replicas)
-	}
-	slices.Sort(replicas)
-	var verdicts []Verdict
-	for _, n := range slices.Compact(replicas) {
-		for _, t := range targets {
-			for i, in := range slices.Backward(r.Invocations) {
-				if v, ok := t.judge(in, n); ok {
-					v.Invocation = i + 1
-					verdicts = append(verdicts, v)
-					break
-				}
+// Verdicts has one for each target and number of replicas, from the invocations that have both its sides.
+func (r Results) Verdicts() (verdicts []Verdict) {
+	replicas := r.replicas()
+	for _, t := range targets {
+		for _, n := range replicas {
+			if v, ok := r.judge(t, n); ok {
+				verdicts = append(verdicts, v)
 			}
 		}
 	}
 	return verdicts
 }
 
-func (t target) judge(in *Invocation, replicas int) (v Verdict, ok bool) {
-	value := t.metric.over(in.find(Key{t.row, replicas, cmp.Or(t.system, perigee)})).median
-	if value == 0 {
+func (r Results) judge(t target, replicas int) (v Verdict, ok bool) {
+	values, against := r.values(t, replicas)
+	if len(values) == 0 {
 		return v, false
 	}
-	v = Verdict{Work: t.metric.label(t.row), Against: "-", Replicas: replicas}
+	unit := "×"
+	if len(t.against) == 0 {
+		unit = " " + t.metric.unit
+	}
+	bound, meets := t.bound(replicas)
+	measured := spreadOf(values)
+	v = Verdict{
+		Work: t.metric.label(t.row), Against: cmp.Or(strings.Join(against, " or "), "-"), Replicas: replicas,
+		Measured: measured.in(unit), Bound: bound + unit, Met: meets(measured.median), Invocations: len(values),
+	}
 	if t.system != "" {
 		v.Work += " (" + t.system + ")"
 	}
-	unit, lowest := " "+t.metric.unit, 0.0
-	for _, key := range t.against {
+	for _, value := range values {
+		if meets(value) {
+			v.MetIn++
+		}
+	}
+	return v, true
+}
+
+func (t target) bound(replicas int) (text string, meets func(float64) bool) {
+	switch {
+	case t.below > 0:
+		return fmt.Sprintf("< %g", t.below), func(v float64) bool { return v < t.below }
+	case t.most > 0:
+		return fmt.Sprintf("≤ %g", t.most), func(v float64) bool { return v <= t.most }
+	case replicas > 1:
+		t.least = cmp.Or(t.replicated, t.least)
+	}
+	return fmt.Sprintf("≥ %g", t.least), func(v float64) bool { return v >= t.least }
+}
+
+// values returns what the target bounds, from each invocation that has it, and names what it was divided by.
+func (r Results) values(t target, replicas int) (values []float64, against []string) {
+	for _, in := range r.Invocations {
+		if value, name := t.value(in, replicas); value > 0 {
+			values, against = append(values, value), append(against, name)
+		}
+	}
+	slices.Sort(against)
+	return values, slices.Compact(against)
+}
+
+// value is zero if the invocation lacks a side.
+func (t target) value(in *Invocation, replicas int) (value float64, against string) {
+	value = t.metric.over(in.find(Key{t.row, replicas, cmp.Or(t.system, perigee)})).median
+	lowest := 1.0
+	for i, key := range t.against {
 		median := func(system string) float64 {
 			return t.metric.over(in.find(Key{cmp.Or(key.Row, t.row), replicas, system})).median
 		}
 		other := median(cmp.Or(key.System, perigee))
-		if second := median(otherWay[key.System]); second > 0 && (other == 0 || (second < other) == (t.most > 0)) {
+		if second := median(otherWay[key.System]); t.metric.beats(second, other) {
 			other, key.System = second, otherWay[key.System]
 		}
-		if other == 0 {
-			return v, false
-		}
-		if lowest == 0 || other < lowest {
-			lowest, v.Against = other, cmp.Or(key.System, key.Row.info().title)
+		if i == 0 || other < lowest {
+			lowest, against = other, cmp.Or(key.System, key.Row.info().title)
 		}
 	}
-	if lowest > 0 {
-		value, unit = value/lowest, "×"
-	}
-	v.Measured = figure(value) + unit
-	if t.most > 0 {
-		v.Bound, v.Met = fmt.Sprintf("≤ %g%s", t.most, unit), value <= t.most
-		return v, true
-	}
-	least := t.least
-	if replicas > 1 {
-		least = cmp.Or(t.replicated, least)
-	}
-	v.Bound, v.Met = fmt.Sprintf("≥ %g%s", least, unit), value >= least
-	return v, true
+	return per(value, lowest), against
 }

@@ -26,7 +26,8 @@ const kafkaVersion = "4.4.0"
 var kafkaJVM = strings.Fields(`-server -Xms1G -Xmx1G -XX:+UseG1GC -XX:MaxGCPauseMillis=20 -XX:InitiatingHeapOccupancyPercent=35
 	-XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15 -Djava.awt.headless=true -Dorg.slf4j.simpleLogger.defaultLogLevel=warn`)
 
-// kafkaSettings let the kernel size the sockets' buffers, and free a deleted topic's space at once.
+// kafkaSettings let the kernel size the sockets' buffers, and free a deleted topic's space at once. The hours
+// keep a cluster that was paused from taking its own members for dead.
 const kafkaSettings = `
 process.roles=broker,controller
 controller.listener.names=CONTROLLER
@@ -35,15 +36,19 @@ auto.create.topics.enable=false
 socket.send.buffer.bytes=-1
 socket.receive.buffer.bytes=-1
 replica.socket.receive.buffer.bytes=-1
-log.segment.delete.delay.ms=100
+log.segment.delete.delay.ms=20
 log.initial.task.delay.ms=100
+broker.session.timeout.ms=7200000
+controller.quorum.fetch.timeout.ms=7200000
+connections.max.idle.ms=7200000
 `
 
 // Kafka is Apache Kafka in KRaft mode.
 func Kafka() System {
 	return System{
 		Name: "kafka", Version: kafkaVersion, JIT: true,
-		Notes: "franz-go, idempotent, acks=all (which waits for every in-sync replica; min.insync.replicas is a majority); partitions read without a group",
+		Notes:        "franz-go, idempotent, with pooled records; partitions read without a group",
+		Acknowledges: "every in-sync replica has it in the page cache (acks=all; min.insync.replicas is a majority)",
 		Install: func(ctx context.Context, cache string) (Start, error) {
 			java, err := jvm.Tool("java")
 			if err != nil {
@@ -183,6 +188,9 @@ func (c *kafkaCluster) Clear(ctx context.Context) error {
 }
 
 func (c *kafkaCluster) Pids() (servers []int, client int) { return c.servers.Pids(), os.Getpid() }
+
+func (c *kafkaCluster) Pause()  { c.servers.Pause() }
+func (c *kafkaCluster) Resume() { c.servers.Resume() }
 
 func (c *kafkaCluster) Close() {
 	if c.admin != nil {

@@ -39,8 +39,12 @@ func NATS(mode NATSMode) System {
 		SplitStreams: "a stream for each queue",
 		AsyncPersist: "one stream that acknowledges from the server's own memory (persist_mode async)",
 	}[mode]
+	rule := majorityInCache
+	if mode == AsyncPersist {
+		rule = "the server has it in its own memory"
+	}
 	return System{
-		Name: string(mode), Version: natsVersion,
+		Name: string(mode), Version: natsVersion, Acknowledges: rule,
 		Notes: "file store; " + layout + "; fast batch publish; pull consumers without acks, or durable with explicit ones",
 		Install: func(ctx context.Context, cache string) (Start, error) {
 			program, err := installNATS(ctx, filepath.Join(cache, "nats-"+natsVersion))

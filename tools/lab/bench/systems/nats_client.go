@@ -110,7 +110,7 @@ func (p *natsProducer) open(ctx context.Context, c *natsCluster, name string, wi
 func (p *natsProducer) Put(_ context.Context, key, body []byte) error {
 	queue := p.put / natsFlow % len(p.subjects)
 	if key != nil {
-		queue, p.next.Header[natsKeyHeader][0] = int(xxhash.Sum64(key)%uint64(len(p.subjects))), asString(key)
+		queue, p.next.Header[natsKeyHeader][0] = int(xxhash.Sum64(key)%uint64(len(p.subjects))), traffic.AsString(key)
 	}
 	stream := p.streams[queue%len(p.streams)]
 	p.next.Subject, p.next.Data = p.subjects[queue], body
@@ -166,7 +166,7 @@ func (c natsClient) consume(ctx context.Context, topic traffic.Topic, config jet
 				stop(err)
 			}
 		}
-		if !deliver(asBytes(m.Headers().Get(natsKeyHeader)), m.Data()) {
+		if !deliver(traffic.AsBytes(m.Headers().Get(natsKeyHeader)), m.Data()) {
 			stop(enough)
 		}
 	}

@@ -15,7 +15,7 @@ import (
 // PerigeeRemoting is Perigee's listeners for RocketMQ's clients, driven exactly as RocketMQ(false) is.
 func PerigeeRemoting() System {
 	return System{
-		Name: "perigee-remoting", Version: Perigee(false).Version, JIT: true,
+		Name: "perigee-remoting", Version: checkoutVersion(), JIT: true, Acknowledges: majorityInCache,
 		Notes: "default settings in the brokers, which index every message's id; the Java client and settings of rocketmq-solo",
 		Install: func(ctx context.Context, cache string) (Start, error) {
 			servers, err := procs.Build(ctx, filepath.Join(cache, "perigee"))
@@ -30,7 +30,7 @@ func PerigeeRemoting() System {
 
 type remotingCluster struct {
 	*javaDriver
-	servers *PerigeeCluster
+	servers *perigeeServers
 }
 
 func startRemoting(ctx context.Context, in rocketmq.Installation, programs procs.Servers, setup Setup) (Cluster, error) {
@@ -44,19 +44,19 @@ func startRemoting(ctx context.Context, in rocketmq.Installation, programs procs
 	if err != nil {
 		return nil, err
 	}
-	c := &remotingCluster{servers: &PerigeeCluster{servers: programs, setup: setup, bed: bed}}
+	c := &remotingCluster{servers: &perigeeServers{programs: programs, setup: setup, bed: bed}}
 	if err = c.servers.connect(ctx); err == nil {
 		c.javaDriver, err = startDriver(ctx, in, driverConfig{dir: setup.Dir, nameServer: bed.RocketMQAddresses()[0], brokerName: bed.Groups[0]})
 	}
 	if err != nil {
-		c.servers.Close()
+		c.servers.stop()
 		return nil, err
 	}
 	return c, nil
 }
 
 func (c *remotingCluster) Create(ctx context.Context, topic traffic.Topic) error {
-	if err := c.servers.Create(ctx, topic); err != nil {
+	if err := c.servers.create(ctx, topic); err != nil {
 		return err
 	}
 	return c.awaitRoute(ctx, topic)
@@ -96,11 +96,10 @@ func (c *remotingCluster) Clear(ctx context.Context) error {
 }
 
 func (c *remotingCluster) Pids() (servers []int, client int) {
-	servers, _ = c.servers.Pids()
-	return servers, c.pid()
+	return c.servers.pids(), c.pid()
 }
 
 func (c *remotingCluster) Close() {
 	c.close()
-	c.servers.Close()
+	c.servers.stop()
 }

@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/perigeemq/perigee/tools/lab/bench/traffic"
 	"github.com/perigeemq/perigee/tools/lab/internal/rocketmq"
@@ -16,13 +15,13 @@ import (
 const (
 	// The binary form of headers is cheaper than the default, JSON.
 	rocketBinary = "-Drocketmq.serialize.type=ROCKETMQ"
-	// A broker deletes no file until it is this old.
-	rocketFirstCleaning = 62 * time.Second
+	// Left alone, a broker deletes no file in its first minute. See LoopbackBroker.java.
+	rocketCleaning = "-Dlab.cleanEveryMillis=200"
 )
 
 // rocketJVM is what RocketMQ's own start script gives a broker, with 2 GiB of heap for 8, and not touched ahead.
 var rocketJVM = strings.Fields(`-server -Xms2g -Xmx2g -XX:+UseG1GC -XX:G1HeapRegionSize=16m -XX:G1ReservePercent=25
-	-XX:InitiatingHeapOccupancyPercent=30 -XX:SoftRefLRUPolicyMSPerMB=0 -XX:MaxDirectMemorySize=15g ` + rocketBinary)
+	-XX:InitiatingHeapOccupancyPercent=30 -XX:SoftRefLRUPolicyMSPerMB=0 -XX:MaxDirectMemorySize=15g ` + rocketBinary + " " + rocketCleaning)
 
 var rocketSettings = []string{
 	// Large pulls and large steps of replication: the defaults are 32 messages and 32 KiB.
@@ -32,8 +31,11 @@ var rocketSettings = []string{
 	"brokerFastFailureEnable=false", "osPageCacheBusyTimeOutMills=30000", "syncFlushTimeout=30000", "slaveTimeout=30000",
 	// No work for features that are not measured.
 	"messageIndexEnable=false", "timerWheelEnable=false", "autoCreateTopicEnable=false", "useEpollNativeSelector=true",
-	// Clear can have files deleted at any hour.
-	"cleanResourceInterval=500", "deleteWhen=0;1;2;3;4;5;6;7;8;9;10;11;12;13;14;15;16;17;18;19;20;21;22;23",
+	// Clear can have files deleted at any hour. With rocketCleaning, the broker's own timer for that is not needed.
+	"cleanResourceInterval=7200000", "deleteCommitLogFilesInterval=0",
+	"deleteWhen=0;1;2;3;4;5;6;7;8;9;10;11;12;13;14;15;16;17;18;19;20;21;22;23",
+	// A cluster that was paused must not take its own members for dead.
+	"haHousekeepingInterval=7200000", "brokerNotActiveTimeoutMillis=7200000", "serverChannelMaxIdleTimeSeconds=7200",
 }
 
 // RocketMQ is Apache RocketMQ, driven by its Java client in a process of its own. With gather, the client
@@ -44,8 +46,8 @@ func RocketMQ(gather bool) System {
 		name, singles = "rocketmq-solo", "sent at once"
 	}
 	return System{
-		Name: name, Version: rocketmq.Version, JIT: true,
-		Notes: "Java client; BatchCQ topics; explicit batches; single messages " + singles + "; pull consumer; key index off; a master and slaves, acknowledged by a majority",
+		Name: name, Version: rocketmq.Version, JIT: true, Acknowledges: majorityInCache,
+		Notes: "Java client; BatchCQ topics; explicit batches; single messages " + singles + "; pull consumer; key index off; a master and slaves",
 		Install: func(ctx context.Context, cache string) (Start, error) {
 			in, err := installDriver(ctx, cache)
 			return func(ctx context.Context, setup Setup) (Cluster, error) { return startRocketMQ(ctx, in, setup, gather) }, err
@@ -56,7 +58,6 @@ func RocketMQ(gather bool) System {
 type rocketCluster struct {
 	*javaDriver
 	servers *rocketmq.Cluster
-	started time.Time
 }
 
 func startRocketMQ(ctx context.Context, in rocketmq.Installation, setup Setup, gather bool) (Cluster, error) {
@@ -70,7 +71,7 @@ func startRocketMQ(ctx context.Context, in rocketmq.Installation, setup Setup, g
 	if err != nil {
 		return nil, err
 	}
-	c := &rocketCluster{servers: servers, started: time.Now()}
+	c := &rocketCluster{servers: servers}
 	c.javaDriver, err = startDriver(ctx, in, driverConfig{
 		dir: setup.Dir, nameServer: servers.NameServer, brokerName: rocketmq.BrokerName, brokers: servers.Brokers, gather: gather,
 	})
@@ -103,16 +104,21 @@ func (c *rocketCluster) Clear(ctx context.Context) error {
 	if expired(ctx) == nil {
 		return nil
 	}
-	// Without this wait, its first runs would pile up in memory that the other systems have free.
-	select {
-	case <-time.After(rocketFirstCleaning - time.Since(c.started)):
-	case <-ctx.Done():
-	}
 	return errors.Join(c.tell(ctx, "set fileReservedTime 0"), await(ctx, "the log to expire", expired), c.tell(ctx, "set fileReservedTime 72"))
 }
 
 func (c *rocketCluster) Pids() (servers []int, client int) {
 	return c.servers.Pids(), c.pid()
+}
+
+func (c *rocketCluster) Pause() {
+	c.javaDriver.Pause()
+	c.servers.Pause()
+}
+
+func (c *rocketCluster) Resume() {
+	c.servers.Resume()
+	c.javaDriver.Resume()
 }
 
 func (c *rocketCluster) Close() {

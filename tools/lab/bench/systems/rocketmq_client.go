@@ -120,8 +120,11 @@ func (d *javaDriver) do(ctx context.Context, verb string, j traffic.Job, argumen
 		return traffic.Outcome{}, err
 	}
 	outcome := traffic.Outcome{Messages: reply[0], Elapsed: time.Duration(reply[1]), Tally: traffic.Tally(reply[2])}
-	for _, latency := range reply[3:] {
-		outcome.Latencies = append(outcome.Latencies, time.Duration(latency))
+	if paced := reply[3:]; len(paced) > 0 {
+		outcome.Late = time.Duration(paced[0])
+		for _, latency := range paced[1:] {
+			outcome.Latencies = append(outcome.Latencies, time.Duration(latency))
+		}
 	}
 	return outcome, nil
 }
@@ -159,5 +162,8 @@ func (d *javaDriver) awaitRoute(ctx context.Context, topic traffic.Topic) error 
 }
 
 func (d *javaDriver) pid() int { return d.process.Pids()[0] }
+
+func (d *javaDriver) Pause()  { d.process.Pause() }
+func (d *javaDriver) Resume() { d.process.Resume() }
 
 func (d *javaDriver) close() { d.process.Close() }

@@ -15,6 +15,10 @@ type System struct {
 	Name, Version string
 	// Notes say how it is set up and driven, for the reader of a result.
 	Notes string
+	// Acknowledges is the rule by which a send is acknowledged, without Setup.Sync.
+	Acknowledges string
+	// Fresh is set if it starts new servers for each run, so that there is nothing to warm.
+	Fresh bool
 	// JIT is set if its servers need work before they reach their speed.
 	JIT bool
 	// Install builds or downloads what is not in cache yet, and returns how to start the system.
@@ -50,10 +54,19 @@ type Cluster interface {
 	Close()
 }
 
+// Pauser is a Cluster that keeps its processes from taking any CPU time while others have their turn. It is
+// paused only when it is clear, and may be closed while it is paused.
+type Pauser interface {
+	Pause()
+	Resume()
+}
+
 // Peers returns the systems other than Perigee.
 func Peers() []System {
 	return []System{NATS(OneStream), NATS(SplitStreams), NATS(AsyncPersist), Kafka(), RocketMQ(true), RocketMQ(false)}
 }
+
+const majorityInCache = "a majority has it in the page cache"
 
 // patience bounds a start, or a change to a topic.
 const patience = 3 * time.Minute
@@ -70,7 +83,7 @@ func await(ctx context.Context, what string, check func(context.Context) error) 
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("waiting for %s: %w: %w", what, ctx.Err(), err)
-		case <-time.After(20 * time.Millisecond):
+		case <-time.After(10 * time.Millisecond):
 		}
 	}
 }

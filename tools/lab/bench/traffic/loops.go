@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -28,6 +29,7 @@ func (l Loops) Send(ctx context.Context, job Job) (Outcome, error) {
 	defer p.Close()
 	var keys keyMaker
 	var sent int64
+	noise := Noise()
 	start := time.Now()
 	for ; sent < job.Messages; sent++ {
 		if sent%256 == 255 && (job.over(start) || ctx.Err() != nil) {
@@ -37,7 +39,7 @@ func (l Loops) Send(ctx context.Context, job Job) (Outcome, error) {
 		if job.Keyed {
 			key = keys.key(job.First + sent)
 		}
-		if err := p.Put(ctx, key, Body(job.First+sent, job.Size)); err != nil {
+		if err := p.Put(ctx, key, cut(noise, job.First+sent, job.Size)); err != nil {
 			return Outcome{}, err
 		}
 	}
@@ -55,16 +57,24 @@ func (l Loops) Call(ctx context.Context, job Job, callers int) (Outcome, error) 
 	}
 	defer p.Close()
 	var taken atomic.Int64
+	var over atomic.Bool // cheaper than a look at the clock for each call
+	noise := Noise()
 	group, ctx := errgroup.WithContext(ctx)
 	start := time.Now()
+	if job.Cap > 0 {
+		defer time.AfterFunc(job.Cap, func() { over.Store(true) }).Stop()
+	}
 	for range callers {
 		group.Go(func() error {
-			for !job.over(start) {
+			// With one context for all, a client that waits on it would have its callers contend for a channel.
+			ctx, cancel := context.WithCancel(ctx)
+			defer cancel()
+			for !over.Load() {
 				i := taken.Add(1) - 1
 				if i >= job.Messages {
 					break
 				}
-				if err := p.Call(ctx, Body(job.First+i, job.Size)); err != nil {
+				if err := p.Call(ctx, cut(noise, job.First+i, job.Size)); err != nil {
 					return err
 				}
 			}
@@ -118,13 +128,14 @@ func (l Loops) Relay(ctx context.Context, job Job, interval time.Duration) (Outc
 			return r.deliver(key, body)
 		})
 	})
-	group.Go(func() error {
-		err := pace(ctx, start, interval, job.Messages, func(i int64) error { return p.Put(ctx, nil, bodies[i*size:(i+1)*size]) })
+	var late []time.Duration
+	group.Go(func() (err error) {
+		late, err = pace(ctx, start, interval, job.Messages, func(i int64) error { return p.Put(ctx, nil, bodies[i*size:(i+1)*size]) })
 		return errors.Join(err, p.Flush(ctx))
 	})
 	err = group.Wait()
 	outcome := r.outcome(r.end.Sub(start))
-	outcome.Latencies = latencies
+	outcome.Latencies, outcome.Late = latencies, median(late)
 	return outcome, err
 }
 
@@ -141,7 +152,7 @@ func (l Loops) Trickle(ctx context.Context, job Job, interval time.Duration, sto
 	var sent int64
 	calls, ctx := errgroup.WithContext(ctx)
 	start := time.Now()
-	err = pace(ctx, start, interval, job.Messages, func(i int64) error {
+	late, err := pace(ctx, start, interval, job.Messages, func(i int64) error {
 		calls.Go(func() error {
 			err := p.Call(ctx, Body(job.First+i, job.Size))
 			latencies[i] = time.Since(start) - time.Duration(i)*interval
@@ -159,25 +170,34 @@ func (l Loops) Trickle(ctx context.Context, job Job, interval time.Duration, sto
 		err = nil
 	}
 	err = errors.Join(calls.Wait(), err)
-	return Outcome{Messages: sent, Elapsed: time.Since(start), Latencies: latencies[:sent]}, err
+	return Outcome{Messages: sent, Elapsed: time.Since(start), Latencies: latencies[:sent], Late: median(late)}, err
 }
 
-// pace calls send(i) at start + i*interval, or as soon after as it can.
-func pace(ctx context.Context, start time.Time, interval time.Duration, count int64, send func(i int64) error) error {
+// pace calls send(i) at start + i*interval, or as soon after as it can, and returns how late each call
+// was. It sleeps in between.
+func pace(ctx context.Context, start time.Time, interval time.Duration, count int64, send func(i int64) error) ([]time.Duration, error) {
 	timer, err := host.NewTimer()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer timer.Close()
-	for i := range count {
-		if err := errors.Join(ctx.Err(), timer.Sleep(time.Duration(i)*interval-time.Since(start))); err != nil {
-			return err
-		}
-		if err := send(i); err != nil {
-			return err
+	late := make([]time.Duration, 0, count)
+	for i := int64(0); i < count && err == nil; i++ {
+		due := time.Duration(i) * interval
+		if err = errors.Join(ctx.Err(), timer.Sleep(due-time.Since(start))); err == nil {
+			late = append(late, time.Since(start)-due)
+			err = send(i)
 		}
 	}
-	return nil
+	return late, err
+}
+
+func median(times []time.Duration) time.Duration {
+	if len(times) == 0 {
+		return 0
+	}
+	slices.Sort(times)
+	return times[len(times)/2]
 }
 
 // reading tallies messages until it has as many as its job.

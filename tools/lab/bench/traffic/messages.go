@@ -5,6 +5,7 @@ import (
 	"hash/crc32"
 	"math/rand/v2"
 	"sync"
+	"unsafe"
 )
 
 const (
@@ -27,9 +28,11 @@ var Noise = sync.OnceValue(func() []byte {
 })
 
 // Body returns the body of message number i. It stays valid, so a client need not copy it.
-func Body(i int64, size int) []byte {
-	start := int(i * int64(size) % period)
-	return Noise()[start : start+size : start+size]
+func Body(i int64, size int) []byte { return cut(Noise(), i, size) }
+
+func cut(noise []byte, i int64, size int) []byte {
+	start := int(uint64(i) * uint64(size) % period)
+	return noise[start : start+size : start+size]
 }
 
 // AppendKey appends the key of message number i: twelve hexadecimal digits.
@@ -39,6 +42,13 @@ func AppendKey(to []byte, i int64) []byte {
 	}
 	return to
 }
+
+// AsString spares a client that takes keys as strings a copy that would be the benchmark's, and not its own.
+// Nobody changes a key.
+func AsString(key []byte) string { return unsafe.String(unsafe.SliceData(key), len(key)) }
+
+// AsBytes is the reverse of AsString.
+func AsBytes(key string) []byte { return unsafe.Slice(unsafe.StringData(key), len(key)) }
 
 // keyMaker makes keys that stay valid and unchanged.
 type keyMaker struct{ free []byte }

@@ -45,6 +45,9 @@ type Outcome struct {
 	Tally Tally
 	// Latencies are by message number.
 	Latencies []time.Duration
+	// Late is the median of how long after it was due a paced message was given to the client. It is a part
+	// of every latency.
+	Late time.Duration
 }
 
 // Driver does a whole job at a time, so that it can live in another process and language. For a client

@@ -1,4 +1,4 @@
-// Command bench measures Perigee beside NATS JetStream, Kafka and RocketMQ. docs/performance.md has the method.
+// Command bench measures Perigee beside NATS JetStream, Kafka and RocketMQ. docs/benchmark.md has the method.
 package main
 
 import (
@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"os/signal"
 	"path/filepath"
 	"runtime"
@@ -23,31 +22,37 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/bench/host"
 	"github.com/perigeemq/perigee/tools/lab/bench/report"
 	"github.com/perigeemq/perigee/tools/lab/bench/systems"
+	"github.com/perigeemq/perigee/tools/lab/internal/release"
 )
 
 type options struct {
 	config              bench.Config
 	systems, workloads  []string
 	volume, backed, out string
+	release, checkout   string
 	merge               []string
+	publish             bool
 }
 
 func main() {
 	var o options
 	pflag.CommandLine.SortFlags = false
-	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "nats", "kafka", "rocketmq"}, "systems to measure; there are also nats-split, nats-async, rocketmq-solo and perigee-remoting")
+	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "perigee-release", "nats", "kafka", "rocketmq"},
+		"systems to measure; there are also nats-split, nats-async, rocketmq-solo and perigee-remoting. kafka=burst+callers runs those in place of --workloads")
+	pflag.StringVar(&o.release, "release", release.Commit, "the commit that is measured as perigee-release")
 	pflag.StringSliceVar(&o.workloads, "workloads", []string{"short"}, "names from above, or their starts (burst is both sizes), or short, long or all")
 	pflag.IntSliceVar(&o.config.Replicas, "replicas", []int{1, 3}, "sizes of cluster: 1, 3 or 5")
 	pflag.IntVar(&o.config.Runs, "runs", 3, "recorded runs of each workload, from 1 to 100")
 	pflag.StringVar(&o.volume, "volume", "1GiB", "bodies in a burst, from 1MiB to 16GiB")
 	pflag.DurationVar(&o.config.Cap, "cap", 10*time.Second, "when a sender stops short of its burst")
 	pflag.DurationVar(&o.config.Duration, "duration", 5*time.Second, "length of a run of callers and of latency, at most 10m")
-	pflag.DurationVar(&o.config.WarmUp, "warm-up", 5*time.Second, "how long a JVM runs each workload unrecorded; 0 warms nothing")
+	pflag.DurationVar(&o.config.WarmUp, "warm-up", 5*time.Second, "the longest that a JVM runs a workload unrecorded; 0 warms nothing")
 	pflag.StringVar(&o.backed, "keep-backed", "0", "free memory to keep a virtual machine from giving back to its host, such as 12GiB; that much must be free")
 	pflag.StringVar(&o.config.Dir, "dir", "", "directory on the disk to measure (default .bin/bench in the checkout)")
 	pflag.StringVar(&o.out, "out", "", "write OUT.json, OUT.md and OUT.svg (default: named by the time, in .bin/bench)")
 	pflag.StringVar(&o.config.Profiles, "profiles", "", "write CPU profiles of Perigee's client and brokers to this directory")
 	pflag.StringSliceVar(&o.merge, "merge", nil, "measure nothing; render these JSON files as one")
+	pflag.BoolVar(&o.publish, "publish", false, "with --merge, rewrite docs/benchmark.json, docs/benchmark.svg and the marked tables in README.md and docs/performance.md")
 	pflag.Usage = func() {
 		fmt.Fprintln(os.Stderr, "Measures Perigee beside its peers. The workloads (* is long):")
 		for _, w := range bench.Workloads() {
@@ -81,7 +86,7 @@ func (o *options) run(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return o.publish(results)
+		return o.show(results)
 	}
 	o.config.Progress = os.Stderr
 	if o.config.Backed > 0 {
@@ -95,7 +100,7 @@ func (o *options) run(ctx context.Context) error {
 	if len(in.Series) == 0 {
 		return errors.Join(ctx.Err(), errors.New("nothing was measured; see which systems and replicas each workload is for"))
 	}
-	if err := errors.Join(o.publish(report.Results{Invocations: []*report.Invocation{in}}), ctx.Err()); err != nil {
+	if err := errors.Join(o.show(report.Results{Invocations: []*report.Invocation{in}}), ctx.Err()); err != nil {
 		return err
 	}
 	if slices.ContainsFunc(in.Series, func(s *report.Series) bool { return s.Error != "" }) {
@@ -104,13 +109,20 @@ func (o *options) run(ctx context.Context) error {
 	return nil
 }
 
-func (o *options) publish(results report.Results) error {
+func (o *options) show(results report.Results) error {
 	fmt.Print("\n", results.Text())
 	if err := results.Save(o.out); err != nil {
 		return err
 	}
 	fmt.Fprintf(os.Stderr, "\nwrote %s.json, .md and .svg\n", o.out)
-	return nil
+	if !o.publish {
+		return nil
+	}
+	paths, err := results.Publish(o.checkout)
+	if err == nil {
+		fmt.Fprintln(os.Stderr, "wrote", strings.Join(paths, ", "))
+	}
+	return err
 }
 
 func (o *options) check() (err error) {
@@ -126,6 +138,8 @@ func (o *options) check() (err error) {
 	switch {
 	case runtime.GOOS != "linux" && len(o.merge) == 0:
 		return errors.New("the benchmark runs only on Linux")
+	case o.publish && len(o.merge) == 0:
+		return errors.New("--publish needs --merge, with the results to publish")
 	case pflag.NArg() > 0:
 		return fmt.Errorf("%q is not a flag; separate a list with commas", pflag.Arg(0))
 	case c.Volume < 1<<20 || c.Volume > 16<<30:
@@ -142,42 +156,65 @@ func (o *options) check() (err error) {
 	return nil
 }
 
+// choose makes the entrants. A system that is named twice runs the workloads of both.
 func (o *options) choose() error {
-	known := append([]systems.System{systems.Perigee(o.config.Profiles != ""), systems.PerigeeRemoting()}, systems.Peers()...)
-	var err1, err2 error
-	o.config.Systems, err1 = pick("system", known, o.systems, func(s systems.System, name string) bool { return s.Name == name })
-	o.config.Workloads, err2 = pick("workload", bench.Workloads(), o.workloads, func(w bench.Workload, name string) bool {
-		return name == "all" || name == "long" && w.Long || name == "short" && !w.Long || strings.HasPrefix(w.Name+"-", name+"-")
-	})
-	return errors.Join(err1, err2)
-}
-
-// pick returns those of known that match a name, in their own order.
-func pick[T any](kind string, known []T, names []string, matches func(T, string) bool) ([]T, error) {
-	for _, name := range names {
-		if !slices.ContainsFunc(known, func(t T) bool { return matches(t, name) }) {
-			return nil, fmt.Errorf("there is no %s %q; see --help", kind, name)
+	known := append([]systems.System{systems.Perigee(o.config.Profiles != ""), systems.PerigeeRelease(o.release), systems.PerigeeRemoting()}, systems.Peers()...)
+	if _, err := workloadsNamed(o.workloads); err != nil {
+		return err
+	}
+	wanted := make(map[string][]string)
+	for _, choice := range o.systems {
+		name, own, hasOwn := strings.Cut(choice, "=")
+		if !slices.ContainsFunc(known, func(s systems.System) bool { return s.Name == name }) {
+			return fmt.Errorf("there is no system %q; see --help", name)
+		}
+		names := o.workloads
+		if hasOwn {
+			names = strings.Split(own, "+")
+		}
+		wanted[name] = append(wanted[name], names...)
+	}
+	for _, system := range known {
+		workloads, err := workloadsNamed(wanted[system.Name])
+		if err != nil {
+			return err
+		}
+		if len(workloads) > 0 {
+			o.config.Entrants = append(o.config.Entrants, bench.Entrant{System: system, Workloads: workloads})
 		}
 	}
-	return slices.DeleteFunc(known, func(t T) bool {
-		return !slices.ContainsFunc(names, func(name string) bool { return matches(t, name) })
-	}), nil
+	return nil
+}
+
+func workloadsNamed(names []string) (workloads []bench.Workload, err error) {
+	for _, name := range names {
+		found := slices.DeleteFunc(bench.Workloads(), func(w bench.Workload) bool {
+			return name != "all" && (name != "long" || !w.Long) && (name != "short" || w.Long) && !strings.HasPrefix(w.Name+"-", name+"-")
+		})
+		if len(found) == 0 {
+			return nil, fmt.Errorf("there is no workload %q; see --help", name)
+		}
+		workloads = append(workloads, found...)
+	}
+	return workloads, nil
 }
 
 // makeDirs fills in the default directories, and makes all before any time is spent. The default for data is
 // not the system's temporary directory, which is often memory.
 func (o *options) makeDirs(ctx context.Context) (err error) {
-	workspace, err := exec.CommandContext(ctx, "go", "env", "GOWORK").Output()
-	if err != nil || !filepath.IsAbs(string(workspace)) {
-		return errors.New("run the benchmark inside the checkout, with Go on PATH")
+	if o.checkout, err = systems.Checkout(ctx); err != nil {
+		return err
 	}
-	bin := filepath.Join(filepath.Dir(string(workspace)), ".bin")
+	bin := filepath.Join(o.checkout, ".bin")
 	c := &o.config
 	c.Cache = filepath.Join(bin, "peers")
 	if c.Dir, err = filepath.Abs(cmp.Or(c.Dir, filepath.Join(bin, "bench"))); err != nil {
 		return err
 	}
 	o.out = cmp.Or(strings.TrimSuffix(o.out, ".json"), filepath.Join(bin, "bench", time.Now().Format("20060102-150405")))
+	if out, _ := filepath.Abs(o.out); out == filepath.Join(o.checkout, "docs", "benchmark") {
+		return errors.New("--out would overwrite docs/benchmark.md; use --publish")
+	}
 	for _, dir := range []string{c.Cache, c.Dir, filepath.Dir(o.out), cmp.Or(c.Profiles, ".")} {
 		err = errors.Join(err, os.MkdirAll(dir, 0o755))
 	}

@@ -50,6 +50,19 @@ func (g *Group) Pids() []int {
 	return pids
 }
 
+// Pause stops every member until Resume.
+func (g *Group) Pause() {
+	for _, p := range g.members {
+		p.Pause()
+	}
+}
+
+func (g *Group) Resume() {
+	for _, p := range g.members {
+		p.Resume()
+	}
+}
+
 // Close kills the members, and gives the ports back.
 func (g *Group) Close() {
 	for _, p := range g.members {

@@ -171,5 +171,9 @@ func port(address string) string {
 // Pids are the servers'.
 func (c *Cluster) Pids() []int { return c.servers.Pids() }
 
+// Pause stops the servers until Resume.
+func (c *Cluster) Pause()  { c.servers.Pause() }
+func (c *Cluster) Resume() { c.servers.Resume() }
+
 // Close kills the servers, and leaves the directory.
 func (c *Cluster) Close() { c.servers.Close() }

@@ -1,6 +1,8 @@
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.Collections;
@@ -31,8 +33,9 @@ import org.apache.rocketmq.common.message.MessageExt;
 import org.apache.rocketmq.common.message.MessageQueue;
 
 /**
- * Package traffic's Loops, with the same bodies, keys and tallies. Each returns "MESSAGES NANOSECONDS TALLY"
- * and any latencies. The pull consumer is deprecated, but it is the layer that the others are built on.
+ * Package traffic's Loops, with the same bodies, keys and tallies. Each returns "MESSAGES NANOSECONDS TALLY",
+ * and relay also how late its pacer was and the latencies.
+ * The pull consumer is deprecated, but it is the layer that the others are built on.
  */
 @SuppressWarnings("deprecation")
 final class Loops {
@@ -134,7 +137,7 @@ final class Loops {
     }
 
     String relay(Job job, long interval) throws Exception {
-        long[] latencies = new long[(int) job.messages];
+        long[] latencies = new long[(int) job.messages], late = new long[(int) job.messages];
         Window window = new Window(1 << 16);
         long start = System.nanoTime();
         Reading reading = new Reading(job, m -> {
@@ -142,19 +145,30 @@ final class Loops {
             latencies[i] = System.nanoTime() - start - i * interval;
             return tally(m, STAMP_SIZE);
         });
+        setTimerSlack(1);
         for (long i = 0; i < job.messages; i++) {
             byte[] body = body(job, i, STAMP_SIZE);
             stamp(body).putLong(i);
             for (long wait; (wait = start + i * interval - System.nanoTime()) > 0; ) {
                 LockSupport.parkNanos(wait);
             }
+            late[(int) i] = System.nanoTime() - start - i * interval;
             producer.send(new Message(job.topic, body), window.enter());
         }
+        setTimerSlack(0);
         window.drain();
         long tally = reading.await();
         StringBuilder reply = new StringBuilder(outcome(count(tally), start, tally));
+        Arrays.sort(late);
+        reply.append(' ').append(late[late.length / 2]);
         Arrays.stream(latencies).forEach(latency -> reply.append(' ').append(latency));
         return reply.toString();
+    }
+
+    /** Linux lets this thread oversleep by 50 microseconds, which it does not add to Go's pacer. Zero restores that. */
+    private static void setTimerSlack(long nanoseconds) throws Exception {
+        Path thread = Path.of("/proc/thread-self").toRealPath().getFileName();
+        Files.writeString(Path.of("/proc").resolve(thread).resolve("timerslack_ns"), Long.toString(nanoseconds));
     }
 
     /** Bounds the sends that have no result yet, and keeps a failure. */

@@ -1,6 +1,9 @@
 import java.io.IOException;
 import java.lang.reflect.Field;
+import java.lang.reflect.Method;
 import java.net.InetSocketAddress;
+import java.util.concurrent.Executors;
+import java.util.concurrent.TimeUnit;
 import org.apache.rocketmq.broker.BrokerController;
 import org.apache.rocketmq.broker.BrokerStartup;
 import org.apache.rocketmq.store.DefaultMessageStore;
@@ -17,10 +20,30 @@ public final class LoopbackBroker {
             BrokerController broker = BrokerStartup.createBrokerController(args);
             set(DefaultMessageStore.class, "haService", broker.getMessageStore(), new LoopbackReplication());
             BrokerStartup.start(broker);
-        } catch (RuntimeException e) {
+            cleanEvery(Long.getLong("lab.cleanEveryMillis", 0), broker.getMessageStore());
+        } catch (ReflectiveOperationException | RuntimeException e) {
             e.printStackTrace();
             Runtime.getRuntime().halt(1);
         }
+    }
+
+    /** Unless millis is zero, runs the store's deletion of expired files, which itself begins only after a minute. */
+    private static void cleanEvery(long millis, Object store) throws ReflectiveOperationException {
+        if (millis == 0) {
+            return;
+        }
+        Field field = DefaultMessageStore.class.getDeclaredField("cleanCommitLogService");
+        field.setAccessible(true);
+        Object cleaner = field.get(store);
+        Method run = cleaner.getClass().getDeclaredMethod("run");
+        run.setAccessible(true);
+        Executors.newSingleThreadScheduledExecutor().scheduleWithFixedDelay(() -> {
+            try {
+                run.invoke(cleaner);
+            } catch (ReflectiveOperationException e) {
+                throw new IllegalStateException(e);
+            }
+        }, millis, millis, TimeUnit.MILLISECONDS);
     }
 
     private static final class LoopbackReplication extends DefaultHAService {

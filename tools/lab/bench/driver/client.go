@@ -1,29 +1,24 @@
-package systems
+package driver
 
 import (
 	"context"
 	"errors"
 	"sync"
-	"unsafe"
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/tools/lab/bench/traffic"
 )
 
-// Keys are bytes to one client and strings to another. These two spare the latter a copy that is the
-// benchmark's and not the client's; nobody changes a key.
-func asString(key []byte) string { return unsafe.String(unsafe.SliceData(key), len(key)) }
-func asBytes(key string) []byte  { return unsafe.Slice(unsafe.StringData(key), len(key)) }
+// sdkClient is the SDK with its default settings.
+type sdkClient struct{ client *perigee.Client }
 
-type perigeeClient struct{ client *perigee.Client }
-
-func (c perigeeClient) Producer(_ context.Context, job traffic.Job) (traffic.Producer, error) {
+func (c sdkClient) Producer(_ context.Context, job traffic.Job) (traffic.Producer, error) {
 	p, err := c.client.NewProducer(perigee.ProducerConfig{})
-	return &perigeeProducer{Producer: p, next: perigee.Message{Topic: job.Topic.Name}}, err
+	return &sdkProducer{Producer: p, next: perigee.Message{Topic: job.Topic.Name}}, err
 }
 
-func (c perigeeClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
-	consumer, err := c.client.NewConsumer(ctx, perigee.ConsumerConfig{Subscriptions: []perigee.Subscription{{Topic: topic.Name}}, ReuseMemory: true})
+func (c sdkClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
+	consumer, err := c.client.NewConsumer(ctx, perigee.ConsumerConfig{Subscriptions: []perigee.Subscription{{Topic: topic.Name}}})
 	if err != nil {
 		return err
 	}
@@ -33,19 +28,19 @@ func (c perigeeClient) Read(ctx context.Context, topic traffic.Topic, deliver tr
 			return errors.Join(err, consumer.Close(ctx))
 		}
 		for i := range messages {
-			if !deliver(asBytes(messages[i].Key), messages[i].Body) {
+			if !deliver(traffic.AsBytes(messages[i].Key), messages[i].Body) {
 				return consumer.Close(ctx)
 			}
 		}
 	}
 }
 
-func (c perigeeClient) handle(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
+func (c sdkClient) handle(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
 	enough := make(chan struct{})
 	finish := sync.OnceFunc(func() { close(enough) })
 	config := perigee.ConsumerConfig{Group: "bench", Subscriptions: []perigee.Subscription{{Topic: topic.Name}}}
 	consumer, err := c.client.Handle(ctx, perigee.HandlerConfig{ConsumerConfig: config}, func(_ context.Context, m *perigee.Received) error {
-		if !deliver(asBytes(m.Key), m.Body) {
+		if !deliver(traffic.AsBytes(m.Key), m.Body) {
 			finish()
 		}
 		return nil
@@ -63,23 +58,23 @@ func (c perigeeClient) handle(ctx context.Context, topic traffic.Topic, deliver 
 	return errors.Join(err, consumer.Close(ctx))
 }
 
-type perigeeProducer struct {
+type sdkProducer struct {
 	*perigee.Producer
 	next perigee.Message // Put's
 }
 
-func (p *perigeeProducer) Put(ctx context.Context, key, body []byte) error {
-	p.next.Key, p.next.Body = asString(key), body
+func (p *sdkProducer) Put(ctx context.Context, key, body []byte) error {
+	p.next.Key, p.next.Body = traffic.AsString(key), body
 	return p.SendAsync(ctx, &p.next, nil)
 }
 
-func (p *perigeeProducer) Call(ctx context.Context, body []byte) error {
+func (p *sdkProducer) Call(ctx context.Context, body []byte) error {
 	_, err := p.Send(ctx, &perigee.Message{Topic: p.next.Topic, Body: body})
 	return err
 }
 
 // Close gives up at once on what is left, which is nothing unless the job has failed.
-func (p *perigeeProducer) Close() {
+func (p *sdkProducer) Close() {
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()
 	_ = p.Producer.Close(ctx)
