@@ -13,7 +13,7 @@ const (
 	// A segment's reservation doubles, by at least minReserve and at most maxReserve at a time.
 	minReserve = 1 << 20
 	maxReserve = 64 << 20
-	// Data up to copyBelow is copied next to its header, which is cheaper than a part of its own.
+	// For a system call, data shorter than copyBelow is copied next to its header, which is cheaper than a part of its own.
 	copyBelow = 2 << 10
 )
 
@@ -21,6 +21,7 @@ const (
 type run struct {
 	segment  *segment
 	file     vfs.File
+	mapping  *mapping
 	from, to int // a range of the records
 	end      point
 }
@@ -47,17 +48,53 @@ func (l *Log) Append(records []Record) error {
 	if err != nil {
 		return err
 	}
-	if err := l.reserve(); err != nil {
+	size := w.runs[len(w.runs)-1].end.position - active.end.position
+	l.mu.Lock()
+	l.pace.appending(size, durable)
+	pace := l.pace
+	l.mu.Unlock()
+	if err := l.reserve(pace); err != nil {
 		return err
 	}
-	for _, r := range w.runs {
-		if err := w.write(r.segment.layout, r.file, w.headers[r.from:r.to], records[r.from:r.to]); err != nil {
+	direct := pace.direct(size, durable)
+	for i := range w.runs {
+		if err := l.writeRun(&w.runs[i], records, pace.bulk, direct); err != nil {
 			return errors.Join(l.o.Failure.Trip(err), l.abandon())
 		}
 	}
 	l.publish()
+	if last := &w.runs[len(w.runs)-1]; !direct {
+		l.warmAhead(last.mapping, last.segment.offset(last.end.position), last.segment.reserved, pace.window())
+	}
 	if durable {
 		return l.flush()
+	}
+	return nil
+}
+
+func (l *Log) writeRun(r *run, records []Record, bulk, direct bool) error {
+	w, s, m := &l.writer, r.segment, r.mapping
+	if r.from == r.to {
+		return nil
+	}
+	headers, records := w.headers[r.from:r.to], records[r.from:r.to]
+	from, to := s.offset(headers[0].position), s.offset(r.end.position)
+	if err := l.choosePages(m, r.file, from, bulk); err != nil {
+		return err
+	}
+	if direct {
+		l.counts.written.Add(uint64(to - from))
+		return w.write(s.layout, r.file, copyBelow, headers, records)
+	}
+	l.counts.mapped.Add(uint64(to - from))
+	err := m.claim(from, to)
+	if err == nil {
+		// One copy stores its bytes in any order. With a copy for each header and each record's data, a
+		// process that is killed leaves no record after an unfinished one, which Open would take for a loss.
+		err = w.write(s.layout, m, 0, headers, records)
+	}
+	if err != nil {
+		return fmt.Errorf("write %s: %w", s.path, err)
 	}
 	return nil
 }
@@ -99,10 +136,13 @@ func (l *Log) newSegment(start point) *segment {
 
 // create makes the file of a new segment. On an error the caller closes and removes it.
 func (l *Log) create(s *segment) (err error) {
+	if err := l.takeSpare(s); err != nil {
+		return err
+	}
 	if s.file, err = l.o.FS.Open(s.path, vfs.Create); err != nil {
 		return err
 	}
-	s.reserved = s.offset(s.start.position)
+	s.reserved = max(s.reserved, s.offset(s.start.position))
 	if err := s.file.Reserve(s.reserved); err != nil {
 		return err
 	}
@@ -116,8 +156,8 @@ func writeLayout(f vfs.File, l layout) error {
 	return f.Write(blockSize, l.encode())
 }
 
-// reserve gets all the space that the runs need before a byte of them is written.
-func (l *Log) reserve() error {
+// reserve gets all the space that the runs need, and maps it, before a byte of them is written.
+func (l *Log) reserve(pace pace) error {
 	for i := range l.writer.runs {
 		r := &l.writer.runs[i]
 		var err error
@@ -126,7 +166,13 @@ func (l *Log) reserve() error {
 			r.file = r.segment.file
 		}
 		if err == nil {
-			err = l.grow(r.segment, r.file, r.end.position)
+			err = l.grow(r.segment, r.file, r.end.position, pace)
+		}
+		if err == nil {
+			l.mu.Lock()
+			err = l.mapThrough(r.segment, r.end.position)
+			r.mapping, r.segment.touched = r.segment.mapping, true
+			l.mu.Unlock()
 		}
 		if err == nil {
 			continue
@@ -142,13 +188,17 @@ func (l *Log) reserve() error {
 	return nil
 }
 
-func (l *Log) grow(s *segment, f vfs.File, end int64) error {
-	need := s.offset(end)
-	if need <= s.reserved {
+// grow reserves space up to a position, and if the disk allows for the window beyond it.
+func (l *Log) grow(s *segment, f vfs.File, end int64, pace pace) error {
+	need, full := s.offset(end), s.offset(s.start.position+l.o.SegmentSize)
+	step, ahead := min(max(end-s.start.position, minReserve), maxReserve), int64(0)
+	if pace.bulk {
+		step, ahead = maxReserve, pace.window()+hugePage
+	}
+	if max(need, min(need+ahead, full)) <= s.reserved {
 		return nil
 	}
-	step := min(max(end-s.start.position, minReserve), maxReserve)
-	size := max(need, min(need+step, s.offset(s.start.position+l.o.SegmentSize)))
+	size := max(need, min(need+step, full))
 	// A step must not take the last of the disk: retention needs room for a checkpoint to free any.
 	if _, free, err := l.o.FS.Space(l.dir); err == nil && free < 4*step {
 		size = min(size, need+free/8)
@@ -159,7 +209,7 @@ func (l *Log) grow(s *segment, f vfs.File, end int64) error {
 		err = f.Reserve(size)
 	}
 	if err == nil {
-		s.reserved = size
+		s.reserved = max(s.reserved, size)
 	}
 	return err
 }
@@ -168,9 +218,13 @@ func (l *Log) grow(s *segment, f vfs.File, end int64) error {
 func (l *Log) abandon() error {
 	var made []*segment
 	for _, r := range l.writer.runs[1:] {
+		l.mu.Lock()
+		l.dropMapping(r.segment)
+		l.mu.Unlock()
 		r.segment.closeFile()
 		made = append(made, r.segment)
 	}
+	l.unmapDropped()
 	return l.remove(made)
 }
 
@@ -187,8 +241,14 @@ func (l *Log) remove(segments []*segment) error {
 	return l.o.FS.SyncDir(l.dir)
 }
 
-// write writes consecutive records, and the slots that name them.
-func (w *writer) write(l layout, f vfs.File, headers []stored, records []Record) error {
+// target is a file or its mapping.
+type target interface {
+	Write(off int64, parts ...[]byte) error
+}
+
+// write writes consecutive records, and the slots that name them. Data shorter than gather shares a part
+// with its neighbours.
+func (w *writer) write(l layout, f target, gather int, headers []stored, records []Record) error {
 	if len(headers) == 0 {
 		return nil
 	}
@@ -198,7 +258,7 @@ func (w *writer) write(l layout, f vfs.File, headers []stored, records []Record)
 	for i, h := range headers {
 		w.bytes = h.appendTo(w.bytes)
 		w.slots = l.appendSlots(w.slots, h)
-		if data := records[i].Data; len(data) <= copyBelow {
+		if data := records[i].Data; len(data) < gather {
 			w.bytes = append(w.bytes, data...)
 		} else {
 			w.parts = append(w.parts, w.bytes[taken:], data)
@@ -208,7 +268,8 @@ func (w *writer) write(l layout, f vfs.File, headers []stored, records []Record)
 	w.parts = append(w.parts, w.bytes[taken:])
 	err := f.Write(l.offset(headers[0].position), w.parts...)
 	if err == nil && len(w.slots) > 0 {
-		err = f.Write(tableOffset+l.slotsBefore(headers[0].position)*slotSize, w.slots)
+		w.parts[0] = w.slots
+		err = f.Write(tableOffset+l.slotsBefore(headers[0].position)*slotSize, w.parts[:1]...)
 	}
 	clear(w.parts) // the data is the caller's
 	return err
@@ -233,7 +294,10 @@ func (l *Log) publish() {
 		if r.segment.empty() {
 			r.segment.firstTime = w.headers[r.from].Time
 		}
-		r.segment.end = r.end
+		wasNearlyFull := l.nearlyFull(r.segment)
+		if r.segment.end = r.end; !wasNearlyFull && l.nearlyFull(r.segment) {
+			l.wakeWarmer()
+		}
 		if gap := r.end.position - l.lastStop().position; gap >= l.flushStep() || gap > 0 && i < len(w.runs)-1 {
 			l.stops = append(l.stops, r.end)
 		}

@@ -57,14 +57,15 @@ func (l *Log) awaitRoom() (*segment, error) {
 }
 
 func (l *Log) runFlusher() {
-	defer close(l.stopped)
 	ticker := time.NewTicker(l.o.FlushInterval)
 	defer ticker.Stop()
-	for {
+	for end := l.Extent().End; ; {
 		select {
 		case <-l.stop:
 			return
 		case <-ticker.C:
+			l.rest(end)
+			end = l.Extent().End
 		case <-l.wake:
 		}
 		_ = l.Sync() // a failure trips the latch, which is how the owner hears of it
@@ -102,7 +103,7 @@ func (l *Log) flush() error {
 	}
 }
 
-// flushOnce flushes up to the next stop, which is never beyond the end of a segment.
+// flushOnce flushes up to the next stop, which is never beyond the end of a segment, or to that end if it is near.
 func (l *Log) flushOnce(target int64) (done bool, err error) {
 	l.flushMu.Lock()
 	defer l.flushMu.Unlock()
@@ -118,7 +119,15 @@ func (l *Log) flushOnce(target int64) (done bool, err error) {
 	if len(l.stops) > 0 {
 		to = l.stops[0]
 	}
-	p, err := l.pinLocked(l.segmentAt(from.position), 0, -1)
+	s := l.segmentAt(from.position)
+	if s.end.position-to.position < l.flushStep() {
+		// One sync does for both, and writes the page that is being filled once.
+		to = s.end
+	}
+	if to == l.active().end {
+		l.pace.synced(time.Now())
+	}
+	p, err := l.pinLocked(s, 0, -1)
 	l.mu.Unlock()
 	if err != nil {
 		return false, l.o.Failure.Trip(err)
@@ -147,7 +156,7 @@ func (l *Log) syncRange(p pin, from, to int64) error {
 		}
 		p.segment.linked = true
 	}
-	if p.end.position-to < l.flushStep() {
+	if to == p.end.position {
 		return p.file.Sync()
 	}
 	if err := p.file.SyncRange(p.offset(from), to-from); err != nil {

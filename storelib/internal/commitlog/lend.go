@@ -21,7 +21,7 @@ var errChecksum = errors.New("wrong checksum")
 
 // lend returns a range that is in memory, or an error if it faults or is not whole.
 func (l *Log) lend(p pin, position int64, size int, whole func([]byte) bool) (data []byte, _ Loan, err error) {
-	err = p.mapping.Read(p.offset(position), int64(size), func(b []byte) error {
+	err = p.mapping.Reader().Read(p.offset(position), int64(size), func(b []byte) error {
 		if data = b; !whole(b) {
 			return errChecksum
 		}

@@ -4,10 +4,11 @@
 // A position counts the bytes of all records before it since record 1. It does not depend on where
 // segments roll, so it is the same on every replica.
 //
-// Records are written with pwritev into reserved space. Recent ones are read through a mapping and
-// older ones with pread, because a page fault that waits for the disk holds its thread's P.
+// Records are written through a mapping of reserved space, whose pages another goroutine warms ahead.
+// What is in memory is read through the same mapping and the rest with pread, because a page fault
+// that waits for the disk holds its thread's P.
 //
-// Locks are taken in the order appendMu, flushMu, mu. No disk wait happens under mu.
+// Locks are taken in the order appendMu, flushMu, spare.mu, warmMu, mu. No disk wait happens under mu.
 package commitlog
 
 import (
@@ -52,6 +53,7 @@ type Log struct {
 
 	appendMu sync.Mutex // held by whatever changes the content of segments
 	writer   writer
+	spare    spare
 
 	flushMu   sync.Mutex // held by whatever changes the mark
 	markFile  *slotfile.File
@@ -68,6 +70,7 @@ type Log struct {
 	stops    []point  // ascending boundaries beyond flushed at which a flush pauses to report progress
 	readers  []uint64 // for each pin, the highest index it may read
 	cuts     uint64   // counts the calls that made cursors invalid
+	pace     pace
 	cutting  bool
 	closed   bool
 	written  cursor // this process wrote everything from here on
@@ -76,7 +79,8 @@ type Log struct {
 
 	wake    chan struct{}
 	stop    chan struct{}
-	stopped chan struct{}
+	warm    chan struct{}
+	workers sync.WaitGroup
 }
 
 // segment is one file. Its layout and path never change; the rest is guarded by Log.mu.
@@ -274,7 +278,10 @@ func (l *Log) Close() error {
 	l.appendMu.Lock()
 	defer l.appendMu.Unlock()
 	close(l.stop)
-	<-l.stopped
+	l.workers.Wait()
+	if l.spare.mapping != nil {
+		l.removeSpare()
+	}
 	err := l.flush()
 	l.flushMu.Lock()
 	defer l.flushMu.Unlock()

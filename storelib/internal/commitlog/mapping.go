@@ -18,6 +18,7 @@ const (
 type mapping struct {
 	vfs.Mapping
 	refs atomic.Int32
+	window
 }
 
 func (m *mapping) hold() *mapping {
@@ -54,14 +55,24 @@ func (l *Log) mapThrough(s *segment, position int64) error {
 		return err
 	}
 	l.dropMapping(s)
-	s.mapping = (&mapping{Mapping: m}).hold()
-	s.mappings = append(slices.DeleteFunc(s.mappings, func(old *mapping) bool { return old.refs.Load() == 0 }), s.mapping)
+	s.adopt((&mapping{Mapping: m}).hold())
+	if s.offset(s.end.position) > hugePage {
+		// What is there may have been written in huge pages, which are cheaper to map whole.
+		m.UseHugePages(hugePage, hugeFloor(s.offset(s.end.position))-hugePage, true)
+		s.mapping.shrinks = shrinkTries
+	}
 	return nil
+}
+
+func (s *segment) adopt(m *mapping) {
+	s.mapping = m
+	s.mappings = append(slices.DeleteFunc(s.mappings, func(old *mapping) bool { return old.refs.Load() == 0 }), m)
 }
 
 // dropMapping takes the mapping from s. The caller holds mu, so it is left for unmapDropped.
 func (l *Log) dropMapping(s *segment) {
 	if s.mapping != nil {
+		s.mapping.to.Store(0)
 		l.dropped, s.mapping = append(l.dropped, s.mapping), nil
 	}
 }

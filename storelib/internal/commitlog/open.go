@@ -13,10 +13,7 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
-const (
-	scanReadAhead = 256 << 10
-	warmBytes     = 16 << 20 // of the tail, read ahead by Open for the consumers that resume there
-)
+const scanReadAhead = 256 << 10
 
 var unbounded = point{cursor: cursor{math.MaxUint64, math.MaxInt64}}
 
@@ -26,7 +23,7 @@ type survey struct {
 	markErr  error      // why the mark could not be read
 	segments []*segment // the last ends at the mark; the ones beyond it are in later
 	later    []*segment // not known to be flushed, with no end yet
-	stale    []*segment // left by an interrupted Trim, or made after the mark and never synced
+	stale    []*segment // left by an interrupted Trim, made ahead, or made after the mark and never synced
 	halved   []*segment // one copy of the header is damaged
 }
 
@@ -75,6 +72,9 @@ func surveyDir(fsys vfs.FS, dir string) (*survey, error) {
 		return nil, err
 	}
 	for _, entry := range entries {
+		if entry.Name() == spareName {
+			sv.stale = append(sv.stale, &segment{path: filepath.Join(dir, spareName)})
+		}
 		position, err := strconv.ParseInt(entry.Name(), 10, 64)
 		if err != nil || entry.Name() != segmentName(position) {
 			continue
@@ -195,7 +195,7 @@ func Open(dir string, origin Origin, o Options) (_ *Log, err error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Log{dir: dir, o: o, wake: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan struct{})}
+	l := &Log{dir: dir, o: o, wake: make(chan struct{}, 1), stop: make(chan struct{}), warm: make(chan struct{}, 1)}
 	l.changed.L = &l.mu
 	defer func() {
 		if err != nil {
@@ -215,7 +215,9 @@ func Open(dir string, origin Origin, o Options) (_ *Log, err error) {
 	if err := l.openMark(sv.markErr != nil); err != nil {
 		return nil, err
 	}
-	go l.runFlusher()
+	l.warmTail()
+	l.workers.Go(l.runFlusher)
+	l.workers.Go(l.runWarmer)
 	return l, nil
 }
 
@@ -243,7 +245,7 @@ func (l *Log) recover(sv *survey) error {
 	firstUnsynced := len(sv.segments) - 1
 	hole, err := sv.followTail(l.o.FS, vfs.ReadWrite, func(v view, h stored, data []byte) error {
 		if l.o.RewriteTail {
-			return l.writer.write(v.layout, v.file, []stored{h}, []Record{{Data: data}})
+			return l.writer.write(v.layout, v.file, copyBelow, []stored{h}, []Record{{Data: data}})
 		}
 		return v.file.Write(tableOffset+v.slotsBefore(h.position)*slotSize, v.appendSlots(nil, h))
 	})
@@ -273,11 +275,8 @@ func (l *Log) recover(sv *survey) error {
 		return err
 	}
 	s := l.active()
-	if s.file, err = l.o.FS.Open(s.path, vfs.ReadWrite); err != nil {
-		return err
-	}
-	vfs.Prefetch(s.file, s.offset(max(s.start.position, s.end.position-warmBytes)), warmBytes)
-	return nil
+	s.file, err = l.o.FS.Open(s.path, vfs.ReadWrite)
+	return err
 }
 
 func (l *Log) openMark(create bool) (err error) {

@@ -100,7 +100,7 @@ func (l *Log) appendRange(p pin, dst []byte, position int64, n int) ([]byte, err
 	dst = slices.Grow(dst, n)[:len(dst)+n]
 	into := dst[len(dst)-n:]
 	if p.hot {
-		err := p.mapping.Read(p.offset(position), int64(n), func(b []byte) error {
+		err := p.mapping.Reader().Read(p.offset(position), int64(n), func(b []byte) error {
 			copy(into, b)
 			return nil
 		})
@@ -151,7 +151,7 @@ func (l *Log) View(index uint64, fn func(h Header, position int64, data []byte) 
 		}
 		return fn(h.Header, position, slices.Clip(*buffer))
 	}
-	err = f.mapping.Read(f.offset(position), int64(h.size), func(data []byte) error {
+	err = f.mapping.Reader().Read(f.offset(position), int64(h.size), func(data []byte) error {
 		if !f.unflushed && codec.CRC(data) != h.crc {
 			return f.damaged()
 		}

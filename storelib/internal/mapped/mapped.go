@@ -69,13 +69,13 @@ func (r *Region) pages(off, length int64) []byte {
 	return r.slice(from, to-from)
 }
 
-// catch must be deferred. It turns a fault on the mapping into ErrFault, and restores the goroutine's setting.
-func (r *Region) catch(panicOnFault bool, err *error) {
+// catch must be deferred. It turns a fault within b into ErrFault, and restores the goroutine's setting.
+func catch(b []byte, panicOnFault bool, err *error) {
 	debug.SetPanicOnFault(panicOnFault)
 	switch p := recover().(type) {
 	case nil:
 	case interface{ Addr() uintptr }:
-		if p.Addr()-uintptr(unsafe.Pointer(&r.bytes[0])) >= uintptr(len(r.bytes)) {
+		if p.Addr()-uintptr(unsafe.Pointer(unsafe.SliceData(b))) >= uintptr(len(b)) {
 			panic(p)
 		}
 		*err = ErrFault
@@ -87,13 +87,24 @@ func (r *Region) catch(panicOnFault bool, err *error) {
 // Read calls fn with a range of the mapping. A fault on the mapping ends fn and is returned as ErrFault.
 // That guard covers neither other goroutines nor what is done with the bytes after fn returns.
 func (r *Region) Read(off, length int64, fn func([]byte) error) (err error) {
-	defer r.catch(debug.SetPanicOnFault(true), &err)
+	defer catch(r.bytes, debug.SetPanicOnFault(true), &err)
 	return fn(r.slice(off, length))
+}
+
+// Reader can only read a region. Unlike an interface it lets the function given to Read stay on the stack.
+type Reader struct{ region *Region }
+
+// Reader returns the region's Reader.
+func (r *Region) Reader() Reader { return Reader{r} }
+
+// Read is Region.Read.
+func (r Reader) Read(off, length int64, fn func([]byte) error) error {
+	return r.region.Read(off, length, fn)
 }
 
 // Write stores the parts, one after the other, at off. After ErrFault any of the bytes may have been stored.
 func (r *Region) Write(off int64, parts ...[]byte) (err error) {
-	defer r.catch(debug.SetPanicOnFault(true), &err)
+	defer catch(r.bytes, debug.SetPanicOnFault(true), &err)
 	for _, part := range parts {
 		if off < r.start || off+int64(len(part)) > r.Len() {
 			return fmt.Errorf("%d bytes at offset %d are outside the mapping of %d to %d", len(part), off, r.start, r.Len())

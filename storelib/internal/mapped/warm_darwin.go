@@ -13,3 +13,6 @@ func (r *Region) Claim(int64, int64) error { return nil }
 
 // UseHugePages does nothing on macOS.
 func (r *Region) UseHugePages(int64, int64, bool) {}
+
+// Split does nothing on macOS.
+func (r *Region) Split(int64) {}

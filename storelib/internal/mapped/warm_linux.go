@@ -33,3 +33,11 @@ func (r *Region) UseHugePages(off, length int64, huge bool) {
 	}
 	_ = unix.Madvise(r.pages(off, length), advice) // only advice
 }
+
+// Split asks that the huge page which holds off be broken into small ones. It must be clean.
+func (r *Region) Split(off int64) {
+	// The kernel splits a mapped folio when it is told that only part of it is cold.
+	if r.Warm(off, 1) == nil {
+		_ = unix.Madvise(r.pages(off, 1), unix.MADV_COLD) // only advice
+	}
+}

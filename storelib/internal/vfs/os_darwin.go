@@ -21,6 +21,9 @@ func (OS) SyncAll(string) error { return errors.ErrUnsupported }
 // Prefetch does nothing on macOS.
 func Prefetch(File, int64, int64) {}
 
+// Evict does nothing on macOS.
+func Evict(File, int64) {}
+
 func (f *osFile) allocate(from, to int64) error {
 	store := unix.Fstore_t{Flags: unix.F_ALLOCATEALL, Posmode: unix.F_PEOFPOSMODE, Length: to - from}
 	if err := unix.FcntlFstore(uintptr(f.fd), unix.F_PREALLOCATE, &store); err != nil {

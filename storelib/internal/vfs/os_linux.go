@@ -26,7 +26,15 @@ func (o OS) SyncAll(path string) error {
 
 // Prefetch asks the kernel to read a range into the page cache, and does not wait for it.
 func Prefetch(f File, off, length int64) {
-	_ = unix.Fadvise(int(f.OS().Fd()), off, length, unix.FADV_WILLNEED) // only advice
+	const step = 128 << 10 // one call reads no more than the device's readahead, and this is the usual one
+	for end := off + length; off < end; off += step {
+		_ = unix.Fadvise(int(f.OS().Fd()), off, min(step, end-off), unix.FADV_WILLNEED) // only advice
+	}
+}
+
+// Evict asks the kernel to drop from the page cache the clean, unmapped pages that begin at or after off.
+func Evict(f File, off int64) {
+	_ = unix.Fadvise(int(f.OS().Fd()), off, 0, unix.FADV_DONTNEED) // only advice
 }
 
 func (f *osFile) allocate(from, to int64) error { return unix.Fallocate(f.fd, 0, from, to-from) }

@@ -7,6 +7,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/perigeemq/perigee/storelib/internal/mapped"
 )
 
 // Mode says how a file is opened.
@@ -68,6 +70,8 @@ type Mapping interface {
 	Write(off int64, parts ...[]byte) error
 	// Read calls fn with a range, which fn must not change. Faults are caught only in fn's own goroutine.
 	Read(off, length int64, fn func([]byte) error) error
+	// Reader has a Read that does not make fn escape to the heap.
+	Reader() mapped.Reader
 	// Warm brings a range into memory without dirtying it. Unlike a fault, it lets other goroutines
 	// have the processor while it waits.
 	Warm(off, length int64) error
@@ -75,6 +79,8 @@ type Mapping interface {
 	Claim(off, length int64) error
 	// UseHugePages chooses the size of the pages that a range gets from now on. They are small at first.
 	UseHugePages(off, length int64, huge bool)
+	// Split asks that the huge page which holds off be broken into small ones. It must be clean.
+	Split(off int64)
 	// Resident reports whether all of a range is in memory.
 	Resident(off, length int64) bool
 	// Release frees the page tables of a range, and leaves its content in the page cache.

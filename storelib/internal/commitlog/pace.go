@@ -1,0 +1,69 @@
+package commitlog
+
+import "time"
+
+const (
+	hugePage = 2 << 20
+	// A sync writes all of the page that is being filled, and the next one writes it again. With huge
+	// pages that is worth it only if bulkBytes are appended for each sync, which keeps the waste to a sixth.
+	bulkBytes = 6 * hugePage
+	// maxCredit lets a bulk load ride out a few syncs that come early.
+	maxCredit = 4 * bulkBytes
+	// A sync of less than loneBytes shows at once that a bulk load is over.
+	loneBytes = 64 << 10
+	// The log is synced often if each of the last oftenSyncs came within oftenWithin of the one before.
+	oftenSyncs  = 8
+	oftenWithin = 300 * time.Millisecond
+)
+
+// pace follows how much is appended between syncs, and chooses from it how to write.
+type pace struct {
+	bulk   bool // huge pages pay
+	streak int  // of syncs that came close together
+
+	credit    int64 // bytes appended, less bulkBytes for each sync; from 0 to maxCredit
+	unsynced  int64 // bytes appended since the last sync
+	lastCycle int64 // bytes appended between the last two
+	lastSync  time.Time
+}
+
+// appending notes an append that is about to be written, and whether a sync will follow at once.
+func (p *pace) appending(size int64, durable bool) {
+	p.unsynced += size
+	p.credit = min(p.credit+size, maxCredit)
+	if durable && p.unsynced < loneBytes {
+		p.bulk, p.credit = false, 0
+	}
+	p.bulk = p.bulk || p.credit >= bulkBytes
+}
+
+// synced notes a sync that reached the page being filled.
+func (p *pace) synced(now time.Time) {
+	if p.credit -= bulkBytes; p.credit < 0 || p.unsynced < loneBytes {
+		p.bulk, p.credit = false, 0
+	}
+	if p.streak++; now.Sub(p.lastSync) > oftenWithin {
+		p.streak = 0
+	}
+	p.lastCycle, p.unsynced, p.lastSync = p.unsynced, 0, now
+}
+
+// idle notes a flush interval without an append.
+func (p *pace) idle() { *p = pace{} }
+
+// direct reports whether an append should bypass the mapping. A large one that is synced soon costs three
+// times as much there: huge pages would be written over and over, and each small one is faulted in and then
+// write-protected on its own. A system call makes folios as large as the write.
+func (p *pace) direct(size int64, durable bool) bool {
+	return size >= largeAppend && !p.bulk && (durable || p.streak >= oftenSyncs)
+}
+
+// window returns how far ahead of the writer pages are warmed. Warming zeroes them, so a short window
+// leaves them in the processor's cache for the writer.
+func (p *pace) window() int64 {
+	window := max(p.unsynced, p.lastCycle) / 16
+	if p.bulk {
+		return min(max(window, 2*hugePage), 4*hugePage)
+	}
+	return min(max(window, 256<<10), 1<<20)
+}
