@@ -53,9 +53,7 @@ func (e *Engine) planAt(base, at *checkpoint.Checkpoint) (p plan, err error) {
 	if p.index, err = keyindex.Chain(e.path(indexName), at.IndexMark, p.floor, at.NextOrdinal); err != nil {
 		return p, err
 	}
-	if p.queues, err = queueLayout(e.dir, e.status.get()).Plan(base.Snapshot, at.Snapshot); err != nil {
-		return p, err
-	}
+	p.queues = queueLayout(e.dir, e.status.get()).Plan(base.Snapshot, at.Snapshot)
 	return p, p.queues.Check()
 }
 

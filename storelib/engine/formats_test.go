@@ -213,7 +213,7 @@ func TestDamagedSharedFilesAreRebuilt(t *testing.T) {
 		"middle missing": {func(c crashed, files []string) { must(c, os.Remove(files[1])) }, true},
 		"last missing":   {func(c crashed, files []string) { must(c, os.Remove(files[len(files)-1])) }, true},
 		"short":          {func(c crashed, files []string) { must(c, os.Truncate(files[1], 100)) }, true},
-		"link flipped":   {func(c crashed, files []string) { c.flip(files[1], 50) }, false},
+		"link flipped":   {func(c crashed, files []string) { c.flip(files[1], 58) }, false},
 		"entry flipped":  {func(c crashed, files []string) { c.flip(files[1], 200) }, false},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -264,6 +264,34 @@ func TestACheckpointCostsTheSameOperationsForAnyNumberOfQueues(t *testing.T) {
 	// The log's own goroutines may add a few.
 	if few, many := operations(8), operations(50_000); many > 2*few {
 		t.Fatalf("%d operations for 8 queues, and %d for 50,000", few, many)
+	}
+}
+
+func TestASmallCheckpointDoesNotRewriteTheHugePagesOfALargeOne(t *testing.T) {
+	dir := t.TempDir()
+	r := startAt(t, Format2, dir, Options{})
+	must(t, r.fill(1))
+	queues, position := makeQueues(t, r.Engine, 100), int64(1000)
+	for _, rounds := range []int{3000, 1000, 1, 1} { // the first is more than one run
+		spread(t, queues, rounds, &position)
+		must(t, <-r.checkpoint())
+	}
+	must(t, r.Close())
+	c := crashed{T: t, machine: &machine{dir: dir}}
+	for _, pattern := range []string{sharedFiles, "index/*"} {
+		files := c.glob(pattern)
+		info, err := os.Stat(files[len(files)-1])
+		if must(t, err); len(files) != 2 || info.Size() > 32<<10 {
+			t.Fatalf("the last of %v has %d bytes", files, info.Size())
+		}
+	}
+	if report := expectVerified(t, dir); report.QueueEntries != 1+100*4002 {
+		t.Fatalf("%d entries", report.QueueEntries)
+	}
+	// The first file is longer than its part that counts, and must not pass for both.
+	must(t, os.Remove(c.glob(sharedFiles)[1]))
+	if report, err := Verify(t.Context(), dir); err != nil || len(report.Problems) != 1 {
+		t.Fatalf("Verify: %+v, error %v", report.Problems, err)
 	}
 }
 

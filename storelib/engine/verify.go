@@ -199,10 +199,7 @@ func (v *verifier) verifyDerived(ctx context.Context, s status, base, newest *ch
 	}
 	v.IndexBlocks = keyindex.Inspect(dir, files, v.addDerived)
 
-	queues, err := queueLayout(v.dir, s).Plan(base.Snapshot, newest.Snapshot)
-	if err != nil {
-		return err
-	}
+	queues := queueLayout(v.dir, s).Plan(base.Snapshot, newest.Snapshot)
 	cache := mapped.NewCache(maxMappings)
 	defer cache.Close()
 	v.Queues, v.QueueEntries, err = queues.Inspect(ctx, cache, v.addDerived)

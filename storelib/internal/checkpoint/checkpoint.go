@@ -38,7 +38,7 @@ type Checkpoint struct {
 
 // MakePortable clears all that depends on the files of one directory, which a base does not need.
 func (c *Checkpoint) MakePortable() {
-	c.IndexMark, c.SharedEnd = keyindex.Mark{}, 0
+	c.IndexMark, c.SharedLast, c.SharedEnd = keyindex.Mark{}, 0, 0
 	for i := range c.Queues {
 		c.Queues[i].Shared, c.Queues[i].Links = 0, nil
 	}
@@ -68,7 +68,7 @@ func (c *Checkpoint) Encode() []byte {
 	if b = codec.AppendBytes(b, c.State); c.SharedEnd == 0 {
 		return codec.Frame(magic, b)
 	}
-	b = binary.AppendUvarint(b, uint64(c.SharedEnd))
+	b = binary.AppendUvarint(binary.AppendUvarint(b, uint64(c.SharedLast)), uint64(c.SharedEnd))
 	for i := range c.Queues {
 		q := &c.Queues[i]
 		b = binary.AppendUvarint(binary.AppendUvarint(b, q.Shared), uint64(len(q.Links)))
@@ -110,15 +110,14 @@ func Decode(b []byte) (*Checkpoint, error) {
 	if c.State = d.Bytes(); codec.VersionOf(b) >= sharedVersion {
 		c.decodeShared(d)
 	}
-	invalid := func(q consumequeue.State) bool { return !q.Valid(c.SharedEnd) }
-	if d.Finish() != nil || c.Position < 0 || c.SharedEnd < 0 || c.Index >= 1<<63 || slices.ContainsFunc(c.Queues, invalid) {
+	if d.Finish() != nil || c.Position < 0 || c.Index >= 1<<63 || !c.Valid() {
 		return nil, codec.ErrCorrupt
 	}
 	return c, nil
 }
 
 func (c *Checkpoint) decodeShared(d *codec.Decoder) {
-	c.SharedEnd = int64(d.Uvarint())
+	c.SharedLast, c.SharedEnd = int64(d.Uvarint()), int64(d.Uvarint())
 	for i := range c.Queues {
 		q := &c.Queues[i]
 		q.Shared = d.Uvarint()

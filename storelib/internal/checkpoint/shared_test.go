@@ -13,13 +13,13 @@ import (
 
 func goldenShared() *Checkpoint {
 	c := golden()
-	c.SharedEnd = 500
+	c.SharedLast, c.SharedEnd = 100, 500
 	c.Queues[0].Shared, c.Queues[0].Links = 2, []consumequeue.Link{40 << 6, 140 << 6}
 	return c
 }
 
 func TestGoldenBytesWithSharedFiles(t *testing.T) {
-	const want = "50474350020000002c0000000902ac020928c001030161000002030001030203016200060203057374617465f40300000000020280148046628e7c06"
+	const want = "50474350020000002d0000000902ac020928c00103016100000203000103020301620006020305737461746564f40300000000020280148046fd2cedc3"
 	if got := goldenShared().Encode(); hex.EncodeToString(got) != want {
 		t.Errorf("got %x want %s", got, want)
 	}

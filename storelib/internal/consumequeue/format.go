@@ -20,7 +20,7 @@ const (
 
 	sharedMagic      = "PGCS"
 	sharedVersion    = 2
-	sharedHeaderSize = codec.FrameOverhead + 8
+	sharedHeaderSize = codec.FrameOverhead + 16
 	runHeaderSize    = 16
 	extentHeaderSize = 32
 	topicRangeSize   = 28
@@ -80,7 +80,8 @@ func salt(serial, number uint64) uint32 {
 	return uint32((serial*0x9E3779B97F4A7C15)>>32) + uint32(number)
 }
 
-func putEntry(b []byte, e *Entry, salt uint32) {
+// putEntry leaves the checksum to codec.Seal.
+func putEntry(b []byte, e *Entry) {
 	b = b[:EntrySize]
 	le.PutUint64(b, e.Offset)
 	le.PutUint64(b[8:], e.Ordinal)
@@ -89,7 +90,6 @@ func putEntry(b []byte, e *Entry, salt uint32) {
 	le.PutUint32(b[28:], e.Count)
 	le.PutUint64(b[32:], uint64(e.Time))
 	le.PutUint64(b[40:], e.Term)
-	codec.Seal(b, salt)
 }
 
 func decodeEntry(b []byte, salt uint32) (Entry, bool) {
@@ -107,8 +107,20 @@ func encodeHeader(serial, first uint64) []byte {
 	return codec.Frame(magic, le.AppendUint64(le.AppendUint64(nil, serial), first))
 }
 
-func encodeSharedHeader(address int64) []byte {
-	return codec.FrameSince(sharedVersion, sharedMagic, le.AppendUint64(nil, uint64(address)))
+// encodeSharedHeader chains the files, so that a checkpoint can tell whether any is missing.
+func encodeSharedHeader(address, previous int64) []byte {
+	return codec.FrameSince(sharedVersion, sharedMagic, le.AppendUint64(le.AppendUint64(nil, uint64(address)), uint64(previous)))
+}
+
+func decodeSharedHeader(b []byte) (address, previous int64, err error) {
+	body, err := codec.Unframe(sharedMagic, b)
+	if err != nil {
+		return 0, 0, err
+	}
+	if len(body) != sharedHeaderSize-codec.FrameOverhead {
+		return 0, 0, codec.ErrCorrupt
+	}
+	return int64(le.Uint64(body)), int64(le.Uint64(body[8:])), nil
 }
 
 // runHeader starts what one spill wrote to a shared file: extents, and then topic ranges.

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"encoding/hex"
 	"testing"
+
+	"github.com/perigeemq/perigee/storelib/internal/codec"
 )
 
 func goldenEntry() []byte {
@@ -12,7 +14,8 @@ func goldenEntry() []byte {
 
 func encodeEntry(e Entry, salt uint32) []byte {
 	b := make([]byte, EntrySize)
-	putEntry(b, &e, salt)
+	putEntry(b, &e)
+	codec.Seal(b, salt)
 	return b
 }
 

@@ -14,13 +14,10 @@ import (
 func (p Plan) Inspect(ctx context.Context, cache *mapped.Cache, damage func(*storeerr.DerivedError)) (queues, entries int64, err error) {
 	in := &inspector{reader: reader{source: &source{p.Layout, cache, p.end}}, damage: damage}
 	in.files = p.files
-	if err := p.checkShared(); err != nil {
-		// Every queue would report it again.
-		damage(err)
-		in.files = nil
+	if p.broken != nil {
+		damage(p.broken)
 	}
 	for _, f := range in.files {
-		in.checkHeader(&extent{path: f.path, length: f.length()}, encodeSharedHeader(f.address))
 		in.note(in.eachTopic(f, func(topicRange) {}))
 	}
 	for _, q := range p.queues {

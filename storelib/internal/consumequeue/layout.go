@@ -3,19 +3,15 @@ package consumequeue
 import (
 	"fmt"
 	"io"
-	"io/fs"
 	"iter"
 	"os"
 	"path/filepath"
-	"strconv"
-	"strings"
+	"slices"
 
+	"github.com/perigeemq/perigee/storelib/internal/codec"
 	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
-
-// sharedPrefix has a character that no topic has, since shared files lie beside the topics' directories.
-const sharedPrefix = "shared~"
 
 // Layout says which file holds an entry, and where in it.
 type Layout struct {
@@ -68,15 +64,17 @@ type sharedFile struct {
 
 func (f sharedFile) length() int64 { return f.end - f.address }
 
-func (l Layout) sharedFile(address int64) sharedFile {
-	return sharedFile{filepath.Join(l.Dir, fmt.Sprintf("%s%020d", sharedPrefix, address)), address, address}
+// sharedFile has a character in its name that no topic has, since it lies beside the topics' directories.
+func (l Layout) sharedFile(address, end int64) sharedFile {
+	return sharedFile{filepath.Join(l.Dir, fmt.Sprintf("shared~%020d", address)), address, end}
 }
 
 // Snapshot is all the queues at one moment.
 type Snapshot struct {
 	Queues []State
-	// SharedEnd is the address at which the shared files end. It is 0 if there never were any.
-	SharedEnd int64
+	// SharedLast is the address of the last shared file, and SharedEnd that of its end. Both are 0 if there
+	// never was one.
+	SharedLast, SharedEnd int64
 }
 
 // retained is a queue at a checkpoint, and where retention had left its start.
@@ -88,80 +86,77 @@ type retained struct {
 // Plan is the queues at a checkpoint, and the files that they need.
 type Plan struct {
 	Layout
-	queues     []retained
-	files      []sharedFile
-	floor, end int64 // the addresses that are needed
+	queues    []retained
+	last, end int64 // as in the Snapshot
+	files     []sharedFile
+	broken    *storeerr.DerivedError // why there are no files: one is missing or short
 }
 
 // Plan returns the queues at a checkpoint, each starting where it ended at an earlier one.
-func (l Layout) Plan(base, latest Snapshot) (Plan, error) {
+func (l Layout) Plan(base, latest Snapshot) Plan {
 	starts := make(map[uint64]Mark, len(base.Queues))
 	for _, state := range base.Queues {
 		starts[state.Serial] = state.End
 	}
-	p := Plan{Layout: l, queues: make([]retained, len(latest.Queues)), floor: base.SharedEnd, end: latest.SharedEnd}
+	p := Plan{Layout: l, queues: make([]retained, len(latest.Queues)), last: latest.SharedLast, end: latest.SharedEnd}
 	for i, state := range latest.Queues {
 		p.queues[i] = retained{state, starts[state.Serial]}
 	}
-	if p.floor >= p.end {
-		return p, nil
-	}
-	entries, err := vfs.List(l.Dir)
-	for _, entry := range entries {
-		digits, shared := strings.CutPrefix(entry.Name(), sharedPrefix)
-		address, err := strconv.ParseInt(digits, 10, 64)
-		if !shared || err != nil || address >= p.end {
-			continue
+	for address, end := p.last, p.end; end > base.SharedEnd; {
+		f := l.sharedFile(address, end)
+		previous, err := f.previous()
+		if err != nil {
+			p.files, p.broken = nil, &storeerr.DerivedError{File: f.path, Cause: err}
+			break
 		}
-		if address <= p.floor {
-			p.files = nil
-		} else if len(p.files) > 0 {
-			p.files[len(p.files)-1].end = address
-		}
-		f := l.sharedFile(address)
-		f.end = p.end
-		p.files = append(p.files, f)
+		p.files, address, end = append(p.files, f), previous, address
 	}
-	return p, err
+	slices.Reverse(p.files)
+	return p
+}
+
+// previous checks the file's length and header, and returns the address of the file before it.
+func (f sharedFile) previous() (int64, error) {
+	if err := checkLength(f.path, f.length()); err != nil {
+		return 0, err
+	}
+	file, err := os.Open(f.path)
+	if err != nil {
+		return 0, err
+	}
+	defer file.Close()
+	b := make([]byte, sharedHeaderSize)
+	if _, err := file.ReadAt(b, 0); err != nil {
+		return 0, err
+	}
+	address, previous, err := decodeSharedHeader(b)
+	if err == nil && (address != f.address || f.length() <= sharedHeaderSize) {
+		err = codec.ErrCorrupt
+	}
+	return previous, err
 }
 
 // Check returns an error if a file that the queues need is missing or too short.
 func (p Plan) Check() error {
+	if p.broken != nil {
+		return p.broken
+	}
 	for _, q := range p.queues {
 		for x := range p.ownExtents(q.ID, q.Serial, q.start.Entry, q.own()) {
 			if err := checkLength(x.path, x.length); err != nil {
-				return err
+				return &storeerr.DerivedError{File: x.path, Cause: err}
 			}
 		}
 	}
-	if err := p.checkShared(); err != nil {
-		return err
-	}
 	return nil
 }
 
-// checkShared finds a missing file, other than the first, by the one before it seeming short.
-func (p Plan) checkShared() *storeerr.DerivedError {
-	if p.floor < p.end && (len(p.files) == 0 || p.files[0].address > p.floor) {
-		return &storeerr.DerivedError{File: p.sharedFile(p.floor).path, Cause: fs.ErrNotExist}
-	}
-	for _, f := range p.files {
-		if err := checkLength(f.path, f.length()); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func checkLength(path string, length int64) *storeerr.DerivedError {
+func checkLength(path string, length int64) error {
 	info, err := os.Stat(path)
 	if err == nil && info.Size() < length {
-		err = io.ErrUnexpectedEOF
+		return io.ErrUnexpectedEOF
 	}
-	if err != nil {
-		return &storeerr.DerivedError{File: path, Cause: err}
-	}
-	return nil
+	return err
 }
 
 // sweep removes every file that the plan does not need. Bytes beyond the part of a file that counts stay:

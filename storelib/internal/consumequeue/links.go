@@ -38,15 +38,19 @@ func extend(links []Link, address int64) []Link {
 	return append(kept, Link(address)<<heightBits|height)
 }
 
-// Valid reports whether a state could be that of a queue in shared files that end at an address.
-func (s State) Valid(sharedEnd int64) bool {
-	var previous int64
-	for _, l := range s.Links {
-		if l.address() <= previous {
+// Valid reports whether a store could have made the snapshot.
+func (s Snapshot) Valid() bool {
+	for _, q := range s.Queues {
+		var previous int64
+		for _, l := range q.Links {
+			if l.address() <= previous || l.address() >= s.SharedEnd {
+				return false
+			}
+			previous = l.address()
+		}
+		if q.End.Entry == 0 || q.End.Entry > q.End.Offset || q.Shared > q.End.Entry || (q.Shared == 0) != (len(q.Links) == 0) {
 			return false
 		}
-		previous = l.address()
 	}
-	return 0 < s.End.Entry && s.End.Entry <= s.End.Offset && s.Shared <= s.End.Entry && 0 <= sharedEnd && sharedEnd < maxAddress &&
-		(s.Shared == 0) == (previous == 0) && (previous == 0 || previous < sharedEnd)
+	return s.SharedLast == 0 && s.SharedEnd == 0 || 0 <= s.SharedLast && s.SharedLast < s.SharedEnd && s.SharedEnd < maxAddress
 }

@@ -39,8 +39,9 @@ func newFixture(t testing.TB) *fixture {
 }
 
 func (f *fixture) reopen(l Layout, base, latest Snapshot) {
-	p, err := l.Plan(base, latest)
-	must(f.t, errors.Join(err, p.Check()))
+	p := l.Plan(base, latest)
+	err := p.Check()
+	must(f.t, err)
 	cache := mapped.NewCache(8)
 	f.t.Cleanup(cache.Close)
 	f.queues = map[ID]*Queue{}
@@ -183,19 +184,16 @@ func TestGoldenSharedFile(t *testing.T) {
 	must(t, err)
 	topic := make([]byte, topicRangeSize)
 	topicRange{1, 40, 5000}.put(topic, 5000)
-	for want, got := range map[string][]byte{
-		"504743530200000008000000000000000000000019c1dfd2" + // the header of the file
-			"540000000000000000000000da5d2993" + // a run
-			"00000000000000000000000000000000000000000000000001000000f96d8c2a" + // its extent
-			"000000000000000000000000000000000000000000000000090000000100000000000000000000000100000000000000e8cb9f2c" +
-			"540000000000000000000000be5d2993" +
-			"01000000000000002800000000000000280000000000000001000000a18b4c7f" +
-			"0100000000000000010000000000000009000000000000000900000002000000010000000000000001000000000000009df6c293": file,
-		"010000000000000028000000000000008813000000000000f15e79c9": topic,
-	} {
-		if hex.EncodeToString(got) != want {
-			t.Errorf("got %x want %s", got, want)
-		}
+	const want = "5047435302000000100000000000000000000000000000000000000097f5c7b3" + // the file
+		"540000000000000000000000e25d2993" + // a run
+		"00000000000000000000000000000000000000000000000001000000e16d8c2a" + // its extent
+		"000000000000000000000000000000000000000000000000090000000100000000000000000000000100000000000000e8cb9f2c" + // its entry
+		"540000000000000000000000465d2993" + // the next run
+		"0100000000000000300000000000000030000000000000000100000001afff2d" +
+		"0100000000000000010000000000000009000000000000000900000002000000010000000000000001000000000000009df6c293" +
+		"010000000000000028000000000000008813000000000000f15e79c9" // a topic range
+	if got := append(file, topic...); hex.EncodeToString(got) != want {
+		t.Errorf("got %x want %s", got, want)
 	}
 }
 
@@ -203,14 +201,12 @@ func TestEveryDamagedByteOfASharedFileIsReported(t *testing.T) {
 	f, latest, path := goldenSharedFile(t)
 	whole, err := os.ReadFile(path)
 	must(t, err)
-	p, err := f.Plan(Snapshot{}, latest)
-	must(t, err)
 	for i := range whole {
 		damaged := slices.Clone(whole)
 		damaged[i] ^= 1
 		must(t, os.WriteFile(path, damaged, 0o600))
 		problems := 0
-		_, _, err := p.Inspect(t.Context(), f.cache, func(*storeerr.DerivedError) { problems++ })
+		_, _, err := f.Plan(Snapshot{}, latest).Inspect(t.Context(), f.cache, func(*storeerr.DerivedError) { problems++ })
 		if must(t, err); problems != 1 {
 			t.Errorf("byte %d: %d problems", i, problems)
 		}
@@ -227,8 +223,9 @@ func FuzzSharedFile(f *testing.F) {
 	store, latest, path := goldenSharedFile(f)
 	whole, err := os.ReadFile(path)
 	must(f, err)
-	f.Add(whole[24:], int64(24))
-	f.Add(whole[40:], int64(40))
+	for _, address := range []int64{0, sharedHeaderSize, sharedHeaderSize + runHeaderSize} {
+		f.Add(whole[address:], address)
+	}
 	f.Fuzz(func(t *testing.T, b []byte, address int64) {
 		again := make([]byte, extentHeaderSize)
 		if h, ok := decodeRunHeader(b, address); ok {
@@ -249,10 +246,8 @@ func FuzzSharedFile(f *testing.F) {
 		file := slices.Clone(whole)
 		copy(file[uint64(address)%uint64(len(file)):], b)
 		must(t, os.WriteFile(path, file, 0o600))
-		p, err := store.Plan(Snapshot{}, latest)
-		must(t, err)
 		problems := 0
-		_, entries, err := p.Inspect(t.Context(), store.cache, func(*storeerr.DerivedError) { problems++ })
+		_, entries, err := store.Plan(Snapshot{}, latest).Inspect(t.Context(), store.cache, func(*storeerr.DerivedError) { problems++ })
 		if must(t, err); problems == 0 && entries != 2 {
 			t.Errorf("%d of 2 entries, and no problem", entries)
 		}

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/perigeemq/perigee/storelib/internal/spill"
+	"github.com/perigeemq/perigee/storelib/internal/codec"
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
@@ -18,7 +18,6 @@ type cursor struct {
 	entries  uint32
 	// Where in the image the extent starts and the next entry goes. Both are 0 for a dropped queue.
 	extent, next uint32
-	salt         uint32
 }
 
 // images holds the bytes of runs while they are written.
@@ -70,7 +69,7 @@ func (s *Store) snapshot() Snapshot {
 			states[i].Links, links = links[:n:n], links[n:]
 		}
 	}
-	return Snapshot{states, s.end}
+	return Snapshot{states, s.last, s.end}
 }
 
 // retire frees the memory of a run that is written.
@@ -116,8 +115,8 @@ func (s *Store) write(r *run) error {
 		return nil
 	}
 	var fileHeader []byte
-	if s.newFile || len(*s.files.Load()) == 0 {
-		fileHeader = encodeSharedHeader(s.end)
+	if s.newFile || len(*s.files.Load()) == 0 || s.writer.WantsNewFile(int(r.to-r.from)*EntrySize) {
+		fileHeader = encodeSharedHeader(s.end, s.last)
 	}
 	image := images.Get().(*[]byte)
 	defer images.Put(image)
@@ -169,11 +168,17 @@ func (s *Store) encode(r *run, image *[]byte, prefix []byte) bool {
 	s.nodes(r, func(nodes []node) {
 		for i := range nodes {
 			if c := &cursors[nodes[i].slot]; c.next > 0 {
-				putEntry(b[c.next:], &nodes[i].Entry, c.salt)
-				c.next, c.salt = c.next+EntrySize, c.salt+1
+				putEntry(b[c.next:], &nodes[i].Entry)
+				c.next += EntrySize
 			}
 		}
 	})
+	// A checksum taken above would wait for each scattered store to reach the cache.
+	for q, c := range s.active {
+		for at, salt := c.extent+extentHeaderSize, salt(q.serial, q.written.Entry); at < c.next; at, salt = at+EntrySize, salt+1 {
+			codec.Seal(b[at:at+EntrySize], salt)
+		}
+	}
 	runHeader{int64(len(b) - start), uint32(len(topics))}.put(b[len(prefix):], s.end+int64(len(prefix)))
 	for _, t := range topics {
 		at := len(b)
@@ -197,7 +202,7 @@ func (s *Store) placeExtents(b []byte) (_ []byte, topics []topicRange) {
 		b = b[:at+extentHeaderSize+int(c.entries)*EntrySize]
 		kept, _ := follow(q.links)
 		extentHeader{q.written.Entry, c.entries, q.newest, newest(kept)}.put(b[at:], q.serial, address)
-		c.extent, c.next, c.salt = uint32(at), uint32(at+extentHeaderSize), salt(q.serial, q.written.Entry)
+		c.extent, c.next = uint32(at), uint32(at+extentHeaderSize)
 
 		if q.ID.Topic != topic {
 			topic, t = q.ID.Topic, topicRange{serial: q.serial, from: address}
@@ -216,15 +221,15 @@ func (s *Store) placeExtents(b []byte) (_ []byte, topics []topicRange) {
 func (s *Store) writeShared(image []byte, newFile bool) error {
 	files := slices.Clone(*s.files.Load())
 	if newFile {
-		files = append(files, s.sharedFile(s.end))
+		files = append(files, s.sharedFile(s.end, s.end))
 		s.unsynced.AddDir(s.Dir)
 	}
 	f := &files[len(files)-1]
-	if err := spill.Write(s.fs, s.unsynced, f.path, f.length(), image); err != nil {
+	if err := s.writer.Write(f.path, f.length(), image); err != nil {
 		return err
 	}
 	f.end += int64(len(image))
-	s.end, s.newFile = f.end, false
+	s.last, s.end, s.newFile = f.address, f.end, false
 	s.files.Store(&files)
 	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/perigeemq/perigee/storelib/internal/mapped"
+	"github.com/perigeemq/perigee/storelib/internal/spill"
 	"github.com/perigeemq/perigee/storelib/internal/storeerr"
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
@@ -33,11 +34,12 @@ type Store struct {
 	sealed   []*run
 
 	// The worker's own.
-	unsynced *vfs.Dirty
-	live     []*Queue // as of the last run that it began, by topic and number
-	end      int64    // of the shared files
-	newFile  bool
-	cursors  []cursor
+	unsynced  *vfs.Dirty
+	live      []*Queue // as of the last run that it began, by topic and number
+	writer    spill.Writer
+	last, end int64 // as in a Snapshot
+	newFile   bool
+	cursors   []cursor
 
 	// readers is how many reads are running. It is last to stay off the applier's cache lines.
 	readers atomic.Int64
@@ -57,7 +59,8 @@ type run struct {
 // allocate provide the memory of each queue, so that the caller can keep its own fields beside it.
 func Open(fsys vfs.FS, cache *mapped.Cache, unsynced *vfs.Dirty, p Plan, allocate func(ID) *Queue) (*Store, error) {
 	s := &Store{
-		source: &source{p.Layout, cache, p.end}, fs: fsys, unsynced: unsynced, end: p.end, newFile: true,
+		source: &source{p.Layout, cache, p.end}, fs: fsys, unsynced: unsynced,
+		writer: spill.Writer{FS: fsys, Unsynced: unsynced}, last: p.last, end: p.end, newFile: true,
 		bySerial: make(map[uint64]*Queue, len(p.queues)), live: make([]*Queue, 0, len(p.queues)),
 	}
 	s.sharing.Store(p.end > 0)

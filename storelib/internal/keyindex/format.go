@@ -93,7 +93,7 @@ type stretch struct {
 	keys    []Key
 }
 
-func (s stretch) keysOf(i int) []Key {
+func (s *stretch) keysOf(i int) []Key {
 	if i == 0 {
 		return s.keys[:s.keyEnds[0]]
 	}
@@ -101,22 +101,18 @@ func (s stretch) keysOf(i int) []Key {
 }
 
 // appendTo appends the stretch as it is on disk: header, filter and directory.
-func (s stretch) appendTo(b []byte) []byte {
+func (s *stretch) appendTo(b []byte) []byte {
 	start, lines := len(b), (len(s.keys)+keysPerLine-1)/keysPerLine
 	b = append(b, make([]byte, blockSize*(1+lines))...)
 	fillFilter(b[start+blockSize:], s.keys)
 
 	directory := len(b)
 	b = binary.AppendUvarint(b, uint64(len(s.items)))
-	var previous Item
+	previous := new(Item)
 	minTime, maxTime := s.items[0].Time, s.items[0].Time
-	for i, it := range s.items {
-		for _, v := range [...]uint64{it.Serial, it.Offset, uint64(it.Size), uint64(it.Count), it.Term} {
-			b = binary.AppendUvarint(b, v)
-		}
-		b = binary.AppendVarint(b, it.Position-previous.Position)
-		b = binary.AppendVarint(b, it.Time-previous.Time)
-		b = appendFingerprints(b, s.keysOf(i))
+	for i := range s.items {
+		it := &s.items[i]
+		b = appendItem(b, it, previous, s.keysOf(i))
 		previous, minTime, maxTime = it, min(minTime, it.Time), max(maxTime, it.Time)
 	}
 	b = le.AppendUint32(b, 0)
@@ -153,14 +149,24 @@ func fillFilter(filter []byte, keys []Key) {
 	}
 }
 
-func appendFingerprints(b []byte, keys []Key) []byte {
-	b = binary.AppendUvarint(b, uint64(len(keys)))
-	b = slices.Grow(b, 2*len(keys))
-	out := b[len(b):][:2*len(keys)]
+func appendItem(b []byte, it, previous *Item, keys []Key) []byte {
+	const fields = 8
+	n := len(b)
+	b = slices.Grow(b, fields*binary.MaxVarintLen64+2*len(keys))
+	b = b[:cap(b)]
+	n += binary.PutUvarint(b[n:], it.Serial)
+	n += binary.PutUvarint(b[n:], it.Offset)
+	n += binary.PutUvarint(b[n:], uint64(it.Size))
+	n += binary.PutUvarint(b[n:], uint64(it.Count))
+	n += binary.PutUvarint(b[n:], it.Term)
+	n += binary.PutVarint(b[n:], it.Position-previous.Position)
+	n += binary.PutVarint(b[n:], it.Time-previous.Time)
+	n += binary.PutUvarint(b[n:], uint64(len(keys)))
+	out := b[n:][:2*len(keys)]
 	for i, k := range keys {
 		le.PutUint16(out[2*i:2*i+2], k.fingerprint())
 	}
-	return b[:len(b)+len(out)]
+	return b[:n+len(out)]
 }
 
 // block is a stretch on disk whose header has been checked. Its slices alias the file.

@@ -11,14 +11,15 @@ import (
 )
 
 func goldenStretch() []byte {
-	return stretch{
+	s := stretch{
 		items: []Item{
 			{1, consumequeue.Entry{Offset: 2, Ordinal: 3, Position: 40, Size: 50, Count: 2, Time: 7, Term: 1}},
 			{5, consumequeue.Entry{Ordinal: 5, Position: 90, Size: 10, Count: 1, Time: 6, Term: 1}},
 		},
 		keyEnds: []int{2, 2},
 		keys:    []Key{NewKey(Seed("t"), 1), NewKey(Seed("t"), 2)},
-	}.appendTo(nil)
+	}
+	return s.appendTo(nil)
 }
 
 func TestGoldenBytes(t *testing.T) {

@@ -31,8 +31,12 @@ const (
 	maxKeys  = 64 << 10
 )
 
-// maxWrite is about the most memory whose stretches are written at once.
-const maxWrite = 32 << 20
+const (
+	// maxWrite is about the most memory whose stretches are written at once.
+	maxWrite = 32 << 20
+	// memoryPerByte is about how much larger a stretch is in memory than in a file.
+	memoryPerByte = 3
+)
 
 // Index is an open index.
 type Index struct {
@@ -51,7 +55,8 @@ type Index struct {
 	readers int // searches that may be in the stretches of an earlier snapshot
 
 	// The worker's own.
-	end Mark
+	writer spill.Writer
+	end    Mark
 }
 
 type contents struct {
@@ -73,7 +78,7 @@ var (
 	images = sync.Pool{New: func() any { return new([]byte) }}
 )
 
-func (s stretch) memory() int64 { return int64(len(s.items))*64 + int64(len(s.keys))*8 }
+func (s *stretch) memory() int64 { return int64(len(s.items))*64 + int64(len(s.keys))*8 }
 
 // File is the part of an index file that counts. Bytes beyond Length are never read.
 type File struct {
@@ -120,6 +125,7 @@ func readFileHeader(path string, length int64) (fileHeader, error) {
 // Open returns an index of the given chain, and removes every other file. New stretches go to a new file.
 func Open(fsys vfs.FS, dir string, cache *mapped.Cache, unsynced *vfs.Dirty, files []File, floor uint64) (*Index, error) {
 	x := &Index{fs: fsys, dir: dir, cache: cache, unsynced: unsynced, newFile: true}
+	x.writer = spill.Writer{FS: fsys, Unsynced: unsynced}
 	x.contents = contents{floor: floor, files: files}
 	needed := make(map[string]bool, len(files))
 	for _, f := range files {
@@ -142,7 +148,10 @@ func (x *Index) Add(it *Item, seed uint64, hashes []uint64) {
 	s.keys = appendKeys(s.keys, seed, hashes)
 	s.items, s.keyEnds = append(s.items, *it), append(s.keyEnds, len(s.keys))
 	if len(s.items) >= maxItems || len(s.keys) >= maxKeys {
+		items, keys := len(s.items), min(len(s.keys), 2*maxKeys)
 		x.seal()
+		// The next stretch is likely to be like this one.
+		s.items, s.keyEnds, s.keys = slices.Grow(s.items, items), slices.Grow(s.keyEnds, items), slices.Grow(s.keys, keys)
 	}
 	x.mu.Unlock()
 }
@@ -197,7 +206,7 @@ func (x *Index) Spill() error {
 		for ; n < len(left) && !left[n].newFile && memory < maxWrite; n++ {
 			memory += left[n].memory()
 		}
-		if err := x.spill(left[:n]); err != nil {
+		if err := x.spill(left[:n], left[0].newFile || x.writer.WantsNewFile(int(memory/memoryPerByte))); err != nil {
 			return err
 		}
 		x.buffered.Add(-memory)
@@ -207,12 +216,12 @@ func (x *Index) Spill() error {
 }
 
 // spill writes the oldest sealed stretches, which all go to one file.
-func (x *Index) spill(stretches []sealed) error {
+func (x *Index) spill(stretches []sealed, newFile bool) error {
 	files := slices.Clone(x.files) // only the worker writes it
 	image := images.Get().(*[]byte)
 	defer images.Put(image)
 	b := (*image)[:0]
-	if first := stretches[0].items[0]; stretches[0].newFile || len(files) == 0 {
+	if first := stretches[0].items[0]; newFile || len(files) == 0 {
 		files = append(files, File{Mark: Mark{File: first.Position}, firstOrdinal: first.Ordinal})
 		b = append(b, fileHeader{first.Ordinal, x.end}.encode()...)
 		x.unsynced.AddDir(x.dir)
@@ -223,7 +232,7 @@ func (x *Index) spill(stretches []sealed) error {
 		*s.end, f.endOrdinal = Mark{f.File, f.Length + int64(len(b))}, s.items[len(s.items)-1].endOrdinal()
 	}
 	*image = b
-	if err := spill.Write(x.fs, x.unsynced, x.path(f.File), f.Length, b); err != nil {
+	if err := x.writer.Write(x.path(f.File), f.Length, b); err != nil {
 		return err
 	}
 	f.Length += int64(len(b))
@@ -231,8 +240,8 @@ func (x *Index) spill(stretches []sealed) error {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	x.files, x.sealed = files, slices.Clone(x.sealed[len(stretches):])
-	for _, s := range stretches {
-		if x.readers == 0 {
+	if x.readers == 0 {
+		for _, s := range stretches {
 			emptyStretches.Put(&stretch{s.items[:0], s.keyEnds[:0], s.keys[:0]})
 		}
 	}

@@ -1,4 +1,4 @@
-// Package spill adds bytes to the end of a derived file, through a mapping.
+// Package spill adds bytes to the end of a series of derived files, through a mapping.
 package spill
 
 import (
@@ -7,27 +7,46 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
-const hugePage = 2 << 20
+// A huge page costs a third of the processor time of the small ones that it stands for, but reaches the disk
+// whole each time that it is changed. So large writes get huge pages, and small ones keep out of them.
+const (
+	hugePage   = 2 << 20
+	largeWrite = hugePage / 2
+	smallWrite = hugePage / 8
+)
 
-// Write reserves the space for b at off in a file, which it makes if need be, and stores b there. It notes
-// the file as unsynced. A full disk gives storeerr.ErrNoSpace, after which it can be called again.
-func Write(fsys vfs.FS, unsynced *vfs.Dirty, path string, off int64, b []byte) error {
-	length := int64(len(b))
-	return vfs.Update(fsys, path, vfs.Create, func(f vfs.File) error {
-		unsynced.AddFile(path)
-		if err := f.Reserve(off + length); err != nil {
+// Writer writes one series of files. It is not safe for concurrent use.
+type Writer struct {
+	FS       vfs.FS
+	Unsynced *vfs.Dirty
+	huge     bool // the last file may end in a huge page
+}
+
+// WantsNewFile reports whether a write of about so many bytes should start a file.
+func (w *Writer) WantsNewFile(size int) bool { return w.huge && size < smallWrite }
+
+// Write reserves the space for b at off in a file, which it makes if need be, and stores b there. The file
+// may end up to 2 MiB after b. It notes the file as unsynced. A full disk gives storeerr.ErrNoSpace, after
+// which it can be called again.
+func (w *Writer) Write(path string, off int64, b []byte) error {
+	from, to, large := off, off+int64(len(b)), len(b) >= largeWrite
+	if large {
+		from, to = from&^(hugePage-1), (to+hugePage-1)&^(hugePage-1)
+	}
+	return vfs.Update(w.FS, path, vfs.Create, func(f vfs.File) error {
+		w.Unsynced.AddFile(path)
+		if err := f.Reserve(to); err != nil {
 			return err
 		}
-		m, err := f.Map(off, length)
+		m, err := f.Map(from, to-from)
 		if err != nil {
 			return err
 		}
 		defer m.Close()
-		// A huge page reaches the disk whole, so only those that b fills are asked for.
-		if from, to := (off+hugePage-1)&^(hugePage-1), (off+length)&^(hugePage-1); from < to {
+		if w.huge = large || w.huge && off > 0; large {
 			m.UseHugePages(from, to-from, true)
 		}
-		if err = m.Claim(off, length); err == nil {
+		if err = m.Claim(off, int64(len(b))); err == nil {
 			err = m.Write(off, b)
 		}
 		if err != nil {
