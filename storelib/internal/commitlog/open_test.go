@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
+	"runtime"
 	"testing"
 	"time"
 
@@ -44,6 +45,29 @@ func TestCloseLeavesLittleForOpenToSearch(t *testing.T) {
 			t.Errorf("%d bytes follow record %d, want %d", spare, index, minReserve)
 		}
 	}
+}
+
+func TestOpenWarmsTheTail(t *testing.T) {
+	dir := t.TempDir()
+	l, err := openIn(dir, 1<<30)
+	must(t, err)
+	must(t, l.Append([]Record{{Header: Header{Index: 1}, Data: make([]byte, tailBytes/2)}}))
+	must(t, l.Close())
+	must(t, vfs.Update(vfs.OS{}, l.active().path, vfs.ReadOnly, func(f vfs.File) error {
+		vfs.Evict(f, 0)
+		return nil
+	}))
+	l, err = openIn(dir, 1<<30)
+	must(t, err)
+	defer l.Close()
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); runtime.Gosched() {
+		r, err := l.Lend(1)
+		r.Loan.Release()
+		if must(t, err); r.Data != nil {
+			return
+		}
+	}
+	t.Fatal("the tail never came into memory")
 }
 
 // FuzzSegment overwrites part of a segment. Whatever then opens must give right records or errors.
