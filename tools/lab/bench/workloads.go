@@ -49,9 +49,9 @@ func Workloads() []Workload {
 	acknowledgers := append([]string{"nats", "nats-split", "nats-async"}, perigee...)
 	// The workloads for many queues have keys, since without them whole batches rotate and most queues get none.
 	return []Workload{
-		{Name: "callers", Summary: "256 callers, each waiting for its own send", parts: one(callers, report.Callers)},
 		{Name: "burst-128", Summary: "batched send, then consume the backlog; and the bytes that reach the disk", parts: []part{burst(small, report.Send128, report.Consume128, report.Written128)}},
 		{Name: "burst-1k", Summary: "the same with 1 KiB", parts: []part{burst(large, report.Send1K, report.Consume1K, report.Written1K)}},
+		{Name: "callers", Summary: "256 callers, each waiting for its own send", parts: one(callers, report.Callers)},
 		{Name: "latency", Summary: "send to receive at 10,000 messages a second", parts: one(latency, report.Latency)},
 		{Name: "keyed-128", Summary: "batched send with distinct keys to 64 queues", parts: []part{keyed(small, keyedQueues, report.Keyed128)}},
 		{Name: "keyed-1k", Summary: "the same with 1 KiB", parts: []part{keyed(large, keyedQueues, report.Keyed1K)}},

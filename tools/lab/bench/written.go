@@ -28,7 +28,8 @@ func (r *run) countWritten(ctx context.Context, row report.Row, do func() (traff
 	if errors.Is(err, host.ErrNoDevice) {
 		_, err = do()
 		return err
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	job, err := do()

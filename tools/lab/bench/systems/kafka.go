@@ -26,7 +26,8 @@ const kafkaVersion = "4.4.0"
 var kafkaJVM = strings.Fields(`-server -Xms1G -Xmx1G -XX:+UseG1GC -XX:MaxGCPauseMillis=20 -XX:InitiatingHeapOccupancyPercent=35
 	-XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15 -Djava.awt.headless=true -Dorg.slf4j.simpleLogger.defaultLogLevel=warn`)
 
-// kafkaSettings let the kernel size the sockets' buffers, and free a deleted topic's space at once. The hours
+// kafkaSettings let the kernel size the sockets' buffers, and free a deleted topic's space at once. Followers
+// begin to fetch a new topic at once, where by default they may wait for a second of a short run. The hours
 // keep a cluster that was paused from taking its own members for dead.
 const kafkaSettings = `
 process.roles=broker,controller
@@ -36,6 +37,8 @@ auto.create.topics.enable=false
 socket.send.buffer.bytes=-1
 socket.receive.buffer.bytes=-1
 replica.socket.receive.buffer.bytes=-1
+replica.fetch.backoff.ms=10
+replica.fetch.wait.max.ms=100
 log.segment.delete.delay.ms=20
 log.initial.task.delay.ms=100
 broker.session.timeout.ms=7200000
