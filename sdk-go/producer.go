@@ -90,7 +90,7 @@ type SendResult = producer.Result
 
 // Producer sends messages to any topic. It is safe for concurrent use, and sharing one makes larger batches.
 //
-// It sends at once when idle, and gathers messages while a request is in flight. It retries by itself, and
+// It sends at once while few requests are in flight, and gathers messages beyond that. It retries by itself, and
 // a retry is stored once; the exception is a message without a key that goes to another broker group after
 // its own has been silent for 3 s. Messages with one key are stored in the order in which they were accepted.
 //

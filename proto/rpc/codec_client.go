@@ -40,6 +40,7 @@ func (clientCodec) Encode(ctx context.Context, msg remote.Message, _ remote.Byte
 		return err
 	}
 	defer PutBuffer(encoded.scratch)
+	encoded.expand(ctx)
 	putHeader(encoded.scratch[:room], size, call.conn.receipt, request.seq)
 	putCredentials(encoded.scratch[:room], call.user, call.secret)
 	return call.conn.send(encoded)

@@ -81,6 +81,10 @@ func (a *applier) restore(from engine.Recovery) error {
 func (a *applier) applyThrough(in *instance, last uint64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	a.applyLocked(in, last)
+}
+
+func (a *applier) applyLocked(in *instance, last uint64) {
 	defer a.disk.applying.clear()
 	for a.at.index < last && in.ctx.Err() == nil {
 		a.disk.applying.mark()

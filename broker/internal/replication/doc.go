@@ -4,9 +4,10 @@
 // # Following an entry
 //
 // [Node.Propose] queues it (reign.go). Raft's main loop appends it to the engine (logstore.go). One
-// goroutine per follower reads it back into a frame (transport.go), which the follower checks and
+// goroutine per follower sends it from the log (outbound.go, transport.go), which the follower checks and
 // appends (follow.go). Once it commits, the applier reads it in place and answers the proposer
-// (applier.go). The library handles headers only, never a payload.
+// (applier.go). The library handles headers only, never a payload. Small entries skip some of
+// its hand-offs (shortcut.go).
 //
 // # Lifetimes
 //

@@ -4,10 +4,10 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"hash/crc32"
 
 	"github.com/hashicorp/raft"
 
+	"github.com/perigeemq/perigee/broker/internal/crc"
 	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -29,12 +29,16 @@ const (
 
 var (
 	errMalformed = errors.New("malformed replication data")
-	castagnoli   = crc32.MakeTable(crc32.Castagnoli)
+	errChecksum  = fmt.Errorf("%w: the entries fail their checksum", errMalformed)
 	le           = binary.LittleEndian
 )
 
 // putEntryHeader fills the header of entry, whose data is already in place behind it.
 func putEntryHeader(entry []byte, h engine.Header) {
+	appendEntryHeader(entry[:0], h, len(entry)-entryHeaderSize)
+}
+
+func appendEntryHeader(b []byte, h engine.Header, size int) []byte {
 	var flags byte
 	if h.Sync {
 		flags |= flagSync
@@ -45,10 +49,8 @@ func putEntryHeader(entry []byte, h engine.Header) {
 	if isRaise(h) {
 		flags |= flagRaise
 	}
-	le.PutUint64(entry, h.Term)
-	le.PutUint64(entry[8:], uint64(h.Time))
-	entry[16], entry[17], entry[18] = h.Kind, h.Command, flags
-	le.PutUint32(entry[19:], uint32(len(entry)-entryHeaderSize))
+	b = le.AppendUint64(le.AppendUint64(b, h.Term), uint64(h.Time))
+	return le.AppendUint32(append(b, h.Kind, h.Command, flags), uint32(size))
 }
 
 // entryRecord views one entry that splitEntries returned as a record.
@@ -77,19 +79,19 @@ func sealEntries(frame []byte) []byte {
 	if len(frame) == 0 {
 		return frame
 	}
-	return le.AppendUint32(frame, crc32.Checksum(frame, castagnoli))
+	return le.AppendUint32(frame, crc.Update(0, frame))
 }
 
 // splitEntries checks a sealed run of entries that follows prevIndex, and returns them as the library
-// wants them. Each one's Extensions is the entry's own bytes in frame. The library panics on an
-// unknown kind or a bad membership, so neither may pass.
+// wants them. Each one's Extensions is the entry's own bytes in frame, and a large command's Data is the checksum
+// of its data, which the library never looks at. It panics on an unknown kind or a bad membership, so neither may pass.
 func splitEntries(frame []byte, prevIndex uint64) ([]*raft.Log, error) {
 	if len(frame) == 0 {
 		return nil, nil
 	}
 	end := len(frame) - checksumSize
-	if end <= 0 || le.Uint32(frame[end:]) != crc32.Checksum(frame[:end], castagnoli) {
-		return nil, fmt.Errorf("%w: the entries fail their checksum", errMalformed)
+	if end <= 0 {
+		return nil, errChecksum
 	}
 	count := 0
 	for rest := frame[:end]; len(rest) > 0; count++ {
@@ -103,10 +105,23 @@ func splitEntries(frame []byte, prevIndex uint64) ([]*raft.Log, error) {
 	}
 
 	slab, logs := make([]raft.Log, count), make([]*raft.Log, count)
+	sum, rest := uint32(0), frame
 	for i := range slab {
-		size := entryHeaderSize + int(le.Uint32(frame[19:]))
-		entry := frame[:size:size]
-		frame = frame[size:]
+		size := entryHeaderSize + int(le.Uint32(rest[19:]))
+		entry, data := rest[:size:size], rest[entryHeaderSize:size]
+		rest, slab[i].Extensions = rest[size:], entry
+		if len(data) < crc.WorthJoining {
+			sum = crc.Update(sum, entry)
+			continue
+		}
+		own := crc.Update(0, data)
+		sum, slab[i].Data = crc.Join(crc.Update(sum, entry[:entryHeaderSize]), data, own), le.AppendUint32(nil, own)
+	}
+	if sum != le.Uint32(frame[end:]) {
+		return nil, errChecksum
+	}
+	for i := range slab {
+		entry, known := slab[i].Extensions, slab[i].Data
 		record := entryRecord(prevIndex+1+uint64(i), entry)
 		if entry[18]&^(flagSync|flagRoll|flagRaise) != 0 || (entry[18]&flagRaise != 0) != isRaise(record.Header) {
 			return nil, fmt.Errorf("%w: wrong flags %#x", errMalformed, entry[18])
@@ -114,10 +129,21 @@ func splitEntries(frame []byte, prevIndex uint64) ([]*raft.Log, error) {
 		if err := describe(&slab[i], record.Header, record.Data); err != nil {
 			return nil, err
 		}
-		slab[i].Extensions = entry
+		if slab[i].Extensions = entry; slab[i].Type == raft.LogCommand {
+			slab[i].Data = known
+		}
 		logs[i] = &slab[i]
 	}
 	return logs, nil
+}
+
+// receivedRecord views one of the logs that splitEntries returned as a record.
+func receivedRecord(l *raft.Log) engine.Record {
+	record := entryRecord(l.Index, l.Extensions)
+	if l.Type == raft.LogCommand && len(l.Data) == checksumSize {
+		record.Checksum = engine.KnownChecksum(record.Data, le.Uint32(l.Data))
+	}
+	return record
 }
 
 // describe tells the library what it needs of a record. Only a membership needs its data.

@@ -97,7 +97,8 @@ func (in *instance) appendEntries(request *raftwire.AppendRequest) (*raftwire.Ap
 	}
 
 	response, err := in.deliverAppend(&raft.AppendEntriesRequest{
-		RPCHeader: header(leader), Term: term, PrevLogEntry: prev, PrevLogTerm: prevTerm, Entries: logs, LeaderCommitIndex: commit,
+		RPCHeader: header(leader), Term: term, PrevLogEntry: prev, PrevLogTerm: prevTerm, Entries: logs,
+		LeaderCommitIndex: in.commitToPass(commit, len(request.Entries)),
 	})
 	if err == nil && !response.Success && prev <= uint64(response.LastIndex) {
 		// Left alone, the leader would step back through a conflicting tail one entry at a time.

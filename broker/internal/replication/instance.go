@@ -32,6 +32,8 @@ type instance struct {
 	cancel context.CancelCauseFunc
 	// vetted is the term of a campaign in which recovering voters may vote.
 	vetted atomic.Uint64
+	// passedCommit is when the library last heard a leader's commit index.
+	passedCommit moment
 }
 
 // restart is the cause that ends an instance which is to be replaced.

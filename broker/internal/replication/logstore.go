@@ -111,7 +111,7 @@ func (s *logStore) StoreLogs(logs []*raft.Log) error {
 
 func (s *logStore) storeReceived(logs []*raft.Log) error {
 	for _, l := range logs {
-		s.records = append(s.records, entryRecord(l.Index, l.Extensions))
+		s.records = append(s.records, receivedRecord(l))
 	}
 	err := s.appendRecords(s.records)
 	switch {
@@ -126,21 +126,28 @@ func (s *logStore) storeReceived(logs []*raft.Log) error {
 }
 
 func (s *logStore) storeOwn(logs []*raft.Log) error {
-	g := s.reignIn(logs[0].Term)
+	g, size := s.reignIn(logs[0].Term), 0
 	for _, l := range logs {
 		record := engine.Record{Header: engine.Header{Index: l.Index, Term: l.Term, Time: l.AppendedAt.UnixMilli(), Kind: uint8(l.Type)}}
 		switch {
 		case l.Type == raft.LogConfiguration:
 			record.Data, record.Sync = appendMembers(nil, raft.DecodeConfiguration(l.Data).Servers), true
+			if g != nil {
+				g.membersIndex.Store(l.Index)
+			}
 		case l.Type == raft.LogCommand && g == nil:
 			record.Command = commandVoid
 		case l.Type == raft.LogCommand:
 			p := g.fill(l.Index)
 			record.Command, record.Data, record.Sync, record.Roll = p.Command, p.Data, p.Sync, p.Roll
+			record.Checksum, size = p.Checksum, size+len(p.Data)
 		}
 		s.records = append(s.records, record)
 	}
 	err := s.appendRecords(s.records)
+	if err == nil && g != nil && size <= smallAppend {
+		g.appliedAlone(logs)
+	}
 	if g == nil || s.refusal(err) == nil {
 		return err
 	}

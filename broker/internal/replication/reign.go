@@ -83,6 +83,7 @@ type reign struct {
 
 	current      atomic.Bool   // an entry of this term has been applied
 	slots        atomic.Uint64 // how many have been filled
+	membersIndex atomic.Uint64 // of the last membership appended in this term
 	majorityFull atomic.Bool   // too many followers have full disks for anything to commit
 
 	mu     sync.Mutex

@@ -129,20 +129,21 @@ func (l link) replicate(args *raft.AppendEntriesRequest, result *raft.AppendEntr
 	if args.PrevLogEntry < l.baseIndex() {
 		return l.sendBase(args, result)
 	}
-	frame, count, err := l.buildFrame(args.Entries)
-	defer rpc.PutBuffer(frame)
-	if err != nil {
+	var run outbound
+	defer run.release()
+	if err := l.gather(&run, args.Entries); err != nil {
 		return err
 	}
 	// The next leader may have rewritten the log while it was being read.
 	if l.ctx.Err() != nil || l.raft.CurrentTerm() != l.term {
 		return errDeposed
 	}
-	last := args.PrevLogEntry + uint64(count)
-	response, err := transfer(l, len(frame), l.peers.bulk.Append, &raftwire.AppendRequest{
+	last := args.PrevLogEntry + uint64(run.count)
+	ctx, entries := rpc.Join(l.ctx, run.parts)
+	response, err := transfer(ctx, l, run.size, l.peers.bulk.Append, &raftwire.AppendRequest{
 		Envelope: l.envelope(l.peer.node), Term: int64(l.term),
 		PrevIndex: int64(args.PrevLogEntry), PrevTerm: int64(args.PrevLogTerm),
-		CommitIndex: int64(min(args.LeaderCommitIndex, last)), Entries: frame,
+		CommitIndex: int64(min(args.LeaderCommitIndex, last)), Entries: entries,
 	})
 	if err != nil {
 		return err
@@ -158,47 +159,16 @@ func (l link) replicate(args *raft.AppendEntriesRequest, result *raft.AppendEntr
 			f.match = min(f.match, result.LastLog)
 		}
 	})
-	args.Entries = args.Entries[:count]
+	if response.Success && run.count > 0 && run.size <= smallAppend {
+		l.confirmed(args.PrevLogEntry, last)
+	}
+	args.Entries = args.Entries[:run.count]
 	return nil
 }
 
-// buildFrame reads as many of logs as the follower's limit allows into a pooled buffer.
-func (l link) buildFrame(logs []*raft.Log) (frame []byte, count int, err error) {
-	if len(logs) == 0 {
-		return nil, 0, nil
-	}
-	l.peer.mu.Lock()
-	limit := l.peer.frameLimit
-	l.peer.mu.Unlock()
-	total := checksumSize
-	for i, log := range logs {
-		_, size, err := l.store.Header(log.Index)
-		if i > 0 && (err != nil || total+entryHeaderSize+size > limit) {
-			logs = logs[:i]
-			break
-		}
-		total += entryHeaderSize + size
-	}
-
-	frame = rpc.GetBuffer(total)
-	for _, log := range logs {
-		if _, frame, err = readEntry(l.store, log.Index, frame); err != nil {
-			break
-		}
-		count++
-	}
-	if count > 0 {
-		return sealEntries(frame), count, nil // an entry that failed is the first of the next frame
-	}
-	if damage, ok := errors.AsType[*engine.DamageError](err); ok {
-		l.repairOrWait(damage)
-	}
-	return frame, 0, err
-}
-
 // transfer makes a bulk call. It waits long for a follower that still answers heartbeats.
-func transfer[Request, Response any](l link, size int, method rpc.Method[Request, Response], request Request) (Response, error) {
-	ctx, cancel := context.WithTimeout(l.ctx, l.timing.hung+time.Duration(size)*time.Second/minLinkRate)
+func transfer[Request, Response any](ctx context.Context, l link, size int, method rpc.Method[Request, Response], request Request) (Response, error) {
+	ctx, cancel := context.WithTimeout(ctx, l.timing.hung+time.Duration(size)*time.Second/minLinkRate)
 	defer cancel()
 	p := l.peer
 	p.mu.Lock()
@@ -231,7 +201,7 @@ func (l link) sendBase(args *raft.AppendEntriesRequest, result *raft.AppendEntri
 		l.peer.mu.Lock()
 		piece := base[offset:min(offset+l.peer.frameLimit, len(base))]
 		l.peer.mu.Unlock()
-		response, err := transfer(l, len(piece), l.peers.bulk.InstallBase, &raftwire.BaseRequest{
+		response, err := transfer(l.ctx, l, len(piece), l.peers.bulk.InstallBase, &raftwire.BaseRequest{
 			Envelope: l.envelope(l.peer.node), Term: int64(l.term), BaseIndex: int64(index), BaseTerm: int64(term),
 			Size: int64(len(base)), Offset: int64(offset), Piece: piece,
 		})

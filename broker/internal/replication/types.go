@@ -41,6 +41,8 @@ type Proposal struct {
 	// Data is stored verbatim and may be empty. It is not referenced once Propose has returned,
 	// unless the error is OutcomeUnknown.
 	Data []byte
+	// Checksum is optional, and saves the log a pass over Data.
+	Checksum engine.Checksum
 	// Sync makes each replica flush the entry before it counts towards the majority.
 	Sync bool
 	// Roll makes the entry start a new segment.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
+	"github.com/perigeemq/perigee/broker/internal/crc"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/sessions"
 	"github.com/perigeemq/perigee/proto/batch"
@@ -13,6 +14,7 @@ import (
 	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/storelib/engine"
 )
 
 // maxSend leaves room in a frame for the entry to be replicated.
@@ -65,7 +67,7 @@ func (s *Service) send(ctx context.Context, req *wire.SendRequest) (*wire.SendRe
 	}
 	s.arrivals.Await(ctx, req.After)
 	response, err := command.Propose[*wire.SendResponse](ctx, s.Log, replication.Proposal{
-		Command: sessions.Send, Data: good, Queued: func() { s.arrivals.Pass(req.Token) },
+		Command: sessions.Send, Data: good, Checksum: checksumOf(good), Queued: func() { s.arrivals.Pass(req.Token) },
 	})
 	if err != nil || len(good) == len(req.Envelopes) {
 		return response, err
@@ -112,4 +114,17 @@ func (s *Service) screen(envelopes []byte) (good []byte, results []*wire.SendOut
 		at = end
 	}
 	return envelopes[:kept], results, nil
+}
+
+// checksumOf gets that of screened envelopes from their batches' own, unless the batches are too small to gain by it.
+func checksumOf(envelopes []byte) engine.Checksum {
+	var sum uint32
+	for rest := envelopes; len(rest) > 0; {
+		_, data, next, err := batch.NextEnvelope(rest)
+		if err != nil || len(data) < crc.WorthJoining && len(rest) == len(envelopes) {
+			return engine.Checksum{}
+		}
+		sum, rest = crc.Join(crc.Update(sum, rest[:batch.EnvelopeSize]), data, crc.Sealed), next
+	}
+	return engine.KnownChecksum(envelopes, sum)
 }

@@ -16,8 +16,8 @@ import (
 const (
 	// requestBytes bounds a request of several batches.
 	requestBytes = 1 << 20
-	// travelsAlone is the size from which copying a batch into a shared request costs more than a call.
-	travelsAlone = 192 << 10
+	// worthOwnPart is the size from which a batch goes to the socket from its own buffer.
+	worthOwnPart = 16 << 10
 )
 
 // request is one call's batches. A sender uses the same one again and again.
@@ -25,6 +25,8 @@ type request struct {
 	parcels []parcel
 	// oldest is when the oldest of them began.
 	oldest time.Time
+	size   int      // before compression
+	parts  [][]byte // of the envelopes
 	wire   wire.SendRequest
 }
 
@@ -90,21 +92,21 @@ func (r *request) gather(l *link) {
 	if l.session.window > 1 {
 		r.wire.Token = l.session.id + l.requests
 	}
-	for size := 0; l.firstReady != nil && len(r.parcels) < batch.MaxEnvelopes; {
+	for r.size = 0; l.firstReady != nil && len(r.parcels) < batch.MaxEnvelopes; {
 		q := l.firstReady
 		b := q.next()
 		if b == nil {
 			l.unlistFirst()
 			continue
 		}
-		if size > 0 && (size+b.size() > requestBytes || len(r.parcels) == 1 && size >= travelsAlone) {
+		if r.size > 0 && r.size+b.size() > requestBytes {
 			return
 		}
 		l.unlistFirst()
-		if size == 0 || b.began.Before(r.oldest) {
+		if r.size == 0 || b.began.Before(r.oldest) {
 			r.oldest = b.began
 		}
-		size += b.size()
+		r.size += b.size()
 		r.take(q, b)
 		q.offer()
 	}
@@ -129,21 +131,27 @@ func (r *request) take(q *queue, b *pending) {
 
 // call seals the batches and sends them. It runs without the lock.
 func (p *Producer) call(ctx context.Context, l *link, r *request) (*wire.SendResponse, error) {
-	size := 0
-	for _, parcel := range r.parcels {
-		parcel.batch.seal(p.config.Compression)
-		parcel.envelope.Put(parcel.batch.sealed)
-		size += len(parcel.batch.sealed)
-	}
-	envelopes := r.parcels[0].batch.sealed
-	if len(r.parcels) > 1 {
-		envelopes = rpc.GetBuffer(size)
-		defer rpc.PutBuffer(envelopes)
-		for _, parcel := range r.parcels {
-			envelopes = append(envelopes, parcel.batch.sealed...)
+	r.parts = r.parts[:0]
+	var copied []byte // the small batches, which cost less to copy than to pass one by one
+	taken := 0
+	for i := range r.parcels {
+		sent := &r.parcels[i]
+		sent.batch.seal(p.config.Compression)
+		sealed := sent.batch.sealed
+		sent.envelope.Put(sealed)
+		if len(sealed) < worthOwnPart && len(r.parcels) > 1 {
+			if copied == nil {
+				copied = rpc.GetBuffer(r.size)
+			}
+			copied = append(copied, sealed...)
+			continue
 		}
+		r.parts, taken = appendParts(r.parts, copied[taken:], sealed), len(copied)
 	}
-	r.wire.Envelopes = envelopes
+	defer rpc.PutBuffer(copied)
+	r.parts = appendParts(r.parts, copied[taken:])
+	defer clear(r.parts)
+	ctx, r.wire.Envelopes = rpc.Join(ctx, r.parts)
 	timeout := min(p.config.RequestTimeout, max(p.config.DeliveryTimeout-time.Since(r.oldest), tick))
 	reply, err := cluster.Try(ctx, l.group, cluster.Policy{Timeout: timeout}, p.cluster.Broker.Send, &r.wire)
 	r.wire.Envelopes = nil
@@ -156,6 +164,15 @@ func (p *Producer) call(ctx context.Context, l *link, r *request) (*wire.SendRes
 		return nil, errcode.New(errcode.OutcomeUnknown, "broker group %q gave %d results for %d batches", l.group.Name, len(reply.Results), len(r.parcels))
 	}
 	return reply, nil
+}
+
+func appendParts(parts [][]byte, more ...[]byte) [][]byte {
+	for _, part := range more {
+		if len(part) > 0 {
+			parts = append(parts, part)
+		}
+	}
+	return parts
 }
 
 // settle acts on a failed attempt at a batch. own is as for sequencer.fail.
