@@ -120,7 +120,7 @@ func TestABaseIsTheSameAtEitherFormatAndInstallsAtEither(t *testing.T) {
 }
 
 // raiseScript has entries in own files, in memory across the raise, and in shared files. It stops at the first error.
-func raiseScript(fsys vfs.FS, dir string) (checkpointed uint64, raised bool, err error) {
+func raiseScript(fsys vfs.FS, dir string, base []byte) (checkpointed uint64, raised bool, err error) {
 	r, err := openReplica(fsys, dir, manual)
 	if err != nil {
 		return 0, false, err
@@ -139,6 +139,8 @@ func raiseScript(fsys vfs.FS, dir string) (checkpointed uint64, raised bool, err
 		func() error { return r.fill(16) }, checkpoint,
 		func() error { return r.fill(48) }, checkpoint,
 		func() error { r.Trim(40); return r.Settle() },
+		func() error { recovery, err := r.Install(base); r.applied = recovery.Index; return err },
+		func() error { return r.fill(r.applied + 5) }, checkpoint,
 	} {
 		if err = step(); err != nil {
 			break
@@ -148,6 +150,7 @@ func raiseScript(fsys vfs.FS, dir string) (checkpointed uint64, raised bool, err
 }
 
 func TestEveryFileOperationAroundARaiseCanFail(t *testing.T) {
+	base := makeBase(t)
 	for _, mode := range []struct {
 		name            string
 		once, powerLoss bool
@@ -159,7 +162,7 @@ func TestEveryFileOperationAroundARaiseCanFail(t *testing.T) {
 				m := newMachine(filepath.Join(root, fmt.Sprint(n)))
 				m.boot(t).left.Store(n)
 				m.fs.once = mode.once
-				checkpointed, raised, err := raiseScript(m.fs, m.dir)
+				checkpointed, raised, err := raiseScript(m.fs, m.dir, base)
 				if m.fs.left.Load() >= 0 {
 					if must(t, err); n < 100 {
 						t.Fatalf("the script made only %d operations", n)

@@ -3,8 +3,20 @@ package engine
 import (
 	"fmt"
 	"math/rand/v2"
+	"syscall"
 	"testing"
 )
+
+// reportDisk adds the bytes that the process has made the kernel write, as Linux counts them.
+func reportDisk(b *testing.B) func() {
+	written := func() float64 {
+		var usage syscall.Rusage
+		must(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+		return float64(usage.Oublock) * 512
+	}
+	before := written()
+	return func() { b.ReportMetric((written()-before)/float64(b.N), "disk-B/op") }
+}
 
 // BenchmarkApply files keyed batches of 1 KiB messages in queues taken at random, with a checkpoint for every
 // 256 MiB. Its CPU time includes writing the entries, the index and the checkpoints.
@@ -22,6 +34,7 @@ func BenchmarkApply(b *testing.B) {
 			b.ReportAllocs()
 			b.ResetTimer()
 			defer reportCPU(b)()
+			defer reportDisk(b)()
 			var saving <-chan error
 			for i := range b.N {
 				for k := range hashes {

@@ -34,6 +34,7 @@ type Queue struct {
 
 	// The worker's own.
 	links     []Link
+	since     int64  // no extent has a lower address
 	spillSlot uint32 // slot, which does not change when the queue is dropped
 	prepared  bool   // this process has written the header of the last own file
 	reclaimed uint64 // own files hold nothing before this entry

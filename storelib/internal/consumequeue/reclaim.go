@@ -72,14 +72,12 @@ func (s *Store) discard(path string, from, to int64) {
 
 // Remove frees the space of dropped queues. The run in which they were dropped must have been spilled.
 func (s *Store) Remove(dropped []*Queue) error {
-	topics, serials := make(map[string]bool), make(map[uint64]bool)
+	topics := make(map[string]bool)
 	for _, q := range dropped {
 		if err := s.reclaimOwn(q, q.own); err != nil {
 			return err
 		}
-		if topics[q.ID.Topic] = true; q.newest > 0 {
-			serials[q.serial] = true
-		}
+		topics[q.ID.Topic] = true
 	}
 	for topic := range topics {
 		// This fails, as it should, if a new topic of the name has files.
@@ -87,20 +85,29 @@ func (s *Store) Remove(dropped []*Queue) error {
 			s.unsynced.Forget(dir)
 		}
 	}
-	if len(serials) > 0 {
-		s.discardTopics(serials)
-	}
+	s.discardShared(dropped)
 	return nil
 }
 
-// discardTopics gives back the whole blocks that the topics of some queues fill in shared files.
-func (s *Store) discardTopics(serials map[uint64]bool) {
-	r := &reader{source: s.source}
+// discardShared gives back the whole blocks that the topics of dropped queues fill in shared files.
+func (s *Store) discardShared(dropped []*Queue) {
+	serials, first, last := make(map[uint64]bool), s.end, int64(0)
+	for _, q := range dropped {
+		if q.newest > 0 {
+			serials[q.serial], first, last = true, min(first, q.since), max(last, q.newest)
+		}
+	}
 	for _, f := range *s.files.Load() {
+		if f.end <= first || f.address >= last {
+			continue
+		}
+		r := &reader{source: s.source}
 		// Past a damaged run the space waits for retention.
 		_ = r.eachTopic(f, func(t topicRange) {
 			if serials[t.serial] {
 				s.discard(f.path, (t.from-f.address+pageSize-1)&^(pageSize-1), (t.to-f.address)&^(pageSize-1))
+				// A later store to a huge page with a hole in it would need space that is not reserved.
+				s.newFile = s.newFile || f.address == s.last
 			}
 		})
 	}

@@ -134,6 +134,9 @@ func (s *Store) write(r *run) error {
 		return err
 	}
 	for q, c := range s.active {
+		if len(q.links) == 0 {
+			q.since = address
+		}
 		if sharing {
 			q.links = extend(q.links, address+int64(c.extent))
 		}
