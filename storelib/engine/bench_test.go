@@ -94,7 +94,7 @@ func makeQueues(b testing.TB, e *Engine, n int) []*Queue {
 func BenchmarkQueueAppend(b *testing.B) {
 	for _, c := range []struct{ queues, keys int }{{8, 0}, {10_000, 0}, {50_000, 0}, {8, 1000}} {
 		b.Run(fmt.Sprintf("%d queues, %d keys", c.queues, c.keys), func(b *testing.B) {
-			r := start(b, b.TempDir(), Options{})
+			r := startAt(b, NewestFormat, b.TempDir(), Options{})
 			must(b, r.fill(1))
 			queues, hashes := makeQueues(b, r.Engine, c.queues), make([]uint64, c.keys)
 			b.ReportAllocs()
