@@ -17,6 +17,12 @@ type cursor struct {
 	// sibling is one more than the index of another cursor on that queue, or zero. The first to watch heads the chain.
 	sibling int32
 	paused  bool
+	// verified counts the bytes of its batches that the broker has verified.
+	//
+	// A reader verifies every batch, but only the broker can have damage repaired. A reader that finds some
+	// gives up its session and names the cursor again, which is then less than one reply before the damage.
+	// So the broker verifies one reply's worth from where a cursor was named, and spares itself the rest.
+	verified int
 }
 
 // cursorSet is what a reader reads. It knows which cursors may have news, so that a reply costs time only

@@ -103,7 +103,7 @@ func (p *pull) read(ctx context.Context, i int, news *wire.Pulled) (bool, error)
 	if c.Lane == "" {
 		selector = s.filters[c.TopicID]
 	}
-	err = p.fill(ctx, news, q, selector)
+	err = p.fill(ctx, c, news, q, selector)
 	switch {
 	case errors.Is(err, errcode.Busy):
 	case err == nil || gap != nil || news.NextOffset > int64(from):
@@ -117,7 +117,7 @@ func (p *pull) read(ctx context.Context, i int, news *wire.Pulled) (bool, error)
 }
 
 // fill adds batches to the reply, from the NextOffset of news up to its End, while there is room.
-func (p *pull) fill(ctx context.Context, news *wire.Pulled, q *topics.Queue, selector *filter.Filter) error {
+func (p *pull) fill(ctx context.Context, c *cursor, news *wire.Pulled, q *topics.Queue, selector *filter.Filter) error {
 	store := p.Topics.Store()
 	for news.NextOffset < news.End {
 		entries, err := q.Stored.Entries(uint64(news.NextOffset), p.entries[:0])
@@ -132,7 +132,7 @@ func (p *pull) fill(ctx context.Context, news *wire.Pulled, q *topics.Queue, sel
 			if err := p.reserve(ctx, int(entry.Size), selector != nil); err != nil {
 				return err
 			}
-			b, err := p.load(store, entry, selector)
+			b, err := p.load(store, c, entry, selector)
 			if err != nil {
 				return err
 			}
@@ -153,11 +153,15 @@ func (p *pull) fill(ctx context.Context, news *wire.Pulled, q *topics.Queue, sel
 }
 
 // load returns what the reader gets of a batch. Its Data is nil if the filter leaves nothing.
-func (p *pull) load(store *engine.Engine, entry engine.Entry, selector *filter.Filter) (wire.StoredBatch, error) {
+func (p *pull) load(store *engine.Engine, c *cursor, entry engine.Entry, selector *filter.Filter) (wire.StoredBatch, error) {
 	if selector != nil {
 		p.scanRoom -= int(entry.Size) + itemCost
 		return p.Cache.filtered(store, entry, selector)
 	}
-	data, err := p.bytesOf(store, entry)
+	verify := c.verified < p.limit
+	data, err := p.bytesOf(store, entry, verify)
+	if verify && err == nil {
+		c.verified += len(data)
+	}
 	return storedBatch(entry, data), err
 }

@@ -66,16 +66,19 @@ func (r *reply) reserve(ctx context.Context, size int, filtered bool) error {
 	return rpc.Reserve(ctx, max(r.limit, size))
 }
 
-// bytesOf returns a batch, which stays valid until reset. It is verified here although the reader verifies it
-// too, because only the broker can have damage repaired.
-func (r *reply) bytesOf(store *engine.Engine, entry engine.Entry) ([]byte, error) {
+// bytesOf returns a batch, which stays valid until reset. Unless verify is set, it may be damaged.
+func (r *reply) bytesOf(store *engine.Engine, entry engine.Entry, verify bool) ([]byte, error) {
 	size := int(entry.Size)
 	if at := r.smallLen; at+size <= len(r.small) {
 		r.smallLen += size
 		return store.ReadBatch(entry, r.small[at:at:at+size])
 	}
 	if size >= minLent {
-		data, loan, err := store.LendBatch(entry)
+		lend := store.LendBatchUnverified
+		if verify {
+			lend = store.LendBatch
+		}
+		data, loan, err := lend(entry)
 		if err != nil {
 			return nil, err
 		}

@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	pullBytes = 1 << 20
+	// pullBytes leaves room for a frame's header in a block of 1 MiB.
+	pullBytes = 1<<20 - 256
 	// backlogCursors bounds a pull that will be full long before it comes to the last of many queues.
 	backlogCursors = 2048
 	pullWait       = 15 * time.Second
@@ -62,6 +63,8 @@ type pull struct {
 	request wire.PullRequest
 	streams []*stream
 	loan    *loan // nil unless the consumer reuses memory
+	// keepsBlock is set if the reply is likely to fill the memory that it is read into.
+	keepsBlock bool
 	// topics are those that its filters and watched topics were taken from.
 	topics []*topic
 	// astray is set if some of its reply was refused, so that the broker's cursors are ahead of the streams'.
@@ -143,6 +146,8 @@ func (l *link) call(ctx context.Context, p *pull) (*wire.PullResponse, error) {
 	if c.config.ReuseMemory {
 		p.loan = new(loan)
 		ctx = rpc.Borrow(ctx, &p.loan.Loan)
+	} else if p.keepsBlock {
+		ctx = rpc.Borrow(ctx, new(rpc.Loan)) // never returned, so it is the garbage collector's
 	}
 	hold := time.Duration(p.request.WaitMs) * time.Millisecond
 	return cluster.Try(ctx, l.group, cluster.Policy{Hold: hold}, c.cluster.Broker.Pull, &p.request)

@@ -1,0 +1,48 @@
+package consumer
+
+import (
+	"math/bits"
+	"sync"
+	"weak"
+
+	"github.com/perigeemq/perigee/proto/rpc"
+)
+
+// This file makes replies cheap whose memory belongs to the garbage collector, as it does unless ReuseMemory
+// is set.
+
+const (
+	// headroomBytes is the size of a headroom, unless Prefetch is less. Beyond it, touching new pages costs
+	// more than the collections that are saved.
+	headroomBytes = 32 << 20
+	// headroomRate is how many bytes of replies between two sweeps of a session call for a headroom.
+	headroomRate = 8 << 20
+)
+
+// headroom is memory that is never touched. The collector runs when the heap has doubled, which in a small
+// program would be after every few replies. It counts this as heap, and so runs that much less often.
+type headroom struct{ unused []byte }
+
+// sharedHeadroom serves the whole process, for as long as any session holds it.
+var sharedHeadroom struct {
+	sync.Mutex
+	weak.Pointer[headroom]
+}
+
+func holdHeadroom(prefetch int) *headroom {
+	size := 1 << (bits.Len(uint(min(prefetch, headroomBytes))) - 1)
+	sharedHeadroom.Lock()
+	defer sharedHeadroom.Unlock()
+	h := sharedHeadroom.Value()
+	if h == nil || cap(h.unused) < size {
+		h = &headroom{rpc.GetBuffer(size)}
+		sharedHeadroom.Pointer = weak.Make(h)
+	}
+	return h
+}
+
+// fillsBlock reports whether a reply of size bytes is worth keeping in the memory that it was read into,
+// whose size is a power of two. Any other is copied to memory of its own size.
+func fillsBlock(size int) bool {
+	return size >= pullBytes/4 && size > 1<<bits.Len(uint(size-1))/10*7
+}
