@@ -125,7 +125,7 @@ func (g *guarded) cases(t *testing.T, everyone []string) (cases []authtest.Case)
 	allow("PauseTopic", &wire.PauseTopicRequest{Name: "orders"}, topicAdmin)
 	allow("ForgetQueues", &wire.ForgetQueuesRequest{Name: "orders"}, topicAdmin)
 	allow("Status", nil, monitors)
-	for _, method := range []string{"MoveHome", "AddReplica", "RemoveReplica", "TransferLeadership", "ForceRecover", "BeginBackup", "ReadBackupBase", "ReadBackupLog"} {
+	for _, method := range []string{"MoveHome", "AddReplica", "RemoveReplica", "TransferLeadership", "ForceRecover", "Finalize", "BeginBackup", "ReadBackupBase", "ReadBackupLog"} {
 		allow(method, nil, admin)
 	}
 

@@ -21,6 +21,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/schedule"
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -180,7 +181,7 @@ func (b *Broker) info() *wire.BrokerInfo {
 	return &wire.BrokerInfo{
 		Cluster: c.Cluster, ClusterID: head.ClusterID, Home: b.parts.home.Name(), Address: c.Advertise, PeerAddress: c.PeerAdvertise,
 		Leader: notLeading == nil, Term: int64(term), MaxBody: int32(c.MaxBody), AutoCreate: c.AutoCreateTopics,
-		RocketmqAddress: b.rocketMQ.advertised(),
+		RocketmqAddress: b.rocketMQ.advertised(), HighestFeatureVersion: int32(feature.Highest),
 	}
 }
 

@@ -54,7 +54,7 @@ type Config struct {
 	TransactionChecks        int           `toml:"transaction_checks" help:"how often to ask before a transaction is left to the operator (default 15)"`
 
 	ElectionTimeout   time.Duration `toml:"election_timeout" help:"how long followers wait for a leader that is silent but not dead (default 2s)"`
-	FinalizeAfter     time.Duration `toml:"finalize_after" help:"after an upgrade, the feature version is raised unasked once every broker has run this long (default 24h)"`
+	FinalizeAfter     time.Duration `toml:"finalize_after" help:"after an upgrade, the feature version is raised unasked once every server has run this long (default 24h)"`
 	HeartbeatInterval time.Duration `toml:"heartbeat_interval" help:"how often the broker reports to NameServers when nothing changes (default 30s)"`
 
 	RocketMQListen    string `toml:"rocketmq_listen" help:"address to serve RocketMQ's clients on (default: off)"`
@@ -90,6 +90,7 @@ func (c Config) withDefaults() Config {
 	c.MaxBody = cmp.Or(c.MaxBody, batch.DefaultMaxBody)
 	c.ReadCache = cmp.Or(c.ReadCache, 64<<20)
 	c.ConsumerLease = cmp.Or(c.ConsumerLease, 8*time.Second)
+	c.FinalizeAfter = cmp.Or(c.FinalizeAfter, 24*time.Hour)
 	c.ProducerTimeout = cmp.Or(c.ProducerTimeout, time.Hour)
 	c.MaxHeldPolls = cmp.Or(c.MaxHeldPolls, 8000)
 	c.MaxParked = cmp.Or(c.MaxParked, 20_000_000)

@@ -19,6 +19,8 @@ var (
 	metricLeaderChanges = metrics.Counter("perigee_replica_leader_changes_total", "Elected leaders that the replica has seen after its first.")
 	metricUnapplied     = metrics.Gauge("perigee_replica_unapplied_entries", "Entries in the replica's log that it has not applied.")
 	metricNameServers   = metrics.Gauge("perigee_replica_nameservers", "NameServers that the replica is registered with.")
+	metricFeature       = metrics.Gauge("perigee_replica_feature_version", "The broker group's feature version, as the replica has applied it.")
+	metricHighest       = metrics.Gauge("perigee_replica_highest_feature_version", "The latest feature version that the replica's program understands.")
 	metricFollowerLag   = metrics.Gauge("perigee_follower_lag_entries", "Entries of the leader's that a follower is not known to hold.", "follower")
 	metricSilence       = metrics.Gauge("perigee_follower_silence_seconds", "Time since a follower last answered this leader.", "follower")
 )
@@ -71,6 +73,8 @@ func (m *replicaMetrics) collect(s metrics.Scrape) {
 		s.Flag(metricRole, role == status.Role, string(role))
 	}
 	s.Put(metricTerm, float64(status.Term))
+	s.Put(metricFeature, float64(status.Feature))
+	s.Put(metricHighest, float64(status.Highest))
 	s.Put(metricLeaderChanges, float64(changes))
 	s.Put(metricUnapplied, float64(status.LastIndex-min(status.Applied, status.LastIndex)))
 	s.Put(metricNameServers, float64(m.registrar.Registered()))

@@ -14,6 +14,7 @@ import (
 	homestub "github.com/perigeemq/perigee/broker/internal/homewire/home"
 	"github.com/perigeemq/perigee/broker/internal/janitor"
 	"github.com/perigeemq/perigee/broker/internal/reading"
+	"github.com/perigeemq/perigee/broker/internal/registrar"
 	"github.com/perigeemq/perigee/broker/internal/schedule"
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 	"github.com/perigeemq/perigee/broker/internal/service"
@@ -54,6 +55,7 @@ func (b *Broker) newParts() (*parts, error) {
 		Topics: p.topics, Cluster: c.Cluster, Founder: c.Home, AutoCreate: c.AutoCreateTopics, Log: b.startedLog, Logger: c.Logger,
 		NameServers: func() []string { return *b.nameServers.Load() },
 		Published:   func(ctx context.Context, version int64) { b.registrar.AwaitCatalog(ctx, version) },
+		Survey:      func(ctx context.Context) []registrar.NameServer { return b.registrar.Survey(ctx) }, FinalizeAfter: c.FinalizeAfter,
 	}
 	p.machine.Add(command.Topics, p.topics)
 	p.machine.Add(command.Sessions, p.sessions)
@@ -118,6 +120,6 @@ func (b *Broker) newServices(log *command.Log) *services {
 	}
 	return &services{
 		log: log, core: core, consumers: consumers, scheduler: scheduler, rules: policy.Rules(), register: register,
-		leaderWork: []leaderWork{p.home.Leader(client), sweeper.Lead, consumers.Lead, keeper.Lead, scheduler.Lead},
+		leaderWork: []leaderWork{p.home.Leader(client), p.home.RaiseWhenRipe, sweeper.Lead, consumers.Lead, keeper.Lead, scheduler.Lead},
 	}
 }

@@ -18,6 +18,9 @@ var rules = auth.Rules{
 // mayAskRoutes goes by the names alone, so a refusal does not say whether a topic exists. Every user may learn
 // where the brokers are.
 func mayAskRoutes(user *auth.User, req *wire.RouteRequest) error {
+	if req.Describe {
+		return user.Cluster(auth.Monitor)
+	}
 	for _, name := range req.Topics {
 		if err := user.Topic(auth.Monitor, name); err != nil {
 			return err

@@ -38,6 +38,7 @@ func TestEveryRPCNeedsItsRight(t *testing.T) {
 		{Method: "Route", Allowed: slices.Concat(seeAll, []string{"none", "shop"})},
 		{Method: "Route", Request: &wire.RouteRequest{Topics: []string{"orders"}}, Allowed: slices.Concat(seeAll, []string{"shop"})},
 		{Method: "Route", Request: &wire.RouteRequest{Topics: []string{"orders", "wages"}}, Allowed: seeAll},
+		{Method: "Route", Request: &wire.RouteRequest{Describe: true}, Allowed: seeAll},
 	})
 }
 

@@ -21,6 +21,7 @@ var (
 	metricBrokers        = metrics.Gauge("perigee_nameserver_brokers", "Registered brokers.")
 	metricTopics         = metrics.Gauge("perigee_nameserver_topics", "Topics in the catalog.")
 	metricCatalogVersion = metrics.Gauge("perigee_nameserver_catalog_version", "Version of the catalog.")
+	metricCatalogFeature = metrics.Gauge("perigee_nameserver_catalog_feature_version", "Feature version of the catalog.")
 )
 
 // serverMetrics is what the NameServer tells Prometheus. docs/monitoring.md lists it.
@@ -83,6 +84,9 @@ func (s *service) collect(scrape metrics.Scrape) {
 	scrape.Put(metricBrokers, float64(len(census.Brokers)))
 	scrape.Put(metricTopics, float64(len(census.Topics)))
 	scrape.Put(metricCatalogVersion, float64(census.CatalogVersion))
+	if census.Home != "" {
+		scrape.Put(metricCatalogFeature, float64(census.CatalogFeature))
+	}
 	for _, b := range census.Brokers {
 		scrape.Put(metricSilence, time.Since(b.LastHeard).Seconds(), b.Group, b.Node)
 	}

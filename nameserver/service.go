@@ -7,8 +7,10 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/internal/auth"
+	"github.com/perigeemq/perigee/internal/daemon"
 	"github.com/perigeemq/perigee/nameserver/internal/registry"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -17,6 +19,8 @@ const maxWatch = 30 * time.Second
 
 // service gives the registry a clock and a lock, and implements wire.NameServer.
 type service struct {
+	started time.Time
+
 	mu       sync.Mutex
 	registry *registry.Registry
 	// scanned is closed and replaced after each scan for silent brokers.
@@ -24,7 +28,7 @@ type service struct {
 }
 
 func newService(logger *slog.Logger) *service {
-	return &service{registry: registry.New(logger), scanned: make(chan struct{})}
+	return &service{started: time.Now(), registry: registry.New(logger), scanned: make(chan struct{})}
 }
 
 func (s *service) Heartbeat(_ context.Context, req *wire.HeartbeatRequest) (*wire.HeartbeatResponse, error) {
@@ -65,6 +69,12 @@ func (s *service) Unregister(_ context.Context, req *wire.BrokerRef) (*wire.Empt
 func (s *service) Route(ctx context.Context, req *wire.RouteRequest) (*wire.RouteResponse, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if req.Describe {
+		return &wire.RouteResponse{NameServer: &wire.NameServerInfo{
+			Version: daemon.Version(), HighestFeatureVersion: int32(feature.Highest),
+			UptimeMs: time.Since(s.started).Milliseconds(), Brokers: s.registry.Brokers(),
+		}}, nil
+	}
 	response, err := s.registry.Route(req)
 	if err == nil && req.All {
 		user := auth.UserOf(ctx)

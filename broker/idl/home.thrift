@@ -14,6 +14,11 @@ struct WatchCatalogRequest {
     5: i32 wait_ms
     // For every change that is fencing, as of `version` or later.
     6: list<records.RecordedFences> fences
+    // The group's feature version, and the latest that its leader understands. Zero is version 1.
+    7: i32 feature_version
+    8: i32 highest_feature_version
+    // The replicas that are away, or not known to understand as much as the leader.
+    9: list<string> behind
 }
 
 struct WatchCatalogResponse {

@@ -7,6 +7,8 @@ include "common.thrift"
 struct FoundCluster {
     1: i32 cluster_id
     2: string home
+    // The catalog's; absent for version 1.
+    3: optional i32 feature_version
 }
 
 struct ExpireSessions {

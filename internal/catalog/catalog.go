@@ -12,6 +12,7 @@ import (
 	"slices"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -34,6 +35,7 @@ type Catalog struct {
 	clusterID  int32
 	version    int64
 	home       string
+	feature    feature.Version
 	live       map[string]*wire.Topic
 	queues     int           // in all live topics
 	tombstones []*wire.Topic // oldest first
@@ -47,6 +49,22 @@ type Change struct{ Old, New *wire.Topic }
 func (c *Catalog) ClusterID() int32 { return c.clusterID }
 func (c *Catalog) Version() int64   { return c.version }
 func (c *Catalog) Home() string     { return c.home }
+
+// Feature returns the catalog's feature version, which never falls.
+func (c *Catalog) Feature() feature.Version { return max(c.feature, feature.Released) }
+
+// FeatureOf returns the feature version that whoever takes a delta must understand.
+func FeatureOf(delta *wire.CatalogDelta) feature.Version {
+	return feature.Reported(delta.GetFeatureVersion())
+}
+
+// FeatureField returns a version as an optional field, which the released version leaves out.
+func FeatureField(v feature.Version) *int32 {
+	if v <= feature.Released {
+		return nil
+	}
+	return new(int32(v))
+}
 
 // Weight counts what a live topic adds to the catalog: its queues, open, retired or planned, and its fences.
 func Weight(topic *wire.Topic) int {
@@ -73,7 +91,7 @@ func (c *Catalog) Since(version int64) *wire.CatalogDelta {
 	if version < c.floor || version > c.version {
 		version = 0
 	}
-	delta := &wire.CatalogDelta{ClusterID: c.clusterID, Base: version, Version: c.version, Home: c.home, Floor: c.floor}
+	delta := &wire.CatalogDelta{ClusterID: c.clusterID, Base: version, Version: c.version, Home: c.home, Floor: c.floor, FeatureVersion: FeatureField(c.feature)}
 	for _, topic := range c.live {
 		if topic.Version > version {
 			delta.Topics = append(delta.Topics, topic)
@@ -93,7 +111,7 @@ func (c *Catalog) Since(version int64) *wire.CatalogDelta {
 func (c *Catalog) Next(topic *wire.Topic) *wire.CatalogDelta {
 	topic.Version = c.version + 1
 	return &wire.CatalogDelta{
-		ClusterID: c.clusterID, Base: c.version, Version: topic.Version, Home: c.home, Floor: c.floor,
+		ClusterID: c.clusterID, Base: c.version, Version: topic.Version, Home: c.home, Floor: c.floor, FeatureVersion: FeatureField(c.feature),
 		Topics: []*wire.Topic{topic},
 	}
 }
@@ -128,7 +146,7 @@ func (c *Catalog) Apply(delta *wire.CatalogDelta) ([]Change, error) {
 		c.floor = max(c.floor, c.tombstones[extra-1].Version)
 		c.tombstones = c.tombstones[extra:]
 	}
-	c.clusterID, c.version, c.home = delta.ClusterID, delta.Version, delta.Home
+	c.clusterID, c.version, c.home, c.feature = delta.ClusterID, delta.Version, delta.Home, max(c.feature, FeatureOf(delta))
 	return changes, nil
 }
 
@@ -172,6 +190,9 @@ func (c *Catalog) remove(topic *wire.Topic) {
 
 // check refuses a delta that would make a reader of the catalog fail.
 func check(delta *wire.CatalogDelta) error {
+	if v := FeatureOf(delta); v > feature.Highest { // decoding has already dropped the fields that are new
+		return errcode.New(errcode.Unsupported, "the catalog is at feature version %d, and this server understands up to %d; upgrade it", v, feature.Highest)
+	}
 	if delta.ClusterID == 0 || len(delta.Topics) > MaxTopics+maxTombstones {
 		return errcode.New(errcode.InvalidArgument, "a catalog of cluster %08x with %d topics", uint32(delta.ClusterID), len(delta.Topics))
 	}

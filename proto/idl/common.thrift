@@ -186,4 +186,6 @@ struct CatalogDelta {
     5: list<Topic> topics
     // Tombstones of this version or older have been forgotten.
     6: i64 floor
+    // The catalog's feature version, which never falls. Absent while it is 1.
+    7: optional i32 feature_version
 }

@@ -20,6 +20,8 @@ struct BrokerInfo {
     10: list<string> name_servers
     // Where it serves RocketMQ's clients; empty if it does not.
     11: string rocketmq_address
+    // The latest feature version that it understands. Zero, here and below, is version 1.
+    12: i32 highest_feature_version
 }
 
 // A registration, or a heartbeat that carries only what changed.
@@ -40,6 +42,8 @@ struct HeartbeatResponse {
     1: bool registered
     // The catalog that the NameServer now holds, and so the base of the next delta.
     2: i64 catalog_version
+    // The NameServer is sent no catalog of a later one.
+    3: i32 highest_feature_version
 }
 
 struct BrokerRef {
@@ -80,12 +84,31 @@ struct Cluster {
     // A producer may create the topic that it sends to.
     6: bool auto_create
     7: list<string> name_servers
+    8: i32 catalog_feature_version
 }
 
 struct RouteRequest {
     1: list<string> topics
     // Every topic, instead of those named.
     2: bool all
+    // Asks for `name_server` instead of routes. A NameServer of feature version 1 ignores it.
+    3: bool describe
+}
+
+struct RegisteredBroker {
+    1: string group
+    2: string node
+    3: i32 highest_feature_version
+}
+
+// What a NameServer says of itself.
+struct NameServerInfo {
+    // Of its program.
+    1: string version
+    2: i32 highest_feature_version
+    3: i64 uptime_ms
+    // In no order.
+    4: list<RegisteredBroker> brokers
 }
 
 struct RouteResponse {
@@ -94,6 +117,7 @@ struct RouteResponse {
     2: list<common.Topic> topics
     // With `all`: the caller may not see every topic, so some may be left out.
     3: bool partial
+    4: optional NameServerInfo name_server
 }
 
 service NameServer {

@@ -882,6 +882,8 @@ type CatalogDelta struct {
 	Topics []*Topic `thrift:"topics,5" frugal:"5,default,list<Topic>" json:"topics"`
 	// Tombstones of this version or older have been forgotten.
 	Floor int64 `thrift:"floor,6" frugal:"6,default,i64" json:"floor"`
+	// The catalog's feature version, which never falls. Absent while it is 1.
+	FeatureVersion *int32 `thrift:"feature_version,7,optional" frugal:"7,optional,i32" json:"feature_version,omitempty"`
 }
 
 func NewCatalogDelta() *CatalogDelta {
@@ -914,6 +916,15 @@ func (p *CatalogDelta) GetTopics() (v []*Topic) {
 func (p *CatalogDelta) GetFloor() (v int64) {
 	return p.Floor
 }
+
+var CatalogDelta_FeatureVersion_DEFAULT int32
+
+func (p *CatalogDelta) GetFeatureVersion() (v int32) {
+	if !p.IsSetFeatureVersion() {
+		return CatalogDelta_FeatureVersion_DEFAULT
+	}
+	return *p.FeatureVersion
+}
 func (p *CatalogDelta) SetClusterID(val int32) {
 	p.ClusterID = val
 }
@@ -932,6 +943,13 @@ func (p *CatalogDelta) SetTopics(val []*Topic) {
 func (p *CatalogDelta) SetFloor(val int64) {
 	p.Floor = val
 }
+func (p *CatalogDelta) SetFeatureVersion(val *int32) {
+	p.FeatureVersion = val
+}
+
+func (p *CatalogDelta) IsSetFeatureVersion() bool {
+	return p.FeatureVersion != nil
+}
 
 func (p *CatalogDelta) String() string {
 	if p == nil {
@@ -947,6 +965,7 @@ var fieldIDToName_CatalogDelta = map[int16]string{
 	4: "home",
 	5: "topics",
 	6: "floor",
+	7: "feature_version",
 }
 
 type Failure struct {

@@ -25,6 +25,8 @@ type BrokerInfo struct {
 	NameServers []string `thrift:"name_servers,10" frugal:"10,default,list<string>" json:"name_servers"`
 	// Where it serves RocketMQ's clients; empty if it does not.
 	RocketmqAddress string `thrift:"rocketmq_address,11" frugal:"11,default,string" json:"rocketmq_address"`
+	// The latest feature version that it understands. Zero, here and below, is version 1.
+	HighestFeatureVersion int32 `thrift:"highest_feature_version,12" frugal:"12,default,i32" json:"highest_feature_version"`
 }
 
 func NewBrokerInfo() *BrokerInfo {
@@ -77,6 +79,10 @@ func (p *BrokerInfo) GetNameServers() (v []string) {
 func (p *BrokerInfo) GetRocketmqAddress() (v string) {
 	return p.RocketmqAddress
 }
+
+func (p *BrokerInfo) GetHighestFeatureVersion() (v int32) {
+	return p.HighestFeatureVersion
+}
 func (p *BrokerInfo) SetCluster(val string) {
 	p.Cluster = val
 }
@@ -110,6 +116,9 @@ func (p *BrokerInfo) SetNameServers(val []string) {
 func (p *BrokerInfo) SetRocketmqAddress(val string) {
 	p.RocketmqAddress = val
 }
+func (p *BrokerInfo) SetHighestFeatureVersion(val int32) {
+	p.HighestFeatureVersion = val
+}
 
 func (p *BrokerInfo) String() string {
 	if p == nil {
@@ -130,6 +139,7 @@ var fieldIDToName_BrokerInfo = map[int16]string{
 	9:  "auto_create",
 	10: "name_servers",
 	11: "rocketmq_address",
+	12: "highest_feature_version",
 }
 
 // A registration, or a heartbeat that carries only what changed.
@@ -233,6 +243,8 @@ type HeartbeatResponse struct {
 	Registered bool `thrift:"registered,1" frugal:"1,default,bool" json:"registered"`
 	// The catalog that the NameServer now holds, and so the base of the next delta.
 	CatalogVersion int64 `thrift:"catalog_version,2" frugal:"2,default,i64" json:"catalog_version"`
+	// The NameServer is sent no catalog of a later one.
+	HighestFeatureVersion int32 `thrift:"highest_feature_version,3" frugal:"3,default,i32" json:"highest_feature_version"`
 }
 
 func NewHeartbeatResponse() *HeartbeatResponse {
@@ -249,11 +261,18 @@ func (p *HeartbeatResponse) GetRegistered() (v bool) {
 func (p *HeartbeatResponse) GetCatalogVersion() (v int64) {
 	return p.CatalogVersion
 }
+
+func (p *HeartbeatResponse) GetHighestFeatureVersion() (v int32) {
+	return p.HighestFeatureVersion
+}
 func (p *HeartbeatResponse) SetRegistered(val bool) {
 	p.Registered = val
 }
 func (p *HeartbeatResponse) SetCatalogVersion(val int64) {
 	p.CatalogVersion = val
+}
+func (p *HeartbeatResponse) SetHighestFeatureVersion(val int32) {
+	p.HighestFeatureVersion = val
 }
 
 func (p *HeartbeatResponse) String() string {
@@ -266,6 +285,7 @@ func (p *HeartbeatResponse) String() string {
 var fieldIDToName_HeartbeatResponse = map[int16]string{
 	1: "registered",
 	2: "catalog_version",
+	3: "highest_feature_version",
 }
 
 type BrokerRef struct {
@@ -493,8 +513,9 @@ type Cluster struct {
 	// Groups with a registered broker, by name.
 	Groups []*BrokerGroup `thrift:"groups,5" frugal:"5,default,list<BrokerGroup>" json:"groups"`
 	// A producer may create the topic that it sends to.
-	AutoCreate  bool     `thrift:"auto_create,6" frugal:"6,default,bool" json:"auto_create"`
-	NameServers []string `thrift:"name_servers,7" frugal:"7,default,list<string>" json:"name_servers"`
+	AutoCreate            bool     `thrift:"auto_create,6" frugal:"6,default,bool" json:"auto_create"`
+	NameServers           []string `thrift:"name_servers,7" frugal:"7,default,list<string>" json:"name_servers"`
+	CatalogFeatureVersion int32    `thrift:"catalog_feature_version,8" frugal:"8,default,i32" json:"catalog_feature_version"`
 }
 
 func NewCluster() *Cluster {
@@ -531,6 +552,10 @@ func (p *Cluster) GetAutoCreate() (v bool) {
 func (p *Cluster) GetNameServers() (v []string) {
 	return p.NameServers
 }
+
+func (p *Cluster) GetCatalogFeatureVersion() (v int32) {
+	return p.CatalogFeatureVersion
+}
 func (p *Cluster) SetName(val string) {
 	p.Name = val
 }
@@ -552,6 +577,9 @@ func (p *Cluster) SetAutoCreate(val bool) {
 func (p *Cluster) SetNameServers(val []string) {
 	p.NameServers = val
 }
+func (p *Cluster) SetCatalogFeatureVersion(val int32) {
+	p.CatalogFeatureVersion = val
+}
 
 func (p *Cluster) String() string {
 	if p == nil {
@@ -568,12 +596,15 @@ var fieldIDToName_Cluster = map[int16]string{
 	5: "groups",
 	6: "auto_create",
 	7: "name_servers",
+	8: "catalog_feature_version",
 }
 
 type RouteRequest struct {
 	Topics []string `thrift:"topics,1" frugal:"1,default,list<string>" json:"topics"`
 	// Every topic, instead of those named.
 	All bool `thrift:"all,2" frugal:"2,default,bool" json:"all"`
+	// Asks for `name_server` instead of routes. A NameServer of feature version 1 ignores it.
+	Describe bool `thrift:"describe,3" frugal:"3,default,bool" json:"describe"`
 }
 
 func NewRouteRequest() *RouteRequest {
@@ -590,11 +621,18 @@ func (p *RouteRequest) GetTopics() (v []string) {
 func (p *RouteRequest) GetAll() (v bool) {
 	return p.All
 }
+
+func (p *RouteRequest) GetDescribe() (v bool) {
+	return p.Describe
+}
 func (p *RouteRequest) SetTopics(val []string) {
 	p.Topics = val
 }
 func (p *RouteRequest) SetAll(val bool) {
 	p.All = val
+}
+func (p *RouteRequest) SetDescribe(val bool) {
+	p.Describe = val
 }
 
 func (p *RouteRequest) String() string {
@@ -607,6 +645,113 @@ func (p *RouteRequest) String() string {
 var fieldIDToName_RouteRequest = map[int16]string{
 	1: "topics",
 	2: "all",
+	3: "describe",
+}
+
+type RegisteredBroker struct {
+	Group                 string `thrift:"group,1" frugal:"1,default,string" json:"group"`
+	Node                  string `thrift:"node,2" frugal:"2,default,string" json:"node"`
+	HighestFeatureVersion int32  `thrift:"highest_feature_version,3" frugal:"3,default,i32" json:"highest_feature_version"`
+}
+
+func NewRegisteredBroker() *RegisteredBroker {
+	return &RegisteredBroker{}
+}
+
+func (p *RegisteredBroker) InitDefault() {
+}
+
+func (p *RegisteredBroker) GetGroup() (v string) {
+	return p.Group
+}
+
+func (p *RegisteredBroker) GetNode() (v string) {
+	return p.Node
+}
+
+func (p *RegisteredBroker) GetHighestFeatureVersion() (v int32) {
+	return p.HighestFeatureVersion
+}
+func (p *RegisteredBroker) SetGroup(val string) {
+	p.Group = val
+}
+func (p *RegisteredBroker) SetNode(val string) {
+	p.Node = val
+}
+func (p *RegisteredBroker) SetHighestFeatureVersion(val int32) {
+	p.HighestFeatureVersion = val
+}
+
+func (p *RegisteredBroker) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("RegisteredBroker(%+v)", *p)
+}
+
+var fieldIDToName_RegisteredBroker = map[int16]string{
+	1: "group",
+	2: "node",
+	3: "highest_feature_version",
+}
+
+// What a NameServer says of itself.
+type NameServerInfo struct {
+	// Of its program.
+	Version               string `thrift:"version,1" frugal:"1,default,string" json:"version"`
+	HighestFeatureVersion int32  `thrift:"highest_feature_version,2" frugal:"2,default,i32" json:"highest_feature_version"`
+	UptimeMs              int64  `thrift:"uptime_ms,3" frugal:"3,default,i64" json:"uptime_ms"`
+	// In no order.
+	Brokers []*RegisteredBroker `thrift:"brokers,4" frugal:"4,default,list<RegisteredBroker>" json:"brokers"`
+}
+
+func NewNameServerInfo() *NameServerInfo {
+	return &NameServerInfo{}
+}
+
+func (p *NameServerInfo) InitDefault() {
+}
+
+func (p *NameServerInfo) GetVersion() (v string) {
+	return p.Version
+}
+
+func (p *NameServerInfo) GetHighestFeatureVersion() (v int32) {
+	return p.HighestFeatureVersion
+}
+
+func (p *NameServerInfo) GetUptimeMs() (v int64) {
+	return p.UptimeMs
+}
+
+func (p *NameServerInfo) GetBrokers() (v []*RegisteredBroker) {
+	return p.Brokers
+}
+func (p *NameServerInfo) SetVersion(val string) {
+	p.Version = val
+}
+func (p *NameServerInfo) SetHighestFeatureVersion(val int32) {
+	p.HighestFeatureVersion = val
+}
+func (p *NameServerInfo) SetUptimeMs(val int64) {
+	p.UptimeMs = val
+}
+func (p *NameServerInfo) SetBrokers(val []*RegisteredBroker) {
+	p.Brokers = val
+}
+
+func (p *NameServerInfo) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("NameServerInfo(%+v)", *p)
+}
+
+var fieldIDToName_NameServerInfo = map[int16]string{
+	1: "version",
+	2: "highest_feature_version",
+	3: "uptime_ms",
+	4: "brokers",
 }
 
 type RouteResponse struct {
@@ -614,7 +759,8 @@ type RouteResponse struct {
 	// Those that exist, by name.
 	Topics []*Topic `thrift:"topics,2" frugal:"2,default,list<Topic>" json:"topics"`
 	// With `all`: the caller may not see every topic, so some may be left out.
-	Partial bool `thrift:"partial,3" frugal:"3,default,bool" json:"partial"`
+	Partial    bool            `thrift:"partial,3" frugal:"3,default,bool" json:"partial"`
+	NameServer *NameServerInfo `thrift:"name_server,4,optional" frugal:"4,optional,NameServerInfo" json:"name_server,omitempty"`
 }
 
 func NewRouteResponse() *RouteResponse {
@@ -640,6 +786,15 @@ func (p *RouteResponse) GetTopics() (v []*Topic) {
 func (p *RouteResponse) GetPartial() (v bool) {
 	return p.Partial
 }
+
+var RouteResponse_NameServer_DEFAULT *NameServerInfo
+
+func (p *RouteResponse) GetNameServer() (v *NameServerInfo) {
+	if !p.IsSetNameServer() {
+		return RouteResponse_NameServer_DEFAULT
+	}
+	return p.NameServer
+}
 func (p *RouteResponse) SetCluster(val *Cluster) {
 	p.Cluster = val
 }
@@ -649,9 +804,16 @@ func (p *RouteResponse) SetTopics(val []*Topic) {
 func (p *RouteResponse) SetPartial(val bool) {
 	p.Partial = val
 }
+func (p *RouteResponse) SetNameServer(val *NameServerInfo) {
+	p.NameServer = val
+}
 
 func (p *RouteResponse) IsSetCluster() bool {
 	return p.Cluster != nil
+}
+
+func (p *RouteResponse) IsSetNameServer() bool {
+	return p.NameServer != nil
 }
 
 func (p *RouteResponse) String() string {
@@ -665,6 +827,7 @@ var fieldIDToName_RouteResponse = map[int16]string{
 	1: "cluster",
 	2: "topics",
 	3: "partial",
+	4: "name_server",
 }
 
 type NameServer interface {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -27,6 +28,10 @@ type ClusterStatus struct {
 	Topics         int
 	// Groups are by name. They include those that hold queues, or are home, and have no registered broker.
 	Groups []BrokerGroupStatus
+	// CatalogFeatureVersion is the catalog's, as Finalize raises it.
+	CatalogFeatureVersion int
+	// NameServerStatuses has one for each of NameServers.
+	NameServerStatuses []NameServerStatus
 }
 
 // Writable reports whether every broker group takes writes.
@@ -46,6 +51,8 @@ type BrokerGroupStatus struct {
 	Refusal error
 	// Replicas are by node: the registered brokers, and the members that those know of.
 	Replicas []ReplicaStatus
+	// FeatureVersion is zero if no replica answers.
+	FeatureVersion int
 }
 
 // Writable reports whether the group takes writes.
@@ -72,6 +79,10 @@ type ReplicaStatus struct {
 	LogBytes, DiskTotal, DiskFree int64
 	HeapBytes                     int64
 	CacheHits, CacheMisses        int64
+	// Version is that of its program, and is empty for the first release, which does not say.
+	// HighestFeatureVersion is the latest that it understands.
+	Version               string
+	HighestFeatureVersion int
 }
 
 // ClusterStatus asks the NameServers, and then every replica at once. Brokers that are down are no error.
@@ -95,11 +106,14 @@ func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 		registered[g.Name] = g.Replicas
 	}
 	delete(registered, "")
+	nameServers, described := c.cluster.NameServers(), make(chan []NameServerStatus, 1)
+	go func() { described <- c.nameServerStatuses(ctx, nameServers) }()
 	groups, _ := inParallel(slices.Sorted(maps.Keys(registered)), func(name string) (BrokerGroupStatus, error) {
 		status := c.groupStatus(ctx, name, registered[name])
 		status.Queues = queues[name]
 		return status, nil
 	})
+	statuses := <-described
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ClusterStatus{}, ctx.Err()
 	}
@@ -108,7 +122,8 @@ func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 	}
 	return ClusterStatus{
 		Name: info.Name, Home: info.Home, CatalogVersion: info.CatalogVersion,
-		NameServers: c.cluster.NameServers(), Topics: len(survey.Topics), Groups: groups,
+		NameServers: nameServers, Topics: len(survey.Topics), Groups: groups,
+		CatalogFeatureVersion: int(feature.Reported(info.CatalogFeatureVersion)), NameServerStatuses: statuses,
 	}, nil
 }
 
@@ -175,6 +190,7 @@ func (c *Client) askReplicas(ctx context.Context, group string, replicas []*wire
 			out.status, out.Role, out.Term, out.LastIndex, out.AppliedIndex = s, s.Role, s.Term, s.LastIndex, s.AppliedIndex
 			out.LogBytes, out.DiskTotal, out.DiskFree, out.HeapBytes = s.LogBytes, s.DiskTotal, s.DiskFree, s.HeapBytes
 			out.CacheHits, out.CacheMisses = s.CacheHits, s.CacheMisses
+			out.Version, out.HighestFeatureVersion = s.Version, int(feature.Reported(s.HighestFeatureVersion))
 		}
 		return out, nil
 	})
@@ -197,7 +213,7 @@ func bestInformed(reports []report) *wire.BrokerStatus {
 }
 
 func summarize(name string, reports []report) BrokerGroupStatus {
-	group := BrokerGroupStatus{Name: name}
+	group := BrokerGroupStatus{Name: name, FeatureVersion: featureOf(reports)}
 	best := bestInformed(reports)
 	var members []*wire.MemberStatus
 	if best != nil {

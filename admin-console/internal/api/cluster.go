@@ -52,6 +52,19 @@ type Brokers struct {
 	Cluster     string        `json:"cluster"`
 	NameServers []string      `json:"nameservers"`
 	Groups      []BrokerGroup `json:"groups" doc:"Those that take no writes first, then by name."`
+
+	NameServerStatuses    []NameServer `json:"nameserver_statuses"`
+	CatalogFeatureVersion int          `json:"catalog_feature_version"`
+	HighestFeatureVersion int          `json:"highest_feature_version" doc:"The latest that any server understands."`
+	Outdated              []string     `json:"outdated" doc:"The servers that are known to understand less."`
+	Unfinalized           bool         `json:"unfinalized" doc:"The catalog or a broker group is below the latest feature version."`
+}
+
+type NameServer struct {
+	Address               string `json:"address"`
+	Error                 string `json:"error,omitempty" doc:"Why it did not answer."`
+	Version               string `json:"version" doc:"Of its program; empty if unknown."`
+	HighestFeatureVersion int    `json:"highest_feature_version" doc:"The latest that it understands; 0 if unknown."`
 }
 
 type BrokerGroup struct {
@@ -61,6 +74,8 @@ type BrokerGroup struct {
 	Queues   int       `json:"queues"`
 	Refusal  string    `json:"refusal,omitempty" doc:"Why it takes no writes."`
 	Replicas []Replica `json:"replicas"`
+
+	FeatureVersion int `json:"feature_version" doc:"0 if unknown."`
 }
 
 type Replica struct {
@@ -74,6 +89,9 @@ type Replica struct {
 	DiskTotal int64  `json:"disk_total"`
 	DiskFree  int64  `json:"disk_free"`
 	HeapBytes int64  `json:"heap_bytes"`
+
+	Version               string `json:"version" doc:"Of its program; empty if unknown."`
+	HighestFeatureVersion int    `json:"highest_feature_version" doc:"The latest that it understands; 0 if unknown."`
 }
 
 func (r Replica) DiskUsed() int64 { return r.DiskTotal - r.DiskFree }
@@ -83,6 +101,7 @@ func replicaFrom(r admin.ReplicaStatus) Replica {
 	return Replica{
 		Node: r.Node, Address: r.Address, Role: r.Role, Error: textOf(r.Err), Voter: r.Voter, Lag: r.Lag,
 		LogBytes: r.LogBytes, DiskTotal: r.DiskTotal, DiskFree: r.DiskFree, HeapBytes: r.HeapBytes,
+		Version: r.Version, HighestFeatureVersion: r.HighestFeatureVersion,
 	}
 }
 
@@ -94,11 +113,32 @@ func (s *Service) Brokers(ctx context.Context, _ None) (Brokers, error) {
 	groups := convert(now.Status.Groups, func(g admin.BrokerGroupStatus) BrokerGroup {
 		return BrokerGroup{
 			Name: g.Name, Home: g.Name == now.Status.Home, Term: g.Term, Queues: g.Queues,
-			Refusal: textOf(g.Refusal), Replicas: convert(g.Replicas, replicaFrom),
+			Refusal: textOf(g.Refusal), Replicas: convert(g.Replicas, replicaFrom), FeatureVersion: g.FeatureVersion,
 		}
 	})
 	slices.SortStableFunc(groups, func(a, b BrokerGroup) int { return cmp.Compare(min(len(b.Refusal), 1), min(len(a.Refusal), 1)) })
-	return Brokers{Cluster: now.Status.Name, NameServers: listOf(now.Status.NameServers), Groups: groups}, nil
+	return Brokers{
+		Cluster: now.Status.Name, NameServers: listOf(now.Status.NameServers), Groups: groups,
+		NameServerStatuses: convert(now.Status.NameServerStatuses, func(ns admin.NameServerStatus) NameServer {
+			return NameServer{Address: ns.Address, Error: textOf(ns.Err), Version: ns.Version, HighestFeatureVersion: ns.HighestFeatureVersion}
+		}),
+		CatalogFeatureVersion: now.Status.CatalogFeatureVersion, HighestFeatureVersion: now.Status.HighestFeatureVersion(),
+		Outdated: listOf(now.Status.Outdated()), Unfinalized: now.Status.Unfinalized(),
+	}, nil
+}
+
+type Finalization struct {
+	FeatureVersion int `json:"feature_version" doc:"That of the catalog and of every broker group."`
+}
+
+// Finalize fails unless everything was raised. The error names what was not.
+func (s *Service) Finalize(ctx context.Context, _ None) (Finalization, error) {
+	client, err := s.admin(ctx)
+	if err != nil {
+		return Finalization{}, err
+	}
+	f, err := client.Finalize(ctx)
+	return Finalization{FeatureVersion: f.FeatureVersion}, err
 }
 
 type HistoryQuery struct {

@@ -50,6 +50,7 @@ func routes(srv *server) []route {
 
 		endpoint(reads, "GET", apiPrefix+"/overview", s.Overview, "What is unhealthy, and the cluster's totals"),
 		endpoint(reads, "GET", apiPrefix+"/brokers", s.Brokers, "Broker groups and their replicas"),
+		endpoint(changes, "POST", apiPrefix+"/finalize", s.Finalize, "Raise the feature version, after which no broker can be put back"),
 		endpoint(reads, "GET", apiPrefix+"/history", s.History, "Recent throughput and lag"),
 
 		endpoint(reads, "GET", apiPrefix+"/topics", s.Topics, "List topics"),

@@ -7,7 +7,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/perigeemq/perigee/internal/catalog"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/proto/wire/broker"
@@ -41,7 +43,8 @@ func (c Cluster) Survey(ctx context.Context, m *Manifest) (p Present, err error)
 			// A route has no tombstones, so the floor sends every older copy the whole.
 			p.Catalog = &wire.CatalogDelta{
 				ClusterID: cluster.ID, Version: cluster.CatalogVersion, Floor: cluster.CatalogVersion, Home: cluster.Home,
-				Topics: slices.SortedFunc(slices.Values(route.Topics), func(a, b *wire.Topic) int { return cmp.Compare(a.Version, b.Version) }),
+				FeatureVersion: catalog.FeatureField(feature.Reported(cluster.CatalogFeatureVersion)),
+				Topics:         slices.SortedFunc(slices.Values(route.Topics), func(a, b *wire.Topic) int { return cmp.Compare(a.Version, b.Version) }),
 			}
 		}
 		for _, group := range cluster.Groups {

@@ -16,6 +16,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/schedule/parked"
 	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/internal/catalog"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -132,6 +133,11 @@ func (s *Restoration) fill(ctx context.Context, r *Reader, store *engine.Engine,
 	}
 	if err := log.Fork(s.Self, o.Term); err != nil {
 		return err
+	}
+	if s.Present.Catalog != nil { // it enters only the log of a group that has its feature version
+		if err := log.Raise(catalog.FeatureOf(s.Present.Catalog)); err != nil {
+			return fmt.Errorf("go to the cluster's feature version: %w", err)
+		}
 	}
 	commit := func(p replication.Proposal) error {
 		result, err := log.Commit(p)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/records"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -22,6 +23,8 @@ type acks struct {
 type ack struct {
 	version int64
 	fences  []*records.RecordedFences
+	ability ability
+	at      time.Time
 }
 
 func (a *acks) note(group string, word ack) {
@@ -38,6 +41,19 @@ func (a *acks) note(group string, word ack) {
 		close(a.progress)
 		a.progress = nil
 	}
+}
+
+// abilities returns the word of the groups that have polled since a time.
+func (a *acks) abilities(since time.Time) map[string]ability {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	up := make(map[string]ability)
+	for group, word := range a.byGroup {
+		if word.at.After(since) {
+			up[group] = word.ability
+		}
+	}
+	return up
 }
 
 // next returns a channel that is closed at the next ack.

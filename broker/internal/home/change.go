@@ -197,7 +197,7 @@ func (h *Home) drive(ctx context.Context, log *command.Log) {
 	var since map[step]time.Time
 	for ctx.Err() == nil && h.Name() == h.Topics.Group() {
 		head, catalogChanged := h.Topics.Head()
-		h.acks.note(h.Topics.Group(), ack{head.Version, h.Topics.Fences()})
+		h.acks.note(h.Topics.Group(), ack{version: head.Version, fences: h.Topics.Fences()})
 		acked := h.acks.next()
 		var tick <-chan time.Time
 		seen := make(map[step]time.Time)

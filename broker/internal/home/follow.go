@@ -2,6 +2,7 @@ package home
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
@@ -9,6 +10,8 @@ import (
 	homestub "github.com/perigeemq/perigee/broker/internal/homewire/home"
 	"github.com/perigeemq/perigee/broker/internal/locate"
 	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/internal/catalog"
+	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -51,7 +54,12 @@ func (h *Home) lead(ctx context.Context, client rpc.ClientConfig) {
 			pause, lastGood, warned = minPause, time.Now(), false
 			continue
 		}
-		if !warned && ctx.Err() == nil && time.Since(lastGood) > patience {
+		switch {
+		case warned || ctx.Err() != nil:
+		case errors.Is(err, errcode.Unsupported):
+			warned = true
+			h.Logger.Error("cannot follow the catalog; topics that exist keep working, and changes wait", "error", err)
+		case time.Since(lastGood) > patience:
 			warned = true
 			h.Logger.Warn("cannot reach the home group; topics that exist keep working, and changes wait", "home", h.Name(), "error", err)
 		}
@@ -80,6 +88,10 @@ func (f *follower) step(ctx context.Context) error {
 	if err != nil || response.Delta == nil {
 		return err
 	}
+	// The delta is encoded afresh here, and again by every replica in its checkpoints.
+	if err := f.log.Raise(ctx, catalog.FeatureOf(response.Delta)); err != nil {
+		return err
+	}
 	return command.Commit(ctx, f.log, topics.Change(topics.FollowCatalog, response.Delta))
 }
 
@@ -94,8 +106,10 @@ func (f *follower) poll(ctx context.Context, head topics.Head, wait time.Duratio
 			return f.Name()
 		},
 	}
+	able := abilityOf(f.log)
 	return locate.Call(ctx, &f.leader, target, f.home.WatchCatalog, &homewire.WatchCatalogRequest{
 		Cluster: f.Cluster, ClusterID: head.ClusterID, Group: f.Topics.Group(),
 		Version: head.Version, Fences: f.Topics.Fences(), WaitMs: int32(wait.Milliseconds()),
+		FeatureVersion: int32(able.applied), HighestFeatureVersion: int32(able.highest), Behind: able.behind,
 	})
 }

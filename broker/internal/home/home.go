@@ -18,8 +18,11 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/command"
 	"github.com/perigeemq/perigee/broker/internal/homewire"
 	"github.com/perigeemq/perigee/broker/internal/records"
+	"github.com/perigeemq/perigee/broker/internal/registrar"
 	"github.com/perigeemq/perigee/broker/internal/topics"
+	"github.com/perigeemq/perigee/internal/catalog"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -43,7 +46,11 @@ type Home struct {
 	NameServers func() []string
 	// Published returns once the NameServers that answer have a catalog version, or ctx ends.
 	Published func(ctx context.Context, version int64)
-	Logger    *slog.Logger
+	// Survey asks every NameServer to describe itself.
+	Survey func(ctx context.Context) []registrar.NameServer
+	// FinalizeAfter is how long every NameServer must have run before the catalog is raised unasked.
+	FinalizeAfter time.Duration
+	Logger        *slog.Logger
 
 	acks acks
 }
@@ -72,7 +79,7 @@ func (h *Home) deciding() (*command.Log, error) {
 }
 
 func (h *Home) found(ctx context.Context, log *command.Log) error {
-	found := &records.FoundCluster{ClusterID: 1 + rand.Int32N(1<<31-1), Home: h.Founder}
+	found := &records.FoundCluster{ClusterID: 1 + rand.Int32N(1<<31-1), Home: h.Founder, FeatureVersion: catalog.FeatureField(h.foundingFeature(ctx, log))}
 	return command.Commit(ctx, log, topics.Change(topics.FoundCluster, found))
 }
 
@@ -143,13 +150,18 @@ func (h *Home) WatchCatalog(ctx context.Context, req *homewire.WatchCatalogReque
 			return nil, err
 		}
 	}
-	h.acks.note(req.Group, ack{req.Version, req.Fences})
+	able := ability{applied: feature.Reported(req.FeatureVersion), highest: feature.Reported(req.HighestFeatureVersion), behind: req.Behind}
+	h.acks.note(req.Group, ack{version: req.Version, fences: req.Fences, ability: able, at: time.Now()})
 	timer := time.NewTimer(min(time.Duration(req.WaitMs)*time.Millisecond, maxWait))
 	defer timer.Stop()
 	for {
 		_, catalogChanged := h.Topics.Head()
 		roleChanged := log.Changed()
 		if delta := h.Topics.Since(req.Version); delta != nil {
+			if v := catalog.FeatureOf(delta); v > able.highest {
+				return nil, errcode.New(errcode.Unsupported, "the catalog is at feature version %d, and the leader of broker group %s understands up to %d; upgrade its brokers",
+					v, req.Group, able.highest)
+			}
 			return &homewire.WatchCatalogResponse{Delta: delta}, nil
 		}
 		if _, err := h.deciding(); err != nil {

@@ -19,6 +19,11 @@ type WatchCatalogRequest struct {
 	WaitMs  int32 `thrift:"wait_ms,5" frugal:"5,default,i32" json:"wait_ms"`
 	// For every change that is fencing, as of `version` or later.
 	Fences []*records.RecordedFences `thrift:"fences,6" frugal:"6,default,list<records.RecordedFences>" json:"fences"`
+	// The group's feature version, and the latest that its leader understands. Zero is version 1.
+	FeatureVersion        int32 `thrift:"feature_version,7" frugal:"7,default,i32" json:"feature_version"`
+	HighestFeatureVersion int32 `thrift:"highest_feature_version,8" frugal:"8,default,i32" json:"highest_feature_version"`
+	// The replicas that are away, or not known to understand as much as the leader.
+	Behind []string `thrift:"behind,9" frugal:"9,default,list<string>" json:"behind"`
 }
 
 func NewWatchCatalogRequest() *WatchCatalogRequest {
@@ -51,6 +56,18 @@ func (p *WatchCatalogRequest) GetWaitMs() (v int32) {
 func (p *WatchCatalogRequest) GetFences() (v []*records.RecordedFences) {
 	return p.Fences
 }
+
+func (p *WatchCatalogRequest) GetFeatureVersion() (v int32) {
+	return p.FeatureVersion
+}
+
+func (p *WatchCatalogRequest) GetHighestFeatureVersion() (v int32) {
+	return p.HighestFeatureVersion
+}
+
+func (p *WatchCatalogRequest) GetBehind() (v []string) {
+	return p.Behind
+}
 func (p *WatchCatalogRequest) SetCluster(val string) {
 	p.Cluster = val
 }
@@ -69,6 +86,15 @@ func (p *WatchCatalogRequest) SetWaitMs(val int32) {
 func (p *WatchCatalogRequest) SetFences(val []*records.RecordedFences) {
 	p.Fences = val
 }
+func (p *WatchCatalogRequest) SetFeatureVersion(val int32) {
+	p.FeatureVersion = val
+}
+func (p *WatchCatalogRequest) SetHighestFeatureVersion(val int32) {
+	p.HighestFeatureVersion = val
+}
+func (p *WatchCatalogRequest) SetBehind(val []string) {
+	p.Behind = val
+}
 
 func (p *WatchCatalogRequest) String() string {
 	if p == nil {
@@ -84,6 +110,9 @@ var fieldIDToName_WatchCatalogRequest = map[int16]string{
 	4: "version",
 	5: "wait_ms",
 	6: "fences",
+	7: "feature_version",
+	8: "highest_feature_version",
+	9: "behind",
 }
 
 type WatchCatalogResponse struct {

@@ -10,6 +10,8 @@ import (
 type FoundCluster struct {
 	ClusterID int32  `thrift:"cluster_id,1" frugal:"1,default,i32" json:"cluster_id"`
 	Home      string `thrift:"home,2" frugal:"2,default,string" json:"home"`
+	// The catalog's; absent for version 1.
+	FeatureVersion *int32 `thrift:"feature_version,3,optional" frugal:"3,optional,i32" json:"feature_version,omitempty"`
 }
 
 func NewFoundCluster() *FoundCluster {
@@ -26,11 +28,27 @@ func (p *FoundCluster) GetClusterID() (v int32) {
 func (p *FoundCluster) GetHome() (v string) {
 	return p.Home
 }
+
+var FoundCluster_FeatureVersion_DEFAULT int32
+
+func (p *FoundCluster) GetFeatureVersion() (v int32) {
+	if !p.IsSetFeatureVersion() {
+		return FoundCluster_FeatureVersion_DEFAULT
+	}
+	return *p.FeatureVersion
+}
 func (p *FoundCluster) SetClusterID(val int32) {
 	p.ClusterID = val
 }
 func (p *FoundCluster) SetHome(val string) {
 	p.Home = val
+}
+func (p *FoundCluster) SetFeatureVersion(val *int32) {
+	p.FeatureVersion = val
+}
+
+func (p *FoundCluster) IsSetFeatureVersion() bool {
+	return p.FeatureVersion != nil
 }
 
 func (p *FoundCluster) String() string {
@@ -43,6 +61,7 @@ func (p *FoundCluster) String() string {
 var fieldIDToName_FoundCluster = map[int16]string{
 	1: "cluster_id",
 	2: "home",
+	3: "feature_version",
 }
 
 type ExpireSessions struct {

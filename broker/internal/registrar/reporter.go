@@ -6,7 +6,9 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/perigeemq/perigee/internal/catalog"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/proto/wire/nameserver"
@@ -33,6 +35,8 @@ type reporter struct {
 	// acknowledged is the revision that the NameServer holds. Zero means none, and catalogVersion unknown.
 	acknowledged   int64
 	catalogVersion int64
+	// highest is the latest feature version that the NameServer understands, as of acknowledged.
+	highest feature.Version
 	// contacted is set once a heartbeat may have arrived.
 	contacted bool
 }
@@ -78,6 +82,8 @@ func (p *reporter) logOutcome(err error) {
 	switch code := errcode.Of(err); {
 	case err == nil:
 		p.logger.Info("registered with a NameServer")
+	case code == errcode.Unsupported:
+		p.logger.Error("a NameServer cannot be given the catalog; still trying", "error", err)
 	case code.Retriable() || code.Uncertain():
 		p.logger.Warn("a NameServer does not answer; still trying", "error", err)
 	default:
@@ -98,6 +104,16 @@ func (p *reporter) report(ctx context.Context) error {
 		if p.acknowledged != 0 {
 			req.Catalog = p.config.Catalog(p.catalogVersion)
 		}
+		if req.Catalog != nil && catalog.FeatureOf(req.Catalog) > feature.Released {
+			if req.Info != nil {
+				// Without the info, only a process that has said its version takes the catalog. One that
+				// has replaced it since does not know the broker.
+				req.Catalog = nil
+			} else if v := catalog.FeatureOf(req.Catalog); v > p.highest {
+				p.acknowledged = 0
+				return errcode.New(errcode.Unsupported, "the catalog is at feature version %d, and the NameServer understands up to %d; upgrade it", v, p.highest)
+			}
+		}
 		if round > 0 && req.Info == nil && req.Catalog == nil {
 			break
 		}
@@ -107,7 +123,7 @@ func (p *reporter) report(ctx context.Context) error {
 			p.acknowledged = 0
 			return err
 		}
-		p.acknowledged, p.catalogVersion = 0, response.CatalogVersion
+		p.acknowledged, p.catalogVersion, p.highest = 0, response.CatalogVersion, feature.Reported(response.HighestFeatureVersion)
 		if response.Registered {
 			p.acknowledged = revision
 		}

@@ -114,8 +114,8 @@ func (r *replica) unused() bool {
 	return true
 }
 
-// Ripe reports whether this replica has run for its Config.RaiseAfter.
-func (r *replica) Ripe() bool { return time.Since(r.started) >= r.config.RaiseAfter }
+// ripe reports whether this replica has run for its Config.RaiseAfter.
+func (r *replica) ripe() bool { return time.Since(r.started) >= r.config.RaiseAfter }
 
 // raiseWhenRipe raises the version once every replica can follow and is ripe. Each goes by its own setting
 // and its own time of running, so neither a change of leader nor one replica's setting brings that forward.
@@ -123,7 +123,7 @@ func (r *replica) raiseWhenRipe() {
 	to := r.config.Highest
 	for sleep(r.ctx, r.timing.election) {
 		g, err := r.servingReign()
-		if err != nil || r.Feature() >= to || !r.Ripe() {
+		if err != nil || r.Feature() >= to || !r.ripe() {
 			continue
 		}
 		reports, failures := g.survey(g.ctx, g.without(g.members().nodes()), false)

@@ -126,6 +126,24 @@ func (b *Rebuild[R]) Commit(p Proposal) (R, error) {
 	return b.add([]engine.Record{{Header: h, Data: p.Data}})
 }
 
+// Raise brings the group to a feature version, unless it is there. It follows Fork.
+func (b *Rebuild[R]) Raise(to feature.Version) error {
+	if to <= b.at.feature {
+		return nil
+	}
+	if err := checkFeature(to, feature.Highest); err != nil {
+		return err
+	}
+	if _, err := b.Commit(Proposal{Command: commandRaise, Data: []byte{byte(to)}}); err != nil {
+		return err
+	}
+	ballot, err := openBallot(b.store, feature.Highest)
+	if err != nil {
+		return err
+	}
+	return ballot.hold(to)
+}
+
 // Finish makes it all durable, and only then lets a replica start on the directory.
 func (b *Rebuild[R]) Finish() error {
 	if err := b.checkpoint(); err != nil {

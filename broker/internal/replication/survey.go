@@ -52,7 +52,7 @@ func (r *replica) report() (own report, err error) {
 	v := r.ballot.get()
 	own = report{
 		node: r.config.Node, term: v.term, lineage: v.lineage, condition: r.condition(),
-		peerAddress: r.config.PeerAddress, clientAddress: r.config.ClientAddress, highest: r.config.Highest, ripe: r.Ripe(),
+		peerAddress: r.config.PeerAddress, clientAddress: r.config.ClientAddress, highest: r.config.Highest, ripe: r.ripe(),
 	}
 	own.last.index = r.lastIndex()
 	if own.last.term, err = r.termAt(own.last.index); err != nil {

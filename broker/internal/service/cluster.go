@@ -21,6 +21,7 @@ func (s *Service) Status(context.Context, *wire.Empty) (*wire.BrokerStatus, erro
 		Group: s.Topics.Group(), Node: s.Node, Role: string(log.Role), Term: int64(log.Term), Leader: log.Leader,
 		LastIndex: int64(log.LastIndex), AppliedIndex: int64(log.Applied), CatalogVersion: head.Version, HeapBytes: heapBytes(),
 		Version: daemon.Version(), FeatureVersion: int32(log.Feature), HighestFeatureVersion: int32(log.Highest),
+		CatalogFeatureVersion: int32(head.Feature),
 	}
 	status.CacheHits, status.CacheMisses = s.Reader.Cache.Counts()
 	for _, member := range log.Members {
@@ -87,6 +88,11 @@ func (s *Service) ForceRecover(ctx context.Context, _ *wire.Empty) (*wire.Empty,
 	return &wire.Empty{}, s.Log.ForceRecover(ctx)
 }
 
+// Finalize raises the group's feature version, and in the home group the catalog's too.
 func (s *Service) Finalize(ctx context.Context, _ *wire.Empty) (*wire.Empty, error) {
-	return &wire.Empty{}, s.Log.Raise(ctx, feature.Highest)
+	err := s.Log.Raise(ctx, feature.Highest)
+	if err == nil && s.Name() == s.Topics.Group() {
+		err = s.RaiseCatalog(ctx, feature.Highest)
+	}
+	return &wire.Empty{}, err
 }

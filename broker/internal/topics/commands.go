@@ -9,6 +9,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/internal/catalog"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -22,7 +23,8 @@ const (
 	CreateTopic
 	// DeleteTopic carries a wire.DeleteTopicRequest, and replies the wire.Topic as it was.
 	DeleteTopic
-	// FollowCatalog carries a wire.CatalogDelta from the home group.
+	// FollowCatalog carries a wire.CatalogDelta from the home group. The home commits one to raise the
+	// catalog's feature version.
 	FollowCatalog
 	// UpdateTopic carries records.UpdateTopic, and replies the wire.Topic with its new version.
 	UpdateTopic
@@ -130,7 +132,7 @@ func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
 		if err != nil || t.catalog.Version() > 0 {
 			return nil, err
 		}
-		return nil, t.advance(&wire.CatalogDelta{ClusterID: found.ClusterID, Version: 1, Home: found.Home})
+		return nil, t.advance(&wire.CatalogDelta{ClusterID: found.ClusterID, Version: 1, Home: found.Home, FeatureVersion: found.FeatureVersion})
 	case CreateTopic:
 		req, err := command.Decode[wire.CreateTopicRequest](e)
 		if err != nil {
@@ -147,6 +149,9 @@ func (t *Table) Apply(e replication.Entry) (frame.Struct, error) {
 		delta, err := command.Decode[wire.CatalogDelta](e)
 		if err != nil {
 			return nil, err
+		}
+		if v := catalog.FeatureOf(delta); v > max(e.Feature, feature.Released) {
+			return nil, errcode.New(errcode.Unsupported, "the catalog is at feature version %d, and broker group %s at %d", v, t.group, e.Feature)
 		}
 		if err = t.advance(delta); errors.Is(err, catalog.ErrGap) {
 			err = errcode.Wrap(errcode.InvalidArgument, err)

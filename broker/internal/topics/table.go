@@ -14,6 +14,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/records"
 	"github.com/perigeemq/perigee/internal/catalog"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/storelib/engine"
@@ -82,18 +83,19 @@ func (t *Table) Store() *engine.Engine {
 	return t.store
 }
 
-// Head describes the catalog as a whole. All is zero until the group has a catalog.
+// Head describes the catalog as a whole. All but Feature is zero until the group has a catalog.
 type Head struct {
 	ClusterID int32
 	Version   int64
 	Home      string
+	Feature   feature.Version
 }
 
 // Head returns the head of the catalog, and a channel that is closed at its next change.
 func (t *Table) Head() (Head, <-chan struct{}) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	return Head{t.catalog.ClusterID(), t.catalog.Version(), t.catalog.Home()}, t.changed
+	return Head{t.catalog.ClusterID(), t.catalog.Version(), t.catalog.Home(), t.catalog.Feature()}, t.changed
 }
 
 // Since returns what a copy of the catalog at version lacks, or nil.

@@ -3,6 +3,7 @@ package registry
 import (
 	"time"
 
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -12,6 +13,7 @@ type Census struct {
 	Topics         []*wire.Topic
 	Home           string // empty without a catalog
 	CatalogVersion int64
+	CatalogFeature feature.Version
 }
 
 // Registered is one broker of a Census.
@@ -23,7 +25,7 @@ type Registered struct {
 
 // Census returns what the registry holds now.
 func (r *Registry) Census() Census {
-	c := Census{Topics: r.catalog.Topics(), Home: r.catalog.Home(), CatalogVersion: r.catalog.Version()}
+	c := Census{Topics: r.catalog.Topics(), Home: r.catalog.Home(), CatalogVersion: r.catalog.Version(), CatalogFeature: r.catalog.Feature()}
 	for name, b := range r.brokers {
 		c.Brokers = append(c.Brokers, Registered{name.group, name.node, b.info.Leader, b.lastHeard})
 	}
@@ -46,4 +48,12 @@ func (c *Census) Leaders() map[string]bool {
 		led[b.Group] = led[b.Group] || b.Leader
 	}
 	return led
+}
+
+// Brokers returns the registered brokers with the feature versions that they understand, in no order.
+func (r *Registry) Brokers() (brokers []*wire.RegisteredBroker) {
+	for name, b := range r.brokers {
+		brokers = append(brokers, &wire.RegisteredBroker{Group: name.group, Node: name.node, HighestFeatureVersion: b.info.HighestFeatureVersion})
+	}
+	return brokers
 }

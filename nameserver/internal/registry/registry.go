@@ -10,6 +10,7 @@ import (
 
 	"github.com/perigeemq/perigee/internal/catalog"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -154,7 +155,7 @@ func (r *Registry) absorb(b *broker, delta *wire.CatalogDelta) error {
 }
 
 func (r *Registry) response(b *broker) *wire.HeartbeatResponse {
-	response := &wire.HeartbeatResponse{Registered: true}
+	response := &wire.HeartbeatResponse{Registered: true, HighestFeatureVersion: int32(feature.Highest)}
 	if b.clusterID == r.catalog.ClusterID() {
 		response.CatalogVersion = r.catalog.Version()
 	}

@@ -15,7 +15,7 @@ import (
 func (a *app) clusterCommand() *cobra.Command {
 	return noun("cluster", "Show the broker groups, change their replicas, and retire them",
 		a.clusterStatusCommand(), a.addReplicaCommand(), a.removeReplicaCommand(), a.replaceReplicaCommand(),
-		a.transferCommand(), a.forceRecoverCommand(), a.retireCommand(), a.moveHomeCommand())
+		a.transferCommand(), a.forceRecoverCommand(), a.retireCommand(), a.moveHomeCommand(), a.finalizeCommand())
 }
 
 type clusterJSON struct {
@@ -25,6 +25,16 @@ type clusterJSON struct {
 	NameServers []string          `json:"nameservers"`
 	Topics      int               `json:"topics"`
 	Groups      []brokerGroupJSON `json:"groups"`
+
+	CatalogFeatureVersion int              `json:"catalog_feature_version"`
+	NameServerStatuses    []nameServerJSON `json:"nameserver_statuses"`
+}
+
+type nameServerJSON struct {
+	Address               string `json:"address"`
+	Error                 string `json:"error,omitempty"`
+	Version               string `json:"version"`
+	HighestFeatureVersion *int   `json:"highest_feature_version"`
 }
 
 type brokerGroupJSON struct {
@@ -35,6 +45,8 @@ type brokerGroupJSON struct {
 	Term     int64         `json:"term"`
 	Queues   int           `json:"queues"`
 	Replicas []replicaJSON `json:"replicas"`
+
+	FeatureVersion *int `json:"feature_version"`
 }
 
 type replicaJSON struct {
@@ -52,6 +64,9 @@ type replicaJSON struct {
 	HeapBytes   int64  `json:"heap_bytes"`
 	CacheHits   int64  `json:"cache_hits"`
 	CacheMisses int64  `json:"cache_misses"`
+
+	Version               string `json:"version"`
+	HighestFeatureVersion *int   `json:"highest_feature_version"`
 }
 
 func errorText(err error) string {
@@ -62,14 +77,18 @@ func errorText(err error) string {
 }
 
 func clusterToJSON(s admin.ClusterStatus) clusterJSON {
-	cluster := clusterJSON{Name: s.Name, Writable: s.Writable(), Home: s.Home, NameServers: s.NameServers, Topics: s.Topics}
+	cluster := clusterJSON{Name: s.Name, Writable: s.Writable(), Home: s.Home, NameServers: s.NameServers, Topics: s.Topics, CatalogFeatureVersion: s.CatalogFeatureVersion}
+	for _, ns := range s.NameServerStatuses {
+		cluster.NameServerStatuses = append(cluster.NameServerStatuses, nameServerJSON{ns.Address, errorText(ns.Err), ns.Version, knownFeature(ns.HighestFeatureVersion)})
+	}
 	for _, g := range s.Groups {
-		group := brokerGroupJSON{g.Name, g.Writable(), errorText(g.Refusal), g.Leader, g.Term, g.Queues, []replicaJSON{}}
+		group := brokerGroupJSON{g.Name, g.Writable(), errorText(g.Refusal), g.Leader, g.Term, g.Queues, []replicaJSON{}, knownFeature(g.FeatureVersion)}
 		for _, r := range g.Replicas {
 			replica := replicaJSON{
 				Node: r.Node, Role: r.Role, Error: errorText(r.Err), Voter: r.Voter, Address: r.Address, PeerAddress: r.PeerAddress,
 				LastIndex: r.LastIndex, LogBytes: r.LogBytes, DiskFree: r.DiskFree, DiskTotal: r.DiskTotal,
 				HeapBytes: r.HeapBytes, CacheHits: r.CacheHits, CacheMisses: r.CacheMisses,
+				Version: r.Version, HighestFeatureVersion: knownFeature(r.HighestFeatureVersion),
 			}
 			if r.Lag >= 0 {
 				replica.Lag = &r.Lag
@@ -84,9 +103,11 @@ func clusterToJSON(s admin.ClusterStatus) clusterJSON {
 func (a *app) clusterStatusCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "status",
-		Short: "Show groups, leaders, replicas, lag and disk",
-		Long:  "LAG is how many log entries a replica is behind its leader. Exits 0 only if every group can take writes.",
-		Args:  arguments(),
+		Short: "Show groups, leaders, replicas, lag, disk and versions",
+		Long: `LAG is how many log entries a replica is behind its leader. FEATURES is the group's feature version. VERSION is
+a server's program, and after the slash the latest feature version that it understands. Exits 0 only if every
+group can take writes.`,
+		Args: arguments(),
 		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, _ []string) error {
 			status, err := client.ClusterStatus(ctx)
 			if err != nil {
@@ -117,30 +138,38 @@ func (a *app) printCluster(s admin.ClusterStatus) error {
 	t.row("NameServers:", strings.Join(s.NameServers, ", "))
 	t.row("Home group:", s.Home)
 	t.row("Topics:", s.Topics)
+	t.row("Catalog:", fmt.Sprint("feature version ", s.CatalogFeatureVersion))
+	var programs []string
+	for _, ns := range s.NameServerStatuses {
+		programs = append(programs, programText(ns.Version, ns.HighestFeatureVersion))
+	}
+	t.row("NameServer versions:", strings.Join(programs, ", "))
 	if err := t.end(); err != nil {
 		return err
 	}
 	fmt.Fprintln(a.out)
 	var faults []string
-	t = a.table("GROUP", "WRITABLE", "NODE", "ROLE", "ADDRESS", "TERM", "LAG", "LOG", "DISK-FREE")
+	t = a.table("GROUP", "WRITABLE", "NODE", "ROLE", "ADDRESS", "TERM", "LAG", "LOG", "DISK-FREE", "FEATURES", "VERSION")
 	for _, g := range s.Groups {
 		writable := "yes"
 		if !g.Writable() {
 			writable = "NO"
 		}
+		features := featureText(g.FeatureVersion)
 		if len(g.Replicas) == 0 {
-			t.row(g.Name, writable, "", "", "", "", "", "", "")
+			t.row(g.Name, writable, "", "", "", "", "", "", "", features, "")
 		}
 		for _, r := range g.Replicas {
 			var lag string
 			if r.Lag >= 0 {
 				lag = fmt.Sprint(r.Lag)
 			}
+			program := programText(r.Version, r.HighestFeatureVersion)
 			if r.Err == nil {
-				t.row(g.Name, writable, r.Node, r.Role, r.Address, r.Term, lag, units.Size(r.LogBytes), units.Size(r.DiskFree))
+				t.row(g.Name, writable, r.Node, r.Role, r.Address, r.Term, lag, units.Size(r.LogBytes), units.Size(r.DiskFree), features, program)
 				continue
 			}
-			t.row(g.Name, writable, r.Node, r.Role, r.Address, "", lag, "", "")
+			t.row(g.Name, writable, r.Node, r.Role, r.Address, "", lag, "", "", features, program)
 			if g.Writable() {
 				faults = append(faults, fmt.Sprintf("group %s: %v", g.Name, r.Err))
 			}
@@ -149,6 +178,11 @@ func (a *app) printCluster(s admin.ClusterStatus) error {
 	err := t.end()
 	for _, fault := range faults {
 		a.note("%s", fault)
+	}
+	if outdated := s.Outdated(); len(outdated) > 0 {
+		a.note("Still to be upgraded: %s.", strings.Join(outdated, ", "))
+	} else if s.Unfinalized() {
+		a.note("The servers that answer understand feature version %d. To end the upgrade: perigee cluster finalize", s.HighestFeatureVersion())
 	}
 	return err
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/perigeemq/perigee/broker"
 	"github.com/perigeemq/perigee/internal/metrics"
+	"github.com/perigeemq/perigee/proto/feature"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
@@ -143,6 +144,9 @@ func registrations(t *testing.T, r *rig) {
 func failover(t *testing.T, r *rig) {
 	old, witness := r.Leader("a"), r.brokers[r.follower().Name()]
 	witness.is(t, "perigee_replica_role role=follower", 1)
+	witness.reaches(t, "perigee_replica_feature_version", float64(feature.Highest))
+	witness.is(t, "perigee_replica_highest_feature_version", float64(feature.Highest))
+	r.nameServer.reaches(t, "perigee_nameserver_catalog_feature_version", float64(feature.Highest))
 	before := witness.scrape(t)
 	term, _ := before.sum("perigee_replica_term")
 	changes, _ := before.sum("perigee_replica_leader_changes_total")

@@ -39,7 +39,7 @@ func (c *Cluster) newBroker(group string) (*Broker, error) {
 		}
 	}
 	node := fmt.Sprintf("n%d", number)
-	b := &Broker{server: server{Name: group + "-" + node, cluster: c}, Group: group, Node: node}
+	b := &Broker{server: server{Name: group + "-" + node, Programs: c.config.Servers, cluster: c}, Group: group, Node: node}
 	if err := c.ports.Assign(&b.listen, &b.peerListen, &b.Address, &b.PeerAddress); err != nil {
 		return nil, err
 	}
@@ -77,7 +77,7 @@ func (b *Broker) Start(ctx context.Context) error {
 		return err
 	}
 	p, err := b.spawn(procs.Spec{
-		Path: c.config.Servers.Broker, Args: b.flags(), Env: append([]string{storetest.EnvFaultDir + "=" + b.FaultDir()}, c.config.Env...),
+		Path: b.Programs.Broker, Args: b.flags(), Env: append([]string{storetest.EnvFaultDir + "=" + b.FaultDir()}, c.config.Env...),
 	}, closeForwarders)
 	if err != nil {
 		return err
@@ -88,6 +88,19 @@ func (b *Broker) Start(ctx context.Context) error {
 		return c.Crashes()
 	}
 	return err
+}
+
+// StartRefused runs the broker, which must exit with an error that has the given words.
+func (b *Broker) StartRefused(ctx context.Context, words string) error {
+	b.setExcuse(words, true)
+	defer b.setExcuse(words, false)
+	if err := b.Start(ctx); err != nil {
+		return err
+	}
+	if err := b.AwaitExit(ctx); err != nil {
+		return err
+	}
+	return b.cluster.Crashes()
 }
 
 func (b *Broker) flags() []string {

@@ -215,7 +215,7 @@ type NameServer struct {
 }
 
 func (c *Cluster) newNameServer(number int) (*NameServer, error) {
-	ns := &NameServer{server: server{Name: fmt.Sprintf("nameserver%d", number), cluster: c}}
+	ns := &NameServer{server: server{Name: fmt.Sprintf("nameserver%d", number), Programs: c.config.Servers, cluster: c}}
 	if c.config.RocketMQ {
 		return ns, c.ports.Assign(&ns.Address, &ns.RocketMQAddress)
 	}
@@ -228,7 +228,7 @@ func (ns *NameServer) Start(ctx context.Context) error {
 	if ns.RocketMQAddress != "" {
 		args, last = append(args, "--rocketmq-listen="+ns.RocketMQAddress), ns.RocketMQAddress
 	}
-	p, err := ns.spawn(procs.Spec{Path: ns.cluster.config.Servers.NameServer, Args: args}, func() {})
+	p, err := ns.spawn(procs.Spec{Path: ns.Programs.NameServer, Args: args}, func() {})
 	if err != nil {
 		return err
 	}

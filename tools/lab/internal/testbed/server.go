@@ -23,7 +23,10 @@ const stopTimeout = 30 * time.Second
 
 // server is what brokers and NameServers share: a process that can be ended and started again.
 type server struct {
-	Name    string
+	Name string
+	// Programs is what Start runs. Change it to upgrade the server, or to put it back.
+	Programs procs.Servers
+
 	cluster *Cluster
 	latest  atomic.Pointer[run] // nil before the first start
 	// excuses holds what the server may give as its reason for exiting with an error, given the faults that are on.

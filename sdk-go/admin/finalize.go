@@ -1,0 +1,207 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
+	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
+)
+
+// ErrUpgradeNeeded matches the error of a request that has to wait until some servers are upgraded or started.
+var ErrUpgradeNeeded error = errcode.Unsupported
+
+// Finalization says where Finalize left the cluster.
+type Finalization struct {
+	// FeatureVersion is the latest that any server understands, and so the one that was aimed for.
+	FeatureVersion int
+	// Groups are by name.
+	Groups  []Finalized
+	Catalog Finalized
+}
+
+// Finalized is the outcome for one broker group, or for the catalog, which has no Name.
+type Finalized struct {
+	Name string
+	// FeatureVersion is the one that it has now, or zero if that is unknown.
+	FeatureVersion int
+	// Err is why it has not reached the version that was aimed for, or is not known to have.
+	Err error
+}
+
+// HighestFeatureVersion returns the latest feature version that any server is known to understand.
+func (s ClusterStatus) HighestFeatureVersion() (highest int) {
+	for _, ns := range s.NameServerStatuses {
+		highest = max(highest, ns.HighestFeatureVersion)
+	}
+	for _, g := range s.Groups {
+		for _, r := range g.Replicas {
+			highest = max(highest, r.HighestFeatureVersion)
+		}
+	}
+	return highest
+}
+
+// Outdated names the servers that are known to understand less than HighestFeatureVersion.
+func (s ClusterStatus) Outdated() (servers []string) {
+	highest := s.HighestFeatureVersion()
+	for _, g := range s.Groups {
+		for _, r := range g.Replicas {
+			if r.HighestFeatureVersion > 0 && r.HighestFeatureVersion < highest {
+				servers = append(servers, fmt.Sprintf("broker %s/%s", g.Name, r.Node))
+			}
+		}
+	}
+	for _, ns := range s.NameServerStatuses {
+		if ns.HighestFeatureVersion > 0 && ns.HighestFeatureVersion < highest {
+			servers = append(servers, "the NameServer at "+ns.Address)
+		}
+	}
+	return servers
+}
+
+// Unfinalized reports whether the catalog or a broker group is known to be below HighestFeatureVersion.
+func (s ClusterStatus) Unfinalized() bool {
+	highest := s.HighestFeatureVersion()
+	return s.CatalogFeatureVersion < highest ||
+		slices.ContainsFunc(s.Groups, func(g BrokerGroupStatus) bool { return g.FeatureVersion > 0 && g.FeatureVersion < highest })
+}
+
+// Finalize ends an upgrade: it raises the feature version of every broker group, and then the catalog's. After
+// that no broker can be put back to an earlier release. It is safe to repeat.
+//
+// While a server is known to run an earlier release than the others, it changes nothing, and the error is
+// ErrUpgradeNeeded with their names. Otherwise it raises each group whose replicas all answer. The catalog
+// waits for every group and NameServer. The result holds also with an error, unless it has no Groups.
+func (c *Client) Finalize(ctx context.Context) (Finalization, error) {
+	status, err := c.ClusterStatus(ctx)
+	if err != nil {
+		return Finalization{}, err
+	}
+	to := status.HighestFeatureVersion()
+	out := Finalization{FeatureVersion: to, Catalog: Finalized{FeatureVersion: status.CatalogFeatureVersion}}
+	for _, g := range status.Groups {
+		out.Groups = append(out.Groups, Finalized{Name: g.Name, FeatureVersion: g.FeatureVersion})
+	}
+	if outdated := status.Outdated(); len(outdated) > 0 {
+		err := errcode.New(errcode.Unsupported, "nothing was raised to feature version %d; first upgrade %s", to, strings.Join(outdated, ", "))
+		out.refuse(err)
+		return out, err
+	}
+
+	// The home's call raises the catalog too, so it comes last.
+	others := slices.DeleteFunc(slices.Clone(status.Groups), func(g BrokerGroupStatus) bool { return g.Name == status.Home })
+	outcomes, _ := inParallel(others, func(g BrokerGroupStatus) (Finalized, error) { return c.finalizeGroup(ctx, g, to, false), nil })
+	if i := slices.IndexFunc(status.Groups, func(g BrokerGroupStatus) bool { return g.Name == status.Home }); i >= 0 {
+		behind := out.Catalog.FeatureVersion < to
+		home := c.finalizeGroup(ctx, status.Groups[i], to, behind)
+		if behind {
+			out.Catalog = catalogOutcome(out.Catalog.FeatureVersion, to, home.Err)
+		}
+		if home.FeatureVersion >= to {
+			home.Err = nil
+		}
+		outcomes = slices.Insert(outcomes, i, home)
+	}
+	out.Groups = outcomes
+	return out, out.err()
+}
+
+func catalogOutcome(before, to int, err error) Finalized {
+	switch {
+	case err == nil:
+		return Finalized{FeatureVersion: to}
+	case errcode.Of(err).Uncertain():
+		return Finalized{Err: err}
+	}
+	return Finalized{FeatureVersion: before, Err: err}
+}
+
+func (f *Finalization) refuse(why error) {
+	for i := range f.Groups {
+		if f.Groups[i].FeatureVersion < f.FeatureVersion {
+			f.Groups[i].Err = why
+		}
+	}
+	if f.Catalog.FeatureVersion < f.FeatureVersion {
+		f.Catalog.Err = why
+	}
+}
+
+func (f *Finalization) err() error {
+	var errs []error
+	for _, g := range f.Groups {
+		errs = append(errs, g.Err)
+	}
+	if !slices.Contains(errs, f.Catalog.Err) { // it is the home's, if that was not raised either
+		errs = append(errs, f.Catalog.Err)
+	}
+	return errors.Join(errs...)
+}
+
+// finalizeGroup calls a group that is below a version, or whose call is wanted for the catalog's sake.
+func (c *Client) finalizeGroup(ctx context.Context, g BrokerGroupStatus, to int, forCatalog bool) Finalized {
+	out := Finalized{Name: g.Name, FeatureVersion: g.FeatureVersion}
+	switch {
+	case g.FeatureVersion >= to && !forCatalog:
+		return out
+	case !slices.ContainsFunc(g.Replicas, func(r ReplicaStatus) bool { return r.Err == nil }):
+		out.Err = errcode.New(errcode.Unsupported, "the feature version of broker group %s is unknown, since none of its brokers answers; start them", g.Name)
+		return out
+	}
+	// The home's leader waits a moment for the word of the other groups.
+	policy := cluster.Policy{Timeout: 15 * time.Second}
+	if _, out.Err = cluster.CallWith(ctx, c.cluster.Group(g.Name), policy, c.cluster.Broker.Finalize, &wire.Empty{}); errors.Is(out.Err, errcode.Forbidden) {
+		return out
+	}
+	// The group may have been raised although the call failed, or have had a leader that aimed lower.
+	var replicas []*wire.Replica
+	for _, r := range g.Replicas {
+		replicas = append(replicas, &wire.Replica{Node: r.Node, Address: r.Address})
+	}
+	now := featureOf(c.askReplicas(ctx, g.Name, replicas, true))
+	if out.FeatureVersion = now; now < to {
+		out.Err = cmp.Or[error](out.Err, errcode.New(errcode.OutcomeUnknown, "broker group %s does not show feature version %d; ask again", g.Name, to))
+	}
+	return out
+}
+
+// featureOf returns a group's feature version: the highest that a replica has applied, or zero if none answered.
+func featureOf(reports []report) (version int) {
+	for _, r := range reports {
+		if r.status != nil {
+			version = max(version, int(feature.Reported(r.status.FeatureVersion)))
+		}
+	}
+	return version
+}
+
+// NameServerStatus is what one NameServer says of itself.
+type NameServerStatus struct {
+	Address string
+	// Version is that of its program. It is empty if it does not say, as the first release does not.
+	Version string
+	// HighestFeatureVersion is the latest that it understands; zero with Err.
+	HighestFeatureVersion int
+	Err                   error
+}
+
+func (c *Client) nameServerStatuses(ctx context.Context, addresses []string) []NameServerStatus {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	statuses, _ := inParallel(addresses, func(address string) (NameServerStatus, error) {
+		info, err := c.cluster.DescribeNameServer(ctx, address)
+		if err != nil {
+			return NameServerStatus{Address: address, Err: err}, nil
+		}
+		return NameServerStatus{Address: address, Version: info.Version, HighestFeatureVersion: int(feature.Reported(info.HighestFeatureVersion))}, nil
+	})
+	return statuses
+}

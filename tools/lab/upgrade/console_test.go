@@ -1,0 +1,45 @@
+package upgrade_test
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	console "github.com/perigeemq/perigee/admin-console"
+	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
+)
+
+func TestUpgradeThroughTheConsole(t *testing.T) {
+	s := startSite(begin(t), t, testbed.Config{Servers: released, Flags: small})
+	server, err := console.Start(console.Config{Listen: "127.0.0.1:0", NameServers: s.Addresses(), SampleInterval: 200 * time.Millisecond})
+	must(t, err)
+	defer server.Close()
+	await := func(method, path string, status int, words string) {
+		t.Helper()
+		must(t, s.Await(s.ctx, func() error {
+			request, err := http.NewRequestWithContext(s.ctx, method, "http://"+server.Addr()+path, strings.NewReader("{}"))
+			must(t, err)
+			request.Header.Set("Content-Type", "application/json")
+			response, err := http.DefaultClient.Do(request)
+			must(t, err)
+			defer response.Body.Close()
+			body, err := io.ReadAll(response.Body)
+			if err == nil && (response.StatusCode != status || !strings.Contains(string(body), words)) {
+				err = fmt.Errorf("%s %s gives %d without %q: %s", method, path, response.StatusCode, words, body)
+			}
+			return err
+		}))
+	}
+
+	s.restartNameServer(s.NameServers[0], present)
+	await("GET", "/brokers", http.StatusOK, "Still to be upgraded to feature version 2: broker a/n1.")
+	await("POST", "/api/v1/finalize", http.StatusBadRequest, "first upgrade broker a/n1")
+
+	s.restart(s.Brokers("a")[0], present)
+	await("GET", "/brokers", http.StatusOK, "Finalize the upgrade")
+	await("POST", "/api/v1/finalize", http.StatusOK, `{"feature_version":2}`)
+	await("GET", "/api/v1/brokers", http.StatusOK, `"catalog_feature_version":2,"highest_feature_version":2,"outdated":[],"unfinalized":false`)
+}
