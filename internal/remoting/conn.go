@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
 )
 
 const (
@@ -15,12 +16,11 @@ const (
 	writeSize = 256 << 10
 	// maxUnsent bounds the replies that wait for one connection.
 	maxUnsent = 4 * MaxFrame
-	// smallBacklog is what a connection may have waiting, in or out, however short of memory the server is.
+	// usualHeader is room enough for most headers of a reply.
+	usualHeader = 400
+	// smallBacklog is what a connection may have waiting, however short of memory the server is.
 	smallBacklog = 32 << 10
 )
-
-// outputs holds the buffers of replies, so that an idle connection has none.
-var outputs = sync.Pool{New: func() any { return new([]byte) }}
 
 // Conn is a client's connection. It is safe for concurrent use, and no method blocks on the client.
 type Conn struct {
@@ -33,7 +33,6 @@ type Conn struct {
 	cancel context.CancelFunc
 
 	reader reader
-	end    sync.Once
 	held   atomic.Int32
 	// spoke is set by its first whole request, and known by the first that was signed, if they have to be.
 	spoke, known atomic.Bool
@@ -43,8 +42,8 @@ type Conn struct {
 
 	mu       sync.Mutex
 	closed   bool
-	output   *[]byte // frames that the writer has not taken; nil if there are none
-	unsent   int     // those, and what it is writing
+	output   []byte // frames that the writer has not taken; nil if there are none
+	unsent   int    // those, and what it is writing
 	flushing bool
 	opaque   int32
 	onClose  []func()
@@ -101,12 +100,15 @@ func (c *Conn) enqueue(head outgoing, remark string, fields []Field, body []byte
 		c.drop("it does not read its replies")
 		return
 	}
-	if c.output == nil {
-		c.output = outputs.Get().(*[]byte)
+	before := len(c.output)
+	// The buffer follows what it holds, because only that is counted.
+	if needed := before + len(remark) + len(body) + usualHeader; needed > cap(c.output) && needed <= pooledFrame {
+		outgrown := c.output
+		c.output = append(rpc.GetBuffer(needed), outgrown...)
+		recycle(outgrown)
 	}
-	before := len(*c.output)
-	*c.output = head.append(*c.output, remark, fields, body)
-	size := len(*c.output) - before
+	c.output = head.append(c.output, remark, fields, body)
+	size := len(c.output) - before
 	c.unsent += size
 	s.used.Add(int64(size))
 	c.mu.Unlock()
@@ -147,7 +149,7 @@ func (c *Conn) write() {
 		if output == nil {
 			return
 		}
-		for rest := *output; len(rest) > 0; rest = rest[min(len(rest), writeSize):] {
+		for rest := output; len(rest) > 0; rest = rest[min(len(rest), writeSize):] {
 			c.writing.set(c.server.now())
 			if _, err := c.socket.Write(rest[:min(len(rest), writeSize)]); err != nil {
 				// The reader finds out by itself, once it has served what the client sent before it left.
@@ -155,12 +157,9 @@ func (c *Conn) write() {
 			}
 		}
 		c.writing.set(0)
-		written = len(*output)
+		written = len(output)
 		c.server.used.Add(-int64(written))
-		if cap(*output) <= writeSize {
-			*output = (*output)[:0]
-			outputs.Put(output)
-		}
+		recycle(output)
 	}
 }
 
@@ -168,9 +167,7 @@ func (c *Conn) write() {
 func (c *Conn) Close() {
 	c.mu.Lock()
 	closed, callbacks := c.closed, c.onClose
-	if c.output != nil {
-		c.server.used.Add(-int64(len(*c.output)))
-	}
+	c.server.used.Add(-int64(len(c.output)))
 	c.closed, c.output, c.onClose = true, nil, nil
 	if !closed {
 		c.cancel()
@@ -191,9 +188,7 @@ func (c *Conn) drop(why string) {
 
 // ended is called when nothing more will be read.
 func (c *Conn) ended() {
-	c.end.Do(func() {
-		c.Close()
-		c.dropPartial()
-		c.server.forget(c)
-	})
+	c.Close()
+	c.dropPartial()
+	c.server.forget(c)
 }

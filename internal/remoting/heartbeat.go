@@ -43,10 +43,14 @@ type Subscription struct {
 	Version int64 `json:"subVersion"`
 }
 
-// ParseHeartbeat reads the body of a HeartbeatRequest.
-func ParseHeartbeat(body []byte) (*Heartbeat, error) {
+// ParseHeartbeat reads a HeartbeatRequest, in its Handle.
+func ParseHeartbeat(r *Request) (*Heartbeat, error) {
+	body := r.Body
 	if len(body) > maxHeartbeat {
 		return nil, Errorf(SystemError, "a heartbeat of %d bytes is over the limit of %d", len(body), maxHeartbeat)
+	}
+	if err := r.GrowForJSON(); err != nil {
+		return nil, err
 	}
 	h := new(Heartbeat)
 	switch err := json.Unmarshal(body, h); {

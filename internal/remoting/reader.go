@@ -34,7 +34,7 @@ type reader struct {
 func (c *Conn) feed(data []byte) {
 	s := c.server
 	defer c.survive(nil)
-	for len(data) > 0 {
+	for len(data) > 0 && c.ctx.Err() == nil {
 		n, err := c.step(data)
 		if err != nil {
 			s.warn(&s.malformed, c, "closed a RocketMQ client's connection: cannot read its frame", "error", err)
@@ -43,7 +43,11 @@ func (c *Conn) feed(data []byte) {
 		}
 		data = data[n:]
 	}
-	f := &c.reader.request.Frame
+}
+
+// forget lets go of a request that has been dispatched, whose memory is no longer counted.
+func (r *reader) forget() {
+	f := &r.request.Frame
 	clear(f.fields)
 	if f.Body, f.Remark = nil, nil; cap(f.unescaped) > smallFrame {
 		f.unescaped = nil
@@ -174,6 +178,7 @@ func (c *Conn) dropPartial() {
 // dispatch serves a frame, or answers it with refusal if that is set. It fails only if the frame is malformed.
 func (c *Conn) dispatch(frame []byte, headerEnd int, refusal error) error {
 	s, request := c.server, &c.reader.request
+	defer c.reader.forget()
 	if err := request.parse(frame, headerEnd); err != nil {
 		return err
 	}
@@ -233,6 +238,7 @@ func (c *Conn) admit(request *Request, reply *Reply, size int) (err error) {
 
 func (c *Conn) handle(request *Request, reply Reply, handler Handler) {
 	c.held.Add(1)
+	request.reply = &reply
 	c.server.workers.Go(func() {
 		defer c.held.Add(-1)
 		defer c.survive(&reply)

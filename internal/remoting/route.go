@@ -1,6 +1,7 @@
 package remoting
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"time"
@@ -20,8 +21,9 @@ type Route struct {
 	// Its context ends when the server closes. One that waits for the client's sake should also watch
 	// Conn.Context: a write must not, since clients close without waiting for one-way requests.
 	Handle Handler
-	// Inline runs on the connection's reader, and so in the order of the requests. It must not block, and
-	// the request is valid only during the call. It, or whoever it hands the Reply to, answers exactly once.
+	// Inline runs on the connection's reader, and so in the order of the requests. Nothing more is read from
+	// the connection meanwhile, so it may wait for a processor and for nothing slower. The request is valid only
+	// during the call. It, or whoever it hands the Reply to, answers exactly once.
 	Inline func(*Request, Reply)
 	// GoIgnoresStatus is for a write to which the Go client takes any reply as a success. That client is sent
 	// no reply to a failure, so its call times out; the reason is logged.
@@ -36,6 +38,14 @@ type Request struct {
 	User *auth.User
 
 	secret []byte
+	reply  *Reply // set for a Handle
+}
+
+// GrowForJSON is Reply.Grow for a Handle that is about to decode the body. An element of a list takes two bytes of
+// JSON and many more of memory, even if it is of the wrong type.
+func (r *Request) GrowForJSON() error {
+	const perElement = 192 // twice the largest, since a list is copied as it grows
+	return r.reply.Grow(len(r.Body) + perElement*(bytes.Count(r.Body, []byte{','})+bytes.Count(r.Body, []byte{'['})))
 }
 
 // Credentials returns those that the request was signed with, for passing it on in its user's name. Both are
@@ -61,7 +71,12 @@ func (r *Request) Go(reply Reply, handler Handler) {
 
 // MostHeld returns how many small requests can wait in a Handle, and leave most of the limits' bytes to others.
 func MostHeld(limits rpc.Limits) int {
-	return int(cmp.Or(limits.BytesInFlight, defaultBytesInFlight) / 3 / (handleCost + 4*inlineCost))
+	return int(BytesInFlight(limits) / 3 / (handleCost + 4*inlineCost))
+}
+
+// BytesInFlight returns that of the limits, or its default.
+func BytesInFlight(limits rpc.Limits) int64 {
+	return cmp.Or(limits.BytesInFlight, defaultBytesInFlight)
 }
 
 // Check returns why a request's user may not make it, or nil.
@@ -120,7 +135,7 @@ type Reply struct {
 	conn    *Conn
 	route   *route
 	began   time.Duration // on the server's clock
-	cost    int32
+	cost    int64
 	opaque  int32
 	oneWay  bool
 	fromGo  bool
@@ -132,11 +147,11 @@ func (r *Reply) Conn() *Conn { return r.conn }
 
 // Grow counts more bytes against the server's limit until the request is answered, or returns an error if
 // they do not fit.
-func (r *Reply) Grow(bytes int) error {
-	if !r.conn.server.reserve(bytes) {
+func (r *Reply) Grow(size int) error {
+	if !r.conn.server.reserve(size) {
 		return errBusy
 	}
-	r.cost += int32(bytes)
+	r.cost += int64(size)
 	return nil
 }
 

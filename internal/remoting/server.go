@@ -16,6 +16,7 @@ import (
 
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/gate"
 	"github.com/perigeemq/perigee/proto/rpc"
 )
 
@@ -65,15 +66,12 @@ type Server struct {
 	used atomic.Int64
 	// unsigned is the part of that which connections hold that have not yet signed a request.
 	unsigned atomic.Int64
-	// backlog is what netpoll has read, and no connection has looked at yet.
-	backlog atomic.Int64
 
 	malformed, unknown, refused, unheard, dropped throttle
 
 	ctx  context.Context
 	stop context.CancelFunc
-	// workers has the acceptor, the sweeper and each connection until it has ended. Those add the goroutines
-	// that they start.
+	// workers has the acceptor, the sweeper and each connection's reader. Those add the goroutines that they start.
 	workers sync.WaitGroup
 
 	mu    sync.Mutex
@@ -95,6 +93,11 @@ func Serve(ln net.Listener, config Config) (*Server, error) {
 			return nil, errors.Join(fmt.Errorf("%v must have one route, with its rights and one handler", r.Code), ln.Close())
 		}
 		s.routes[r.Code] = &route{r, "rocketmq." + r.Code.String()}
+	}
+	if config.TLS == nil {
+		if err := gate.Start(); err != nil {
+			return nil, errors.Join(err, ln.Close())
+		}
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.workers.Go(s.accept)
@@ -123,7 +126,6 @@ func (s *Server) connections() []*Conn {
 	return slices.Collect(maps.Keys(s.conns))
 }
 
-// accept uses Go's listener even for netpoll's connections: netpoll's own closes its descriptor twice.
 func (s *Server) accept() {
 	for s.ctx.Err() == nil {
 		socket, err := s.listener.Accept()
@@ -149,19 +151,18 @@ func (s *Server) open(socket net.Conn) error {
 		s.warn(&s.dropped, c, "refused a RocketMQ client: max_connections is reached", "limit", s.config.Limits.Connections)
 		return socket.Close()
 	}
-	attach := c.attachNetpoll
-	if s.config.TLS != nil {
-		attach = c.attachTLS
-	}
-	start, err := attach(socket)
+	read, err := c.attach(socket)
 	if err != nil {
 		return err
 	}
-	s.workers.Add(1)
 	s.mu.Lock()
 	s.conns[c] = struct{}{}
 	s.mu.Unlock()
-	if start(); s.ctx.Err() != nil {
+	s.workers.Go(func() {
+		defer c.ended()
+		read()
+	})
+	if s.ctx.Err() != nil {
 		c.Close()
 	}
 	return nil
@@ -171,7 +172,6 @@ func (s *Server) forget(c *Conn) {
 	s.mu.Lock()
 	delete(s.conns, c)
 	s.mu.Unlock()
-	s.workers.Done()
 }
 
 // sweep closes the connections that are idle or stalled.
@@ -227,7 +227,7 @@ func (s *Server) reserve(bytes int) bool {
 }
 
 func (s *Server) finish(r *Reply, err error) {
-	s.used.Add(-int64(r.cost))
+	s.used.Add(-r.cost)
 	if s.config.Observe != nil {
 		s.config.Observe(r.route.method, s.now()-r.began, codeOf(err))
 	}

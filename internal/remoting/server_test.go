@@ -28,6 +28,8 @@ const (
 	large             // its reply has 1 MiB
 	panics
 	refuse // and GoIgnoresStatus
+	stall  // inline, until the release
+	beat   // a heartbeat
 )
 
 type rig struct {
@@ -73,8 +75,8 @@ func onBothTransports(t *testing.T, limits rpc.Limits, test func(*testing.T, *ri
 			r.Server, err = Serve(listener, config)
 			must(t, err)
 			defer func() {
-				if must(t, r.Close()); r.used.Load() != 0 || r.backlog.Load() != 0 {
-					t.Errorf("the closed server counts %d bytes in flight and %d unread", r.used.Load(), r.backlog.Load())
+				if must(t, r.Close()); r.used.Load() != 0 {
+					t.Errorf("the closed server counts %d bytes in flight", r.used.Load())
 				}
 			}()
 			test(t, r)
@@ -86,6 +88,17 @@ func (r *rig) table() []Route {
 	return []Route{
 		{Code: echo, Needs: AnyUser, Inline: func(req *Request, reply Reply) { reply.Send(&Response{Body: req.Body}) }},
 		{Code: large, Needs: AnyUser, Inline: func(_ *Request, reply Reply) { reply.Send(&Response{Body: make([]byte, 1<<20)}) }},
+		{Code: stall, Needs: AnyUser, Inline: func(req *Request, reply Reply) {
+			select {
+			case <-r.release:
+			case <-req.Conn.Context().Done():
+			}
+			reply.Send(&Response{})
+		}},
+		{Code: beat, Needs: AnyUser, Handle: func(_ context.Context, req *Request) (Response, error) {
+			_, err := ParseHeartbeat(req)
+			return Response{}, err
+		}},
 		{Code: panics, Needs: AnyUser, Handle: func(context.Context, *Request) (Response, error) { panic("on purpose") }},
 		{Code: refuse, Needs: AnyUser, GoIgnoresStatus: true, Inline: func(_ *Request, reply Reply) { reply.Fail(errors.New("no")) }},
 		{Code: hold, Needs: AnyUser, Handle: func(_ context.Context, req *Request) (Response, error) {
@@ -257,6 +270,45 @@ func TestWithoutRoomARequestIsRefused(t *testing.T) {
 		c.send(echo, 7, make([]byte, 2<<20))
 		c.expect(7, SystemBusy)
 		c.works()
+	})
+}
+
+func TestNothingIsReadBehindASlowInlineHandler(t *testing.T) {
+	onBothTransports(t, rpc.Limits{}, func(t *testing.T, r *rig) {
+		c := r.dial()
+		c.send(hold, 1, make([]byte, 8<<20))
+		c.send(stall, 2, nil)
+		ahead := AppendRequest(nil, JSON, echo, 3, nil, make([]byte, 1<<20))
+		for sent := 0; ; sent++ {
+			if sent == 48 {
+				t.Fatal("the server took 48 MiB that it could not look at")
+			}
+			must(t, c.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
+			if _, err := c.Write(ahead); errors.Is(err, os.ErrDeadlineExceeded) {
+				break
+			} else if err != nil {
+				t.Fatalf("a client that only had to wait: %v", err)
+			}
+		}
+		r.await("it is stalled", func() bool { return len(r.connections()) == 1 && r.connections()[0].held.Load() == 1 })
+		// The other direction is not held up.
+		r.connections()[0].Notify(echo, nil, make([]byte, 15<<20))
+		_, err := io.CopyN(io.Discard, c, 15<<20)
+		must(t, err)
+		r.dial().works()
+	})
+}
+
+func TestDecodedJSONCountsAsMemory(t *testing.T) {
+	onBothTransports(t, rpc.Limits{BytesInFlight: 32 << 20}, func(_ *testing.T, r *rig) {
+		c := r.dial()
+		heartbeat := func(subscription string, count int) []byte {
+			return []byte(`{"clientID":"c","consumerDataSet":[{"subscriptionDataSet":[{}` + strings.Repeat(","+subscription, count) + `]}]}`)
+		}
+		c.send(beat, 1, heartbeat(`{"topic":"orders","subString":"*","expressionType":"TAG","subVersion":1}`, 14_000))
+		c.expect(1, Success)
+		c.send(beat, 2, heartbeat(`{}`, 340_000))
+		c.expect(2, SystemBusy)
 	})
 }
 

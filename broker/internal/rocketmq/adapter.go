@@ -18,7 +18,6 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
-	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -58,6 +57,8 @@ type Config struct {
 	Host      record.Host
 	// Client is how this broker calls others.
 	Client rpc.ClientConfig
+	// Limits are those of the listener.
+	Limits rpc.Limits
 	Logger *slog.Logger
 }
 
@@ -68,9 +69,9 @@ type Adapter struct {
 	detours   detours
 	peers     *peers
 	producers producers
-	// inflating has a slot for each body that may be decompressed at once.
-	inflating chan struct{}
-	// building has one for each request that may take much more memory than it brought, as a look-up does.
+	// A compressed send waits for one of the inflaters, and its connection is not read meanwhile.
+	inflaters record.Inflaters
+	// building has a slot for each request that may take much more memory than it brought, as a look-up does.
 	building chan struct{}
 
 	ctx     context.Context
@@ -82,7 +83,7 @@ type Adapter struct {
 func New(config Config) *Adapter {
 	a := &Adapter{
 		Config: config, peers: newPeers(config.Core, config.Scheduler, config.Client),
-		inflating: make(chan struct{}, runtime.GOMAXPROCS(0)),
+		inflaters: record.NewInflaters(remoting.BytesInFlight(config.Limits)/4, config.Core.MaxBody),
 		building:  make(chan struct{}, maxBuilding),
 		line:      line{open: make(map[laneKey]*lane), filled: make(chan struct{}, 1)},
 		detours:   detours{byTopic: make(map[string]*detour)},
@@ -134,7 +135,7 @@ func (a *Adapter) inTurn(handler remoting.Handler) remoting.Handler {
 
 func (a *Adapter) heartbeat(ctx context.Context, r *remoting.Request) (remoting.Response, error) {
 	a.building <- struct{}{}
-	h, err := remoting.ParseHeartbeat(r.Body)
+	h, err := remoting.ParseHeartbeat(r)
 	<-a.building
 	if err != nil {
 		return remoting.Response{}, err

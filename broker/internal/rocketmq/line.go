@@ -1,6 +1,7 @@
 package rocketmq
 
 import (
+	"math/bits"
 	"slices"
 	"strings"
 	"sync"
@@ -71,6 +72,9 @@ func newLane(s *sending, park parking) *lane {
 	l.builder.Reset(rpc.GetBuffer(batchOverhead + s.size)[:batch.EnvelopeSize], l.began.UnixMilli())
 	return l
 }
+
+// laneMemory is what the buffer of a lane takes for messages of a size, since rpc.GetBuffer rounds up.
+func laneMemory(size int) int { return 1 << bits.Len(uint(batchOverhead+size-1)) }
 
 func (l *lane) parked() bool { return l.parking != parking{} }
 

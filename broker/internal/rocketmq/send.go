@@ -46,27 +46,30 @@ type sending struct {
 
 var sendings = sync.Pool{New: func() any { return new(sending) }}
 
+// forget lets go of the request, which the pool would otherwise keep in memory uncounted.
+func (s *sending) forget() {
+	keys, headers := s.message.LookupKeys, s.message.Headers
+	clear(keys[:cap(keys)])
+	clear(headers[:cap(headers)])
+	*s = sending{}
+	s.message.LookupKeys, s.message.Headers = keys, headers
+}
+
 func alias(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
 
 func (a *Adapter) sendRoute(code remoting.RequestCode, names *fieldNames) remoting.Route {
 	return remoting.Route{Code: code, Needs: remoting.OnTopic(auth.Send, names.topic), Inline: func(r *remoting.Request, reply remoting.Reply) {
-		if _, ok := remoting.GroupOfTopic(alias(r.Bytes(names.topic))); ok {
-			r.Go(reply, func(ctx context.Context, r *remoting.Request) (remoting.Response, error) {
-				return a.sendToRetry(ctx, r, names)
-			})
-			return
-		}
 		s := sendings.Get().(*sending)
 		s.Request, s.names = r, names
 		if err := a.send(s, &reply); err != nil {
 			reply.Fail(err)
 		}
-		s.Request = nil
+		s.forget()
 		sendings.Put(s)
 	}}
 }
 
-// send puts a send in the line, or returns why not.
+// send puts a send in the line or hands it on, or returns why not.
 func (a *Adapter) send(s *sending, reply *remoting.Reply) error {
 	if err := s.readHeader(); err != nil {
 		return err
@@ -74,22 +77,25 @@ func (a *Adapter) send(s *sending, reply *remoting.Reply) error {
 	if record.Compressed(s.sysFlag) {
 		release, err := a.inflate(s)
 		defer release()
-		if err = cmp.Or(err, reply.Grow(len(s.sent.Body))); err != nil {
+		if err != nil {
 			return err
 		}
 	}
+	if _, ok := remoting.GroupOfTopic(s.key.topic); ok {
+		return a.leaveToRetry(s, reply)
+	}
+	var park parking
+	var err error
 	if s.batched {
-		err := s.checkBatch(a.Core.MaxBody)
-		if err == nil {
-			a.line.add(s, *reply, parking{})
-		}
-		return err
+		err = s.checkBatch(a.Core.MaxBody)
+	} else if err = s.message.Read(&s.sent, a.Core.MaxBody); err == nil {
+		s.count, s.size = 1, s.message.Size
+		park, err = a.parkingOf(s)
 	}
-	if err := s.message.Read(&s.sent, a.Core.MaxBody); err != nil {
-		return err
+	if err == nil {
+		// The request's own body is counted already, and is let go once the line has the copy.
+		err = reply.Grow(max(laneMemory(s.size)-len(s.Body), 0))
 	}
-	s.count, s.size = 1, s.message.Size
-	park, err := a.parkingOf(s)
 	if err == nil {
 		a.line.add(s, *reply, park)
 	}
@@ -116,10 +122,9 @@ func (s *sending) readHeader() error {
 
 // inflate decompresses the body, which is then valid until release is called.
 func (a *Adapter) inflate(s *sending) (release func(), err error) {
-	a.inflating <- struct{}{}
-	inflater := record.GetInflater()
+	inflater := a.inflaters.Take(s.sysFlag)
 	s.sent.Body, err = inflater.Inflate(s.sysFlag, s.sent.Body, a.Core.MaxBody)
-	return func() { inflater.Release(); <-a.inflating }, err
+	return inflater.Release, err
 }
 
 // each reads the messages of a batch send into s.message in turn.
@@ -174,6 +179,19 @@ func (a *Adapter) parkingOf(s *sending) (parking, error) {
 	return parking{}, nil
 }
 
+// leaveToRetry hands a send to sendToRetry, which may wait, with its body decompressed.
+func (a *Adapter) leaveToRetry(s *sending, reply *remoting.Reply) error {
+	if err := reply.Grow(max(len(s.sent.Body)-len(s.Body), 0)); err != nil {
+		return err
+	}
+	names := s.names
+	s.Body = s.sent.Body
+	s.Go(*reply, func(ctx context.Context, r *remoting.Request) (remoting.Response, error) {
+		return a.sendToRetry(ctx, r, names)
+	})
+	return nil
+}
+
 func (a *Adapter) sendToRetry(ctx context.Context, r *remoting.Request, names *fieldNames) (remoting.Response, error) {
 	s := &sending{Request: r, names: names}
 	if err := s.readHeader(); err != nil {
@@ -183,16 +201,10 @@ func (a *Adapter) sendToRetry(ctx context.Context, r *remoting.Request, names *f
 		return remoting.Response{}, remoting.Errorf(remoting.NotSupported, "topic %.130q does not take such a send", s.key.topic)
 	}
 	retry := &record.Retry{Topic: s.key.topic}
-	var err1, err2, err3 error
-	if record.Compressed(s.sysFlag) {
-		var release func()
-		release, err1 = a.inflate(s)
-		s.sent.Body = append([]byte(nil), s.sent.Body...)
-		release()
-	}
-	retry.ReconsumeTimes, err2 = r.IntOr(names.reconsumes, 0)
-	retry.MaxReconsumeTimes, err3 = r.IntOr(names.maxReconsumes, -1)
-	if err := cmp.Or(err1, err2, err3, retry.Read(&s.sent, a.Core.MaxBody)); err != nil {
+	var err1, err2 error
+	retry.ReconsumeTimes, err1 = r.IntOr(names.reconsumes, 0)
+	retry.MaxReconsumeTimes, err2 = r.IntOr(names.maxReconsumes, -1)
+	if err := cmp.Or(err1, err2, retry.Read(&s.sent, a.Core.MaxBody)); err != nil {
 		return remoting.Response{}, err
 	}
 	if err := a.Consumers.SendToRetry(ctx, r, retry); err != nil {

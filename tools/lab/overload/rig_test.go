@@ -49,10 +49,18 @@ type queue struct {
 // startQueue starts a NameServer and a broker, with TLS and users if secure, for as long as the test runs.
 func startQueue(ctx context.Context, t testing.TB, programs procs.Servers, secure bool) *queue {
 	t.Helper()
-	config := testbed.Config{Servers: programs, Dir: t.TempDir(), Direct: true}
-	var client rpc.ClientConfig
+	config := testbed.Config{Servers: programs}
 	if secure {
 		config.Security = authtest.New(t)
+	}
+	return startQueueWith(ctx, t, config)
+}
+
+func startQueueWith(ctx context.Context, t testing.TB, config testbed.Config) *queue {
+	t.Helper()
+	config.Dir, config.Direct = t.TempDir(), true
+	var client rpc.ClientConfig
+	if config.Security != nil {
 		client = config.Security.Client(authtest.Admin)
 	}
 	servers, err := testbed.Start(ctx, config)

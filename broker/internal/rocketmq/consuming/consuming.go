@@ -165,6 +165,9 @@ func decodeBody[T any](r *remoting.Request) (body T, err error) {
 	if len(r.Body) > maxRequestBody {
 		return body, remoting.Errorf(remoting.SystemError, "a body of %d bytes is over the limit of %d", len(r.Body), maxRequestBody)
 	}
+	if err := r.GrowForJSON(); err != nil {
+		return body, err
+	}
 	if err := json.Unmarshal(r.Body, &body); err != nil {
 		return body, remoting.Errorf(remoting.SystemError, "malformed body: %v", err)
 	}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -114,6 +115,52 @@ func TestInflate(t *testing.T) {
 			t.Errorf("%s: got %d bytes and %v", name, len(got), err)
 		}
 	}
+}
+
+func TestAnInflaterStaysWithinItsMemory(t *testing.T) {
+	const limit = 1 << 20
+	plain := make([]byte, 40<<20)
+	for sysFlag, open := range map[int64]func(io.Writer) io.WriteCloser{
+		0x101: func(w io.Writer) io.WriteCloser {
+			e := lz4.NewWriter(w)
+			_ = e.Apply(lz4.LegacyOption(true)) // which has the largest blocks
+			return e
+		},
+		0x201: func(w io.Writer) io.WriteCloser { e, _ := zstd.NewWriter(w, zstd.WithWindowSize(maxWindow)); return e },
+		0x301: func(w io.Writer) io.WriteCloser { return zlib.NewWriter(w) },
+	} {
+		var packed bytes.Buffer
+		w := open(&packed)
+		if _, err := w.Write(plain); errors.Join(err, w.Close()) != nil {
+			t.Fatal(sysFlag, err)
+		}
+		inflaters, most := NewInflaters(0, limit), int64(limit+decoderMemory)
+		if codecOf(sysFlag) == codecLZ4 {
+			most = limit + lz4Memory
+		}
+		before := liveHeap()
+		for range 3 {
+			f := inflaters.Take(sysFlag)
+			if _, err := f.Inflate(sysFlag, packed.Bytes(), limit); !errors.Is(err, errcode.TooLarge) {
+				t.Errorf("%#x: %v", sysFlag, err)
+			}
+			f.Release()
+		}
+		if held := liveHeap() - before; held < limit || held > most {
+			t.Errorf("%#x: it holds %d bytes, and may hold %d", sysFlag, held, most)
+		}
+		runtime.KeepAlive(inflaters)
+		runtime.KeepAlive(&packed)
+	}
+	runtime.KeepAlive(plain)
+}
+
+func liveHeap() int64 {
+	runtime.GC()
+	runtime.GC() // the second empties the pools
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return int64(stats.HeapAlloc)
 }
 
 // FuzzItems checks that whatever is accepted from a batch send can be stored and read by any consumer.
