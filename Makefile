@@ -9,7 +9,7 @@ export GOFLAGS := $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimpath
 VERSION := $(shell scripts/version.sh)
 STAMP := -X github.com/perigeemq/perigee/internal/daemon.version=$(VERSION)
 # This test must offer ten times what a broker can store, so it gets the machine to itself.
-OVERLOAD := TestABrokerOutlastsOverload
+OVERLOAD := 'TestABrokerOutlastsOverload|TestCompressedBodiesStayWithinTheRocketMQBound'
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
 .PHONY: build install dist cross demo test race check-install lint generate tidy fuzz chaos bench
