@@ -2,6 +2,8 @@ package commitlog
 
 import (
 	"errors"
+	"hash/crc32"
+	"slices"
 
 	"github.com/perigeemq/perigee/storelib/internal/codec"
 )
@@ -12,9 +14,31 @@ type Loan struct{ mapping *mapping }
 // Release ends the loan. It must be called once, on one copy.
 func (l Loan) Release() { l.mapping.release() }
 
-// inMemory reports whether a range of the log can be read through the mapping without waiting for the disk.
-func (p pin) inMemory(position int64, size int) bool {
-	return p.mapping != nil && (p.hot || p.mapping.Resident(p.offset(position), int64(size)))
+// checksum returns the CRC-32C of mapped bytes.
+func (p pin) checksum(b []byte) (crc uint32) {
+	if p.hot {
+		return codec.CRC(b)
+	}
+	// hash/crc32 reads three parts of each such step at once, which the processor does not prefetch.
+	// Out of main memory it is a quarter cheaper to load the step in order first.
+	const step = 3 * 1344
+	for part := range slices.Chunk(b, step) {
+		loadLines(part)
+		crc = crc32.Update(crc, castagnoli, part)
+	}
+	return crc
+}
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// loadLines reads a byte of each cache line. Its result only keeps the compiler from dropping the loads.
+//
+//go:noinline
+func loadLines(b []byte) (sum byte) { //nolint:unparam // see above
+	for i := 0; i < len(b); i += 64 {
+		sum |= b[i]
+	}
+	return sum
 }
 
 var errChecksum = errors.New("wrong checksum")
@@ -44,7 +68,9 @@ func (l *Log) LendSealed(position int64, size int) ([]byte, Loan, error) {
 	if !p.inMemory(position, size) {
 		return nil, Loan{}, nil
 	}
-	data, loan, err := l.lend(p, position, size, func(b []byte) bool { return codec.Sealed(b, 0) })
+	data, loan, err := l.lend(p, position, size, func(b []byte) bool {
+		return size >= 4 && p.checksum(b[:size-4]) == le.Uint32(b[size-4:])
+	})
 	if err != nil {
 		_, err = p.rereadSealed(position, size, nil)
 	}
@@ -71,7 +97,7 @@ func (l *Log) Lend(index uint64) (Lent, error) {
 	if !f.inMemory(position, int(h.size)) {
 		return r, nil
 	}
-	if r.Data, r.Loan, err = l.lend(f.pin, position, int(h.size), func(b []byte) bool { return codec.CRC(b) == h.crc }); err != nil {
+	if r.Data, r.Loan, err = l.lend(f.pin, position, int(h.size), func(b []byte) bool { return f.checksum(b) == h.crc }); err != nil {
 		return Lent{}, f.damaged()
 	}
 	return r, nil

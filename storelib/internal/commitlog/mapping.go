@@ -19,6 +19,12 @@ type mapping struct {
 	vfs.Mapping
 	refs atomic.Int32
 	window
+	trustedUntil []atomic.Int64 // for each chunk, since processStart
+}
+
+// newMapping returns a mapping that is held once.
+func newMapping(m vfs.Mapping) *mapping {
+	return (&mapping{Mapping: m, trustedUntil: make([]atomic.Int64, m.Len()/chunkSize+1)}).hold()
 }
 
 func (m *mapping) hold() *mapping {
@@ -55,7 +61,7 @@ func (l *Log) mapThrough(s *segment, position int64) error {
 		return err
 	}
 	l.dropMapping(s)
-	s.adopt((&mapping{Mapping: m}).hold())
+	s.adopt(newMapping(m))
 	if s.offset(s.end.position) > hugePage {
 		// What is there may have been written in huge pages, which are cheaper to map whole.
 		m.UseHugePages(hugePage, hugeFloor(s.offset(s.end.position))-hugePage, true)

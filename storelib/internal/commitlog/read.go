@@ -152,7 +152,7 @@ func (l *Log) View(index uint64, fn func(h Header, position int64, data []byte) 
 		return fn(h.Header, position, slices.Clip(*buffer))
 	}
 	err = f.mapping.Reader().Read(f.offset(position), int64(h.size), func(data []byte) error {
-		if !f.unflushed && codec.CRC(data) != h.crc {
+		if !f.unflushed && f.checksum(data) != h.crc {
 			return f.damaged()
 		}
 		return fn(h.Header, position, data)

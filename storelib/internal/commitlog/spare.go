@@ -49,7 +49,7 @@ func (l *Log) makeSpare() {
 		}
 		m, err := f.Map(0, next.offset(l.o.SegmentSize))
 		if err == nil {
-			l.spare.mapping, l.spare.reserved = (&mapping{Mapping: m}).hold(), size
+			l.spare.mapping, l.spare.reserved = newMapping(m), size
 		}
 		return err
 	})
