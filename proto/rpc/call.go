@@ -37,7 +37,6 @@ type outgoing struct {
 	context.Context
 	caller  context.Context
 	address string
-	conn    *conn // nil until it is connected
 
 	user, secret string
 	sent         bool           // the whole request was written

@@ -13,14 +13,11 @@
 package rpc
 
 import (
-	"context"
 	"fmt"
-	"net"
 	"runtime/debug"
 
 	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/kitex/pkg/remote"
-	"github.com/cloudwego/kitex/pkg/remote/codec"
 	"github.com/cloudwego/kitex/pkg/rpcinfo"
 
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -38,9 +35,8 @@ type message struct {
 	data   frame.Struct
 }
 
-func messageOf(msg remote.Message, data frame.Struct) message {
-	call := msg.RPCInfo().Invocation()
-	return message{call.MethodName(), thrift.TMessageType(msg.MessageType()), call.SeqID(), data}
+func messageOf(call rpcinfo.Invocation, kind thrift.TMessageType, data frame.Struct) message {
+	return message{call.MethodName(), kind, call.SeqID(), data}
 }
 
 func (m message) size() (int, *errcode.Error) {
@@ -62,64 +58,25 @@ func (m message) encode(room, size int) (_ *gathered, err error) {
 	return g, nil
 }
 
-// unbuffered is Kitex's transport without its buffers and deadlines. The codecs have the connection.
-type unbuffered struct{}
-
-func (unbuffered) NewReadByteBuffer(context.Context, net.Conn, remote.Message) remote.ByteBuffer {
-	return (*noBuffer)(nil)
-}
-
-func (unbuffered) NewWriteByteBuffer(context.Context, net.Conn, remote.Message) remote.ByteBuffer {
-	return (*noBuffer)(nil)
-}
-
-func (unbuffered) SetReadTimeout(context.Context, net.Conn, rpcinfo.RPCConfig, remote.RPCRole) {}
-func (unbuffered) ReleaseBuffer(remote.ByteBuffer, error) error                                { return nil }
-func (unbuffered) IsTimeoutErr(error) bool                                                     { return false }
-func (unbuffered) IsRemoteClosedErr(error) bool                                                { return false }
-
-type noBuffer struct{ remote.ByteBuffer }
-
-func (*noBuffer) Flush() error { return nil }
-
-// decode is Kitex's Thrift decoding with one copy less, and with lengths checked before anything is
-// allocated for them.
-func decode(ctx context.Context, msg remote.Message, payload []byte) error {
-	method, kind, seq, n, err := thrift.Binary.ReadMessageBegin(payload)
-	if err == nil {
-		err = frame.Check(payload[n:], frame.MaxElements)
+// openMessage returns the beginning of a message, without data, and the rest. All lengths are checked before
+// anything is allocated for them. An exception is returned as the error.
+func openMessage(payload []byte) (head message, body []byte, err error) {
+	var n int
+	if head.method, head.kind, head.seq, n, err = thrift.Binary.ReadMessageBegin(payload); err == nil {
+		body = payload[n:]
+		err = frame.Check(body, frame.MaxElements)
 	}
-	if err != nil {
-		return protocolError(err)
-	}
-	if err := codec.UpdateMsgType(uint32(kind), msg); err != nil {
-		return err
-	}
-	if msg.MessageType() == remote.Exception {
+	switch {
+	case err != nil:
+	case len(head.method) > maxMethod: // an error would quote it
+		err = fmt.Errorf("%w: a method's name of %d bytes", frame.ErrMalformed, len(head.method))
+	case head.kind == thrift.EXCEPTION:
 		var exception thrift.ApplicationException
-		if _, err := exception.FastRead(payload[n:]); err != nil {
-			return protocolError(err)
+		if _, err = exception.FastRead(body); err == nil {
+			return head, nil, remote.NewTransErrorWithMsg(exception.TypeID(), exception.Msg())
 		}
-		return remote.NewTransErrorWithMsg(exception.TypeID(), exception.Msg())
+	default:
+		return head, body, nil
 	}
-	if len(method) > maxMethod { // an error would quote it
-		return protocolError(fmt.Errorf("%w: a method's name of %d bytes", frame.ErrMalformed, len(method)))
-	}
-	if err := codec.SetOrCheckSeqID(seq, msg); err != nil {
-		return err
-	}
-	if err := codec.SetOrCheckMethodName(ctx, method, msg); err != nil {
-		return err
-	}
-	if err := codec.NewDataIfNeeded(method, msg); err != nil {
-		return err
-	}
-	data, ok := msg.Data().(frame.Struct)
-	if !ok {
-		return protocolError(fmt.Errorf("%w: message type %d", frame.ErrMalformed, kind))
-	}
-	if _, err := data.FastRead(payload[n:]); err != nil {
-		return protocolError(err)
-	}
-	return nil
+	return head, nil, protocolError(err)
 }

@@ -2,63 +2,62 @@ package rpc
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/cloudwego/gopkg/protocol/thrift"
-	"github.com/cloudwego/kitex/pkg/remote"
-	"github.com/cloudwego/kitex/pkg/remote/trans"
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
 )
 
-// exchange makes Kitex's handler for a client.
-type exchange struct{}
-
-func (exchange) NewTransHandler(options *remote.ClientOption) (remote.ClientTransHandler, error) {
-	return trans.NewDefaultCliTransHandler(options, unbuffered{})
+// exchange writes a request and reads its reply into response.
+func (c *outgoing) exchange(on *conn, request message, response frame.Struct) error {
+	on.reusable = false
+	if err := c.send(on, request); err != nil {
+		return err
+	}
+	c.sent = true
+	reply, err := readReply(c.caller, on.carrier)
+	if err != nil {
+		return err
+	}
+	on.receipt = reply.flags & receiptMask
+	if c.refusal = reply.refusal(); c.refusal != nil {
+		on.reusable = reply.flags&flagClosing == 0
+		return c.refusal
+	}
+	head, body, err := openMessage(reply.payload)
+	if err != nil {
+		return err
+	}
+	if head.kind != thrift.REPLY || head.seq != request.seq || head.method != request.method {
+		return fmt.Errorf("%w: message %d of type %d for %q is no reply to call %d of %s",
+			frame.ErrMalformed, head.seq, head.kind, head.method, request.seq, request.method)
+	}
+	_, err = response.FastRead(body)
+	on.reusable = err == nil
+	return err
 }
 
-// clientCodec writes requests and reads replies.
-type clientCodec struct{}
-
-func (clientCodec) Name() string { return "perigee" }
-
-func (clientCodec) Encode(ctx context.Context, msg remote.Message, _ remote.ByteBuffer) error {
-	call := outgoingCall(ctx)
-	request := messageOf(msg, msg.Data().(frame.Struct))
+func (c *outgoing) send(on *conn, request message) error {
 	size, refusal := request.size()
-	if len(call.user)+len(call.secret) > maxCredentials {
+	if len(c.user)+len(c.secret) > maxCredentials {
 		refusal = errcode.New(errcode.InvalidArgument, "the user's name and secret together are over the limit of %d bytes", maxCredentials)
 	}
 	if refusal != nil {
-		call.refusal = refusal
+		c.refusal = refusal
 		return refusal
 	}
-	room := headerSize(call.user, call.secret)
+	room := headerSize(c.user, c.secret)
 	encoded, err := request.encode(room, size)
 	if err != nil {
 		return err
 	}
 	defer PutBuffer(encoded.scratch)
-	encoded.expand(ctx)
-	putHeader(encoded.scratch[:room], size, call.conn.receipt, request.seq)
-	putCredentials(encoded.scratch[:room], call.user, call.secret)
-	return call.conn.send(encoded)
-}
-
-func (clientCodec) Decode(ctx context.Context, msg remote.Message, _ remote.ByteBuffer) error {
-	call := outgoingCall(ctx)
-	call.sent = true
-	reply, err := readReply(ctx, call.conn.carrier)
-	if err != nil {
-		return err
-	}
-	call.conn.receipt = reply.flags & receiptMask
-	if call.refusal = reply.refusal(); call.refusal != nil {
-		call.conn.reusable = reply.flags&flagClosing == 0
-		return call.refusal
-	}
-	return decode(ctx, msg, reply.payload)
+	encoded.expand(c.caller)
+	putHeader(encoded.scratch[:room], size, on.receipt, request.seq)
+	putCredentials(encoded.scratch[:room], c.user, c.secret)
+	return on.send(encoded)
 }
 
 // received is a frame from a server.

@@ -3,10 +3,14 @@ package rpc
 import (
 	"context"
 	"errors"
+	"fmt"
+	"net"
 
 	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/kitex/pkg/remote"
+	"github.com/cloudwego/kitex/pkg/remote/codec"
 	"github.com/cloudwego/kitex/pkg/remote/trans"
+	"github.com/cloudwego/kitex/pkg/rpcinfo"
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
@@ -20,6 +24,26 @@ type dispatch struct{}
 func (dispatch) NewTransHandler(options *remote.ServerOption) (remote.ServerTransHandler, error) {
 	return trans.NewDefaultSvrTransHandler(options, unbuffered{})
 }
+
+// unbuffered is Kitex's transport without its buffers and deadlines.
+type unbuffered struct{}
+
+func (unbuffered) NewReadByteBuffer(context.Context, net.Conn, remote.Message) remote.ByteBuffer {
+	return (*noBuffer)(nil)
+}
+
+func (unbuffered) NewWriteByteBuffer(context.Context, net.Conn, remote.Message) remote.ByteBuffer {
+	return (*noBuffer)(nil)
+}
+
+func (unbuffered) SetReadTimeout(context.Context, net.Conn, rpcinfo.RPCConfig, remote.RPCRole) {}
+func (unbuffered) ReleaseBuffer(remote.ByteBuffer, error) error                                { return nil }
+func (unbuffered) IsTimeoutErr(error) bool                                                     { return false }
+func (unbuffered) IsRemoteClosedErr(error) bool                                                { return false }
+
+type noBuffer struct{ remote.ByteBuffer }
+
+func (*noBuffer) Flush() error { return nil }
 
 // serverCodec decodes the request that a link has read, and leaves it the reply to write.
 type serverCodec struct{}
@@ -35,6 +59,34 @@ func (serverCodec) Decode(ctx context.Context, msg remote.Message, _ remote.Byte
 	return err
 }
 
+// decode is Kitex's Thrift decoding with one copy less.
+func decode(ctx context.Context, msg remote.Message, payload []byte) error {
+	head, body, err := openMessage(payload)
+	if err != nil {
+		return err
+	}
+	if err := codec.UpdateMsgType(uint32(head.kind), msg); err != nil {
+		return err
+	}
+	if err := codec.SetOrCheckSeqID(head.seq, msg); err != nil {
+		return err
+	}
+	if err := codec.SetOrCheckMethodName(ctx, head.method, msg); err != nil {
+		return err
+	}
+	if err := codec.NewDataIfNeeded(head.method, msg); err != nil {
+		return err
+	}
+	data, ok := msg.Data().(frame.Struct)
+	if !ok {
+		return protocolError(fmt.Errorf("%w: message type %d", frame.ErrMalformed, head.kind))
+	}
+	if _, err := data.FastRead(body); err != nil {
+		return protocolError(err)
+	}
+	return nil
+}
+
 func (serverCodec) Encode(ctx context.Context, msg remote.Message, _ remote.ByteBuffer) error {
 	call := servedCall(ctx)
 	if failure, ok := msg.Data().(*remote.TransError); ok {
@@ -44,7 +96,7 @@ func (serverCodec) Encode(ctx context.Context, msg remote.Message, _ remote.Byte
 		call.reply = exceptionFrame(call.seq, 0, failure.TypeID(), failure.Error())
 		return nil
 	}
-	reply := messageOf(msg, msg.Data().(frame.Struct))
+	reply := messageOf(msg.RPCInfo().Invocation(), thrift.TMessageType(msg.MessageType()), msg.Data().(frame.Struct))
 	size, failure := reply.size()
 	if failure == nil && !call.holdReply(size) {
 		failure = errcode.New(errcode.Busy, "the server has no room for a reply of %d bytes", size)

@@ -15,6 +15,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/kitex/server"
 
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -199,6 +200,42 @@ func TestACancelledRequestIsNotReadAgain(t *testing.T) {
 	}
 	if rest, _ := io.ReadAll(peer); bytes.IndexByte(rest, 0xff) >= 0 {
 		t.Error("what was stored after the call had returned was sent")
+	}
+}
+
+func TestAReplyToAnotherCallIsNotTaken(t *testing.T) {
+	t.Parallel()
+	for name, change := range map[string]func(*message){
+		"sequence id": func(m *message) { m.seq++ },
+		"method":      func(m *message) { m.method = "Pull" },
+		"type":        func(m *message) { m.kind = thrift.CALL },
+		"nothing":     func(*message) {},
+	} {
+		ln, err := Listen("127.0.0.1:0")
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { ln.Close() })
+		f, result := (&fixture{address: ln.Addr().String()}).with(t, ClientConfig{}), make(chan error)
+		go func() { result <- f.send(t.Context(), nil) }()
+		peer, err := ln.Accept()
+		if err != nil {
+			t.Fatal(err)
+		}
+		request, err := nextReply(t, peer)
+		head, _, malformed := openMessage(request.payload)
+		if err = errors.Join(err, malformed); err != nil {
+			t.Fatal(err)
+		}
+		m := message{head.method, thrift.REPLY, head.seq, &wire.BrokerSendResult{Success: &wire.SendResponse{}}}
+		change(&m)
+		size, _ := m.size()
+		reply, _ := replyFrame(m, size, 0)
+		write(t, peer, reply.scratch)
+		peer.Close() // a close right behind a reply must not hide it
+		if err := <-result; name == "nothing" && err != nil || name != "nothing" && !errors.Is(err, errcode.OutcomeUnknown) {
+			t.Errorf("with another %s: %v", name, err)
+		}
 	}
 }
 

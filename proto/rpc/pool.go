@@ -8,13 +8,14 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cloudwego/gopkg/protocol/thrift"
 	"github.com/cloudwego/kitex/client"
 	"github.com/cloudwego/kitex/pkg/endpoint"
-	"github.com/cloudwego/kitex/pkg/remote"
+	"github.com/cloudwego/kitex/pkg/rpcinfo"
 	"github.com/cloudwego/kitex/pkg/stats"
-	"github.com/cloudwego/kitex/transport"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/frame"
 )
 
 const (
@@ -55,11 +56,8 @@ func NewPool(config ClientConfig) *Pool { return &Pool{config: config, idle: mak
 func (p *Pool) Options() []client.Option {
 	return []client.Option{
 		client.WithHostPorts("127.0.0.1:0"), // Kitex insists on an address; Call supplies the real one
-		client.WithTransportProtocol(transport.TTHeader),
-		client.WithTransHandlerFactory(exchange{}),
-		client.WithConnPool(callConn{}),
-		client.WithMiddleware(p.connect),
-		client.WithCodec(clientCodec{}),
+		client.WithShortConnection(),        // so that it keeps no pool of its own
+		client.WithMiddleware(p.carry),
 		client.WithStatsLevel(stats.LevelDisabled),
 	}
 }
@@ -162,9 +160,9 @@ type conn struct {
 	reusable bool      // its last call ended cleanly
 }
 
-// connect is the middleware that gives a call its connection. Left to Kitex, a failed dial would be tried
-// six times over, each with a line in the application's log.
-func (p *Pool) connect(next endpoint.Endpoint) endpoint.Endpoint {
+// carry is the middleware that makes a call, in place of the rest of Kitex's chain. That would resolve an address
+// that is known, and try a failed dial six times over, each with a line in the application's log.
+func (p *Pool) carry(endpoint.Endpoint) endpoint.Endpoint {
 	return func(ctx context.Context, request, response any) error {
 		call := outgoingCall(ctx)
 		if call == nil {
@@ -178,9 +176,9 @@ func (p *Pool) connect(next endpoint.Endpoint) endpoint.Endpoint {
 			call.refusal = explainHandshake(call.address, err)
 			return err
 		}
-		call.conn = c
 		unwatch := context.AfterFunc(call.caller, c.abort)
-		if err = next(ctx, request, response); err != nil && call.refusal == nil {
+		message := messageOf(rpcinfo.GetRPCInfo(ctx).Invocation(), thrift.CALL, request.(frame.Struct))
+		if err = call.exchange(c, message, response.(frame.Struct)); err != nil && call.refusal == nil {
 			call.refusal = c.lastWord(call.sent, err)
 		}
 		if unwatch() && c.reusable {
@@ -207,20 +205,3 @@ func (c *conn) lastWord(sent bool, err error) *errcode.Error {
 	}
 	return nil
 }
-
-// callConn is what Kitex takes for its pool. It hands over the connection that connect chose.
-type callConn struct{}
-
-func (callConn) Get(ctx context.Context, _, _ string, _ remote.ConnOption) (net.Conn, error) {
-	c := outgoingCall(ctx).conn
-	c.reusable = false
-	return c, nil
-}
-
-func (callConn) Put(c net.Conn) error {
-	c.(*conn).reusable = true
-	return nil
-}
-
-func (callConn) Discard(net.Conn) error { return nil }
-func (callConn) Close() error           { return nil }
