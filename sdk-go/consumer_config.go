@@ -102,7 +102,9 @@ type ConsumerConfig struct {
 	Allocation Allocation
 	// Prefetch is roughly how many bytes are fetched ahead of the application: 64 KiB or more, 32 MiB by
 	// default. Two replies from each broker group, each about 1 MiB before it is decompressed, may go beyond
-	// it. With ReuseMemory the memory in use can be twice as much.
+	// it. The memory that they lie in can be twice as much. While replies come fast, and unless
+	// ReuseMemory is set, the process also holds memory that it never touches, to space out garbage
+	// collections: as much as Prefetch, and 32 MiB at most.
 	Prefetch int
 	// ReuseMemory makes the messages of a Poll, with their strings and bodies, valid only until the next
 	// Poll, which spares the garbage collector. Whatever is kept longer must be copied, or it will change.

@@ -68,7 +68,8 @@ type topic struct {
 	// placed is, without a group, the queues that have a stream or are not to be read.
 	placed map[int32]bool
 	// gated is set while one of its streams may be.
-	gated bool
+	gated    bool
+	obstacle obstacle
 
 	cluster *cluster.Cluster
 	// route is the last one adopted. fences has its fences' offsets in order, by queue.
@@ -86,7 +87,7 @@ func (t *topic) setRoute(route *cluster.Route) {
 		t.id, t.cluster = route.Topic.ID, route.Cluster
 	}
 	layout := route.Topic.Layout
-	t.route, t.heard = route, max(t.heard, route.Topic.Version)
+	t.route, t.heard, t.obstacle = route, max(t.heard, route.Topic.Version), obstacle{}
 	t.fences, t.firstEpochs = make(map[int32][]int64), make(map[int32]int32)
 	for _, fence := range layout.Fences {
 		t.fences[fence.Queue] = append(t.fences[fence.Queue], fence.Offset)

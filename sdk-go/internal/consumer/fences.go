@@ -32,12 +32,27 @@ func (c *Consumer) streamsOf(t *topic) map[int32]*stream {
 	return streams
 }
 
+// obstacle is the first fence of a topic that a stream has yet to pass. Until it does, the other streams need
+// not be looked at again. A new stream or route clears it.
+type obstacle struct {
+	stream *stream
+	offset int64
+	epoch  int32
+	// applied is set once the gates before epoch have been opened.
+	applied bool
+}
+
 // drainedBefore returns the epoch before which the consumer has passed every fence of t.
 func (c *Consumer) drainedBefore(t *topic) int32 {
+	if o := &t.obstacle; o.stream != nil && !o.stream.stopped && o.stream.delivered() < o.offset {
+		return o.epoch
+	}
+	t.obstacle = obstacle{}
 	layout, streams := t.route.Topic.Layout, c.streamsOf(t)
 	for _, fence := range layout.Fences {
 		// A queue without a stream is on a broker group that has not been reached yet.
 		if s := streams[fence.Queue]; s == nil || s.delivered() < fence.Offset {
+			t.obstacle = obstacle{stream: s, offset: fence.Offset, epoch: fence.Epoch}
 			return fence.Epoch
 		}
 	}
@@ -61,7 +76,10 @@ func (c *Consumer) openGates() {
 			continue
 		}
 		before := c.drainedBefore(t)
-		t.gated = false
+		if t.obstacle.applied {
+			continue
+		}
+		t.gated, t.obstacle.applied = false, true
 		for queue, s := range c.streamsOf(t) {
 			// A consumer that was placed in one queue does not read those that it would wait for.
 			if s.gated && (t.start == nil || t.firstEpochs[queue] <= before) {

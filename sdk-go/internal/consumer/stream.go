@@ -93,7 +93,7 @@ func (l *link) addStream(t *topic, cursor wire.Cursor, h *holding) *stream {
 	if h == nil && l.consumer.config.Ordered {
 		s.gated, t.gated = true, true
 	}
-	l.streams = append(l.streams, s)
+	l.streams, t.obstacle = append(l.streams, s), obstacle{}
 	l.reconsider(s)
 	return s
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
-// A backlog is read by two pulls at once, each with a bounded number of cursors.
+// A backlog is read by two pulls at once. Of many queues, the first pull names only some.
 func TestABacklogComesWholeAndInOrder(t *testing.T) {
 	for _, test := range []struct {
 		queues int
