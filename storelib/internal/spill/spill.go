@@ -7,11 +7,11 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/vfs"
 )
 
-// A huge page costs a third of the processor time of the small ones that it stands for, but reaches the disk
+// A huge page costs less processor time than the small ones that it stands for, but reaches the disk
 // whole each time that it is changed. So large writes get huge pages, and small ones keep out of them.
 const (
 	hugePage   = 2 << 20
-	largeWrite = hugePage / 2
+	largeWrite = hugePage
 	smallWrite = hugePage / 8
 )
 
