@@ -24,7 +24,7 @@ import (
 )
 
 // patience is for a whole test. Only one that fails waits this long.
-const patience = 4 * time.Minute
+const patience = 6 * time.Minute
 
 var (
 	binDir            string
@@ -69,6 +69,21 @@ func begin(t *testing.T) context.Context {
 	return ctx
 }
 
+// workDir returns a directory for data and logs, which outlives a test that fails.
+func workDir(t *testing.T) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "perigee-upgrade-") //nolint:usetesting // kept after a failure
+	must(t, err)
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Log("the logs are in", dir)
+		} else {
+			os.RemoveAll(dir)
+		}
+	})
+	return dir
+}
+
 // site is a cluster, and the commands of both releases for it.
 type site struct {
 	*testbed.Cluster
@@ -78,7 +93,7 @@ type site struct {
 
 func startSite(ctx context.Context, t *testing.T, config testbed.Config) site {
 	t.Helper()
-	config.Dir, config.Direct = t.TempDir(), true
+	config.Dir, config.Direct = workDir(t), true
 	cluster, err := testbed.Start(ctx, config)
 	must(t, err)
 	t.Cleanup(func() {

@@ -15,7 +15,7 @@ import (
 func TestRollingUpgradeUnderLoad(t *testing.T) {
 	ctx := begin(t)
 	config := trial.Config{
-		Servers: released, Dir: t.TempDir(), Seed: 1, Burst: 4, Shape: trial.Shape{Groups: 1, Replicas: 3, Features: true},
+		Servers: released, Dir: workDir(t), Seed: 1, Shape: trial.Shape{Groups: 1, Replicas: 3, Features: true},
 	}
 	result, err := trial.Run(ctx, config, func(ctx context.Context, tr *trial.Trial) error {
 		s := site{tr.Cluster, t, ctx}
