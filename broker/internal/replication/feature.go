@@ -1,6 +1,7 @@
 package replication
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strconv"
@@ -10,6 +11,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/raftwire"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/feature"
+	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -173,6 +175,16 @@ func addressee(node string, demanded feature.Version) string {
 		return node
 	}
 	return node + " upgraded to feature version " + strconv.Itoa(int(demanded))
+}
+
+// challenge stops an older program that has founded a group of its own under the follower's name. It stops when
+// a leader of another lineage calls, but looks at the recipient first, so this call demands no version. It has
+// no term either, and so no replica of this group acts on it.
+func (l link) challenge() {
+	ctx, cancel := context.WithTimeout(l.ctx, l.timing.election)
+	defer cancel()
+	request := &raftwire.AppendRequest{Envelope: l.envelopeDemanding(l.peer.node, feature.Released)}
+	_, _ = rpc.Call(ctx, l.peer.address(l.recorded), l.peers.control.Append, request) // it is refused
 }
 
 // checkVersions refuses a request if either end cannot follow the other.

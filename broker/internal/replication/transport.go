@@ -230,8 +230,11 @@ func (l link) awaitPeer(cause error) bool {
 		pause = l.timing.probe
 	}
 	for l.wanted() && sleep(l.ctx, pause) {
-		if report, err := l.probe(l.ctx, l.peer.node, l.peer.address(l.recorded)); err == nil && report.settled {
+		switch report, err := l.probe(l.ctx, l.peer.node, l.peer.address(l.recorded)); {
+		case err == nil && report.settled:
 			return l.wanted()
+		case errors.Is(err, errcode.WrongCluster):
+			l.challenge()
 		}
 	}
 	return false

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -50,7 +51,7 @@ func (f fixture) beat(req *wire.HeartbeatRequest, now time.Time, want wire.Heart
 }
 
 func holds(version int64) wire.HeartbeatResponse {
-	return wire.HeartbeatResponse{Registered: true, CatalogVersion: version}
+	return wire.HeartbeatResponse{Registered: true, CatalogVersion: version, HighestFeatureVersion: int32(feature.Highest)}
 }
 
 func (f fixture) refuses(req *wire.HeartbeatRequest, want errcode.Code) {

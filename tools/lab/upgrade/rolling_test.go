@@ -39,10 +39,14 @@ func TestRollingUpgradeUnderLoad(t *testing.T) {
 		s.awaitVersions("catalog 1, group 1 of [2 2 1], nameservers [2 1]")
 		s.refused(present, "first upgrade broker a/n3, the NameServer at "+s.NameServers[1].Address, "cluster", "finalize")
 
-		// It has led, and has taken checkpoints.
+		// Both have taken checkpoints. One has led, and the other leaves its files as a crash does.
 		replace(n1, released)
 		lead(n1)
+		n2.Kill()
+		replace(n2, released)
+		lead(n2)
 		replace(n1, present)
+		replace(n2, present)
 		replace(n3, present)
 		s.restartNameServer(s.NameServers[1], present)
 		s.awaitVersions("catalog 1, group 1 of [2 2 2], nameservers [2 2]")
@@ -120,4 +124,19 @@ func TestBrokerPutBackAsTheRaiseIsMade(t *testing.T) {
 	s.restart(n3, present)
 	s.run(present, "send", "orders", "second")
 	s.wantMessages(present, "orders", "first\nsecond\n")
+}
+
+// The first broker of a group that has grown founds another when it is wiped, unless it was set to join.
+func TestReleaseThatFoundsASecondGroupIsStopped(t *testing.T) {
+	s := startSite(begin(t), t, testbed.Config{Servers: present, Flags: small})
+	for range 2 {
+		b, err := s.Join(s.ctx, "a")
+		must(t, err)
+		s.run(present, "cluster", "add-replica", "a", b.Node, "--peer-address", b.PeerAddress)
+	}
+	first := s.Brokers("a")[0]
+	first.Terminate()
+	must(t, os.RemoveAll(first.Dir()))
+	first.Programs = released
+	must(t, first.StartRefused(s.ctx, "leads an older group"))
 }
