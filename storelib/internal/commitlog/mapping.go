@@ -19,12 +19,14 @@ type mapping struct {
 	vfs.Mapping
 	refs atomic.Int32
 	window
-	trustedUntil []atomic.Int64 // for each chunk, since processStart
+	residence
 }
 
 // newMapping returns a mapping that is held once.
 func newMapping(m vfs.Mapping) *mapping {
-	return (&mapping{Mapping: m, trustedUntil: make([]atomic.Int64, m.Len()/chunkSize+1)}).hold()
+	held := &mapping{Mapping: m}
+	held.trustedUntil = make([]atomic.Int64, m.Len()/chunkSize+1)
+	return held.hold()
 }
 
 func (m *mapping) hold() *mapping {
