@@ -72,12 +72,12 @@ func BenchmarkReadBatch(b *testing.B) {
 			}
 		}
 	}
-	b.Run("mapped", read)
+	b.Run("just written", read)
 	must(b, e.Close())
 	e, err := Open(dir, Options{})
 	must(b, err)
 	defer e.Close()
-	b.Run("pread", read)
+	b.Run("after a restart", read)
 }
 
 func makeQueues(b testing.TB, e *Engine, n int) []*Queue {

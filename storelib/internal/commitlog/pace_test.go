@@ -1,6 +1,7 @@
 package commitlog
 
 import (
+	"bytes"
 	"slices"
 	"testing"
 	"time"
@@ -35,5 +36,23 @@ func TestPace(t *testing.T) {
 		if direct := p.direct(mib, false); p.bulk != c.bulk || direct != c.direct || p.window() != c.window || p.direct(200, true) {
 			t.Errorf("%s: bulk %v, direct %v, window %d", c.name, p.bulk, direct, p.window())
 		}
+	}
+}
+
+func TestAnIdleLogReturnsToSmallPages(t *testing.T) {
+	l, err := openIn(t.TempDir(), 1<<30)
+	must(t, err)
+	defer l.Close()
+	data := bytes.Repeat([]byte{7}, 3*bulkBytes)
+	must(t, l.Append([]Record{{Header: Header{Index: 1}, Data: data}}))
+	m := l.active().mapping
+	if l.rest(0); m.hugeFrom == 0 {
+		t.Fatal("a busy log has small pages")
+	}
+	if l.rest(l.Extent().End); m.hugeFrom != 0 || l.pace.bulk {
+		t.Fatal("an idle log has huge pages")
+	}
+	if _, got, err := l.Read(1, nil); err != nil || !bytes.Equal(got, data) {
+		t.Errorf("the record in the page that was split: %v", err)
 	}
 }

@@ -99,7 +99,7 @@ func (f found) damaged() error { return f.damage(cursor{f.header.Index, f.header
 func (l *Log) appendRange(p pin, dst []byte, position int64, n int) ([]byte, error) {
 	dst = slices.Grow(dst, n)[:len(dst)+n]
 	into := dst[len(dst)-n:]
-	if p.hot {
+	if p.inMemory(position, n) {
 		err := p.mapping.Reader().Read(p.offset(position), int64(n), func(b []byte) error {
 			copy(into, b)
 			return nil
