@@ -10,6 +10,7 @@ import (
 
 	"github.com/perigeemq/perigee/broker"
 	"github.com/perigeemq/perigee/proto/batch"
+	"github.com/perigeemq/perigee/proto/feature"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -76,6 +77,20 @@ func TestEveryFixtureOpens(t *testing.T) {
 				s.settle(known)
 			})
 		}
+		t.Run(entry.Name()+" once it is finalized", func(t *testing.T) {
+			t.Parallel()
+			s := startSite(t, unpack(t, fixture), "")
+			if f := get(s.admin.Finalize(s.ctx))(t); f.Catalog.FeatureVersion != int(feature.Highest) {
+				t.Fatalf("finalize gave %+v", f)
+			}
+			for _, group := range brokerGroups {
+				must(t, s.brokers[group].Close())
+				s.brokers[group] = s.start(s.config(group))
+			}
+			s.awaitReady()
+			known.check(t, servedKinds, s.observe())
+			s.settle(known)
+		})
 	}
 }
 
