@@ -104,8 +104,9 @@ func (h *Home) surveyNameServers(ctx context.Context) []registrar.NameServer {
 	return h.Survey(ctx)
 }
 
-func (h *Home) groupsUp(log *command.Log) map[string]ability {
-	up := h.acks.abilities(time.Now().Add(-ackLife))
+// groupsUp returns the word of this group, and of those that have polled since a time.
+func (h *Home) groupsUp(log *command.Log, since time.Time) map[string]ability {
+	up := h.acks.abilities(since)
 	up[h.Topics.Group()] = abilityOf(log)
 	return up
 }
@@ -118,11 +119,12 @@ func (h *Home) RaiseCatalog(ctx context.Context, to feature.Version) error {
 	if head, _ := h.Topics.Head(); err != nil || head.Feature >= to {
 		return err
 	}
-	// What a group said in its last poll may be out of date, so a refusal waits for the next.
+	// A group may have been stopped or put back since its last poll, so only its next one counts.
+	began := time.Now()
 	named, nameServers, late := h.namedGroups(), h.surveyNameServers(ctx), time.After(ackLife)
 	for {
 		acked := h.acks.next()
-		steps := obstacles(to, named, h.groupsUp(log), nameServers)
+		steps := obstacles(to, named, h.groupsUp(log, began), nameServers)
 		if len(steps) == 0 {
 			return h.commitRaise(ctx, log, to)
 		}
@@ -193,7 +195,7 @@ func (h *Home) RaiseWhenRipe(ctx context.Context, _ uint64) {
 		if err != nil || log.Feature() < to {
 			continue
 		}
-		up, nameServers := h.groupsUp(log), h.surveyNameServers(ctx)
+		up, nameServers := h.groupsUp(log, time.Now().Add(-ackLife)), h.surveyNameServers(ctx)
 		maps.DeleteFunc(up, func(_ string, a ability) bool { return a.applied < to })
 		young := func(ns registrar.NameServer) bool { return ns.Info.UptimeMs < h.FinalizeAfter.Milliseconds() }
 		if len(obstacles(to, h.namedGroups(), up, nameServers)) > 0 || slices.ContainsFunc(nameServers, young) {
