@@ -25,8 +25,8 @@ type Config struct {
 	Runs     int
 	// Volume is the bytes of bodies in a burst. Every workload's size follows from it.
 	Volume int64
-	// Backed is what the caller has given to host.KeepBacked. It is only recorded.
-	Backed int64
+	// Touch has the memory that a sender is about to fill used first, by host.Touch.
+	Touch bool
 	// Cap is when a sender stops short of a burst.
 	Cap time.Duration
 	// Duration is the length of the workloads that go by time.
@@ -50,7 +50,7 @@ type Entrant struct {
 // Run measures the entrants, which take turns. What fails is recorded in its series, and the rest goes on. If
 // ctx ends, it returns what it has.
 func Run(ctx context.Context, config Config) *report.Invocation {
-	in := &report.Invocation{Started: time.Now(), Machine: host.Describe(), Volume: config.Volume, Backed: config.Backed, CapSeconds: config.Cap.Seconds()}
+	in := &report.Invocation{Started: time.Now(), Machine: host.Describe(), Volume: config.Volume, Touched: config.Touch, CapSeconds: config.Cap.Seconds()}
 	// Everything is installed first, so that no build falls between two measurements.
 	var starts []systems.Start
 	for _, e := range config.Entrants {

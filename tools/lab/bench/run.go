@@ -18,6 +18,7 @@ const (
 	countInterval  = 20 * time.Millisecond
 	// countPatience is how long a count that is too low may stand still.
 	countPatience = 3 * time.Second
+	maxTouched    = 5 << 30
 )
 
 // run is one run of a workload.
@@ -27,7 +28,9 @@ type run struct {
 	number            int
 	volume            int64
 	timeCap, duration time.Duration
-	samples           map[report.Row]report.Sample
+	// toWrite is about how much the replicas will store in the next timing.
+	toWrite int64
+	samples map[report.Row]report.Sample
 }
 
 // work is a method of traffic.Driver, or the like.
@@ -42,7 +45,12 @@ func (r *run) job(ctx context.Context, size, queues int, style traffic.Style) (t
 
 // send measures a sender, and returns the part of the job that was acknowledged.
 func (r *run) send(ctx context.Context, row report.Row, job traffic.Job, send work) (traffic.Job, error) {
+	r.toWrite = job.Messages * int64(job.Size) * int64(r.setup.Replicas)
+	if job.Topic.Style != traffic.Bulk {
+		r.toWrite = min(r.toWrite, maxTouched/8)
+	}
 	outcome, err := r.observe(ctx, row, job, send)
+	r.toWrite = 0
 	job.Messages = outcome.Messages
 	return job, err
 }
@@ -97,6 +105,11 @@ func (r *run) checkCount(ctx context.Context, job traffic.Job) error {
 func (r *run) observe(ctx context.Context, row report.Row, job traffic.Job, do work) (traffic.Outcome, error) {
 	if err := errors.Join(r.collectGarbage(ctx), r.settle(ctx)); err != nil {
 		return traffic.Outcome{}, err
+	}
+	if r.Touch && r.number > 0 {
+		if err := host.Touch(min(r.toWrite+r.toWrite/2, maxTouched)); err != nil {
+			return traffic.Outcome{}, err
+		}
 	}
 	servers, client := r.cluster.Pids()
 	stopProfiles, err := r.profile(ctx, row)

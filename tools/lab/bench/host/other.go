@@ -14,7 +14,7 @@ type Timer struct{}
 func NewTimer() (*Timer, error)                             { return nil, errNotLinux }
 func (*Timer) Sleep(time.Duration) error                    { return errNotLinux }
 func (*Timer) Close() error                                 { return errNotLinux }
-func KeepBacked(int64) (func(), error)                      { return nil, errNotLinux }
+func Touch(int64) error                                     { return errNotLinux }
 func CPU(...int) (time.Duration, error)                     { return 0, errNotLinux }
 func DeviceWritten(string) (int64, error)                   { return 0, errNotLinux }
 func Sync(string) error                                     { return errNotLinux }

@@ -24,8 +24,8 @@ type Invocation struct {
 	Started time.Time `json:"started"`
 	Seconds float64   `json:"seconds"`
 	Machine string    `json:"machine"`
-	// Backed is how much free memory was kept from going back to a virtual machine's host.
-	Backed int64 `json:"backed_bytes"`
+	// Touched says that free memory was used just before each timing, to get it back from a virtual machine's host.
+	Touched bool `json:"touched"`
 	// Volume is the bytes of bodies in a burst, and CapSeconds is when a sender stops short of it.
 	Volume     int64     `json:"volume_bytes"`
 	CapSeconds float64   `json:"cap_seconds"`

@@ -139,8 +139,8 @@ func (r Results) notes() (notes []string) {
 	for i, in := range r.Invocations {
 		add("Invocation %d: %s, %.0f s, on %s. A burst is %s; a capped sender stopped after %g s.",
 			i+1, in.Started.UTC().Format("2006-01-02 15:04 MST"), in.Seconds, in.Machine, units.Size(in.Volume), in.CapSeconds)
-		if in.Backed > 0 {
-			add("Invocation %d kept %s of free memory backed.", i+1, units.Size(in.Backed))
+		if !in.Touched {
+			add("Invocation %d did not touch free memory before its timings.", i+1)
 		}
 	}
 	for _, in := range r.Invocations {

@@ -19,19 +19,18 @@ import (
 
 	"github.com/perigeemq/perigee/internal/units"
 	"github.com/perigeemq/perigee/tools/lab/bench"
-	"github.com/perigeemq/perigee/tools/lab/bench/host"
 	"github.com/perigeemq/perigee/tools/lab/bench/report"
 	"github.com/perigeemq/perigee/tools/lab/bench/systems"
 	"github.com/perigeemq/perigee/tools/lab/internal/release"
 )
 
 type options struct {
-	config              bench.Config
-	systems, workloads  []string
-	volume, backed, out string
-	release, checkout   string
-	merge               []string
-	publish             bool
+	config             bench.Config
+	systems, workloads []string
+	volume, out        string
+	release, checkout  string
+	merge              []string
+	publish            bool
 }
 
 func main() {
@@ -47,7 +46,7 @@ func main() {
 	pflag.DurationVar(&o.config.Cap, "cap", 10*time.Second, "when a sender stops short of its burst")
 	pflag.DurationVar(&o.config.Duration, "duration", 5*time.Second, "length of a run of callers and of latency, at most 10m")
 	pflag.DurationVar(&o.config.WarmUp, "warm-up", 5*time.Second, "the longest that a JVM runs a workload unrecorded; 0 warms nothing")
-	pflag.StringVar(&o.backed, "keep-backed", "0", "free memory to keep a virtual machine from giving back to its host, such as 12GiB; that much must be free")
+	pflag.BoolVar(&o.config.Touch, "touch-memory", true, "use free memory just before each timing, which a virtual machine may have given back to its host")
 	pflag.StringVar(&o.config.Dir, "dir", "", "directory on the disk to measure (default .bin/bench in the checkout)")
 	pflag.StringVar(&o.out, "out", "", "write OUT.json, OUT.md and OUT.svg (default: named by the time, in .bin/bench)")
 	pflag.StringVar(&o.config.Profiles, "profiles", "", "write CPU profiles of Perigee's client and brokers to this directory")
@@ -89,13 +88,6 @@ func (o *options) run(ctx context.Context) error {
 		return o.show(results)
 	}
 	o.config.Progress = os.Stderr
-	if o.config.Backed > 0 {
-		release, err := host.KeepBacked(o.config.Backed)
-		if err != nil {
-			return fmt.Errorf("--keep-backed: %w", err)
-		}
-		defer release()
-	}
 	in := bench.Run(ctx, o.config)
 	if len(in.Series) == 0 {
 		return errors.Join(ctx.Err(), errors.New("nothing was measured; see which systems and replicas each workload is for"))
@@ -129,9 +121,6 @@ func (o *options) check() (err error) {
 	c := &o.config
 	if c.Volume, err = units.ParseSize(o.volume); err != nil {
 		return fmt.Errorf("--volume: %w", err)
-	}
-	if c.Backed, err = units.ParseSize(o.backed); err != nil {
-		return fmt.Errorf("--keep-backed: %w", err)
 	}
 	slices.Sort(c.Replicas)
 	c.Replicas = slices.Compact(c.Replicas)
