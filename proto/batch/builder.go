@@ -5,6 +5,7 @@ import (
 	"hash/crc32"
 
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/prefetch"
 )
 
 // Header is a name and a value that travel with a message.
@@ -65,6 +66,9 @@ func errBodySize(size, limit int) error {
 	return errcode.New(errcode.TooLarge, "a body of %d bytes is over the limit of %d (the broker's max_body setting)", size, limit)
 }
 
+// prefetchFrom is the room from which a batch is likely to get its next message while the cache still remembers.
+const prefetchFrom = 16 << 10
+
 // Builder encodes one batch after another, and keeps its buffers between them. Call Reset first.
 type Builder struct {
 	buf       []byte // what Reset was given, then the header and the payload so far
@@ -74,6 +78,9 @@ type Builder struct {
 	time      int64
 	flags     byte
 }
+
+// NewBuilder returns a Builder that keeps its directory in room for as long as that fits.
+func NewBuilder(room []byte) Builder { return Builder{directory: room} }
 
 // Reset begins a batch that Finish will return appended to dst. Time is in Unix milliseconds.
 func (b *Builder) Reset(dst []byte, time int64) {
@@ -127,9 +134,9 @@ func (b *Builder) Add(m *Message) {
 	b.count++
 	// Keys spread messages over more batches than the processor can follow by itself, and it would wait
 	// for memory on every one.
-	if m.Key != "" {
+	if m.Key != "" && cap(b.buf) > prefetchFrom {
 		room := b.buf[len(b.buf):cap(b.buf)]
-		prefetch(room[:min(len(room), len(m.Body)+64, 1<<10)])
+		prefetch.Bytes(room[:min(len(room), len(m.Body)+64, 1<<10)])
 	}
 }
 

@@ -1,5 +1,7 @@
 package batch
 
+import "github.com/perigeemq/perigee/proto/prefetch"
+
 // Room returns how many more bytes the batch can take, Finish included, before its buffer has to grow.
 func (b *Builder) Room() int { return cap(b.buf) - b.start - b.Size() }
 
@@ -11,3 +13,9 @@ func (b *Builder) Move(dst []byte) []byte {
 	b.buf = append(b.buf, old...)
 	return old
 }
+
+// Spare returns where the next message will go.
+func (b *Builder) Spare() prefetch.Address { return prefetch.End(b.buf) }
+
+// Prefetch brings the first bytes of the batch, up to most, into the processor's cache.
+func (b *Builder) Prefetch(most int) { prefetch.Bytes(b.buf[:min(len(b.buf), most)]) }

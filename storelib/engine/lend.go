@@ -27,6 +27,19 @@ func (e *Engine) LendBatch(en Entry) (data []byte, loan Loan, err error) {
 // the data. If the data is not in memory it returns the header and the checksum with nil data and no error,
 // and the caller uses Read.
 func (e *Engine) LendRecord(index uint64) (h Header, checksum uint32, data []byte, loan Loan, err error) {
-	r, err := e.log.Lend(index)
+	r, err := e.log.Lend(index, true)
+	return Header(r.Header), r.Checksum, r.Data, Loan{r.Loan}, export(err)
+}
+
+// LendBatchUnverified is LendBatch for a receiver that checks the batch's checksum itself. It does not read
+// the bytes, and so finds no damage. To have damage named for Repair, read the batch again with ReadBatch.
+func (e *Engine) LendBatchUnverified(en Entry) (data []byte, loan Loan, err error) {
+	data, loan.loan, err = e.log.LendUnverified(en.Position, int(en.Size))
+	return data, loan, export(err)
+}
+
+// LendRecordUnverified is LendRecord for a receiver that holds the data against the checksum itself.
+func (e *Engine) LendRecordUnverified(index uint64) (h Header, checksum uint32, data []byte, loan Loan, err error) {
+	r, err := e.log.Lend(index, false)
 	return Header(r.Header), r.Checksum, r.Data, Loan{r.Loan}, export(err)
 }

@@ -156,6 +156,9 @@ func (p *pull) join(user *auth.User, continues bool) error {
 // serve waits for p's turn, and then up to wait for news.
 func (p *pull) serve(ctx context.Context, wait time.Duration) error {
 	s := p.session
+	if wait <= 0 && p.turn > 0 {
+		s.hurry(p.turn + 1) // so that it is roused when its turn comes
+	}
 	for begun := false; ; {
 		roleChanged := p.Log.Changed()
 		var catalog <-chan struct{}
@@ -229,8 +232,8 @@ func (p *pull) checkTerm() error {
 // begin does what p has to do once, when its turn has come.
 func (p *pull) begin() error {
 	s := p.session
-	if p.turn > 0 && len(p.req.Cursors) > 0 && !p.Sessions.grow(s, p.req.Cursors) {
-		return errNoSession
+	if p.turn > 0 && len(p.req.Cursors) > 0 && (len(s.cursors)+len(p.req.Cursors) > maxCursors || !p.Sessions.grow(s, p.req.Cursors)) {
+		return errNoSession // a new one has only the cursors that are still in use
 	}
 	p.reply.begin(int(p.req.MaxBytes))
 	return s.change(p.req)

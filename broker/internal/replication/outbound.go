@@ -23,14 +23,17 @@ type outbound struct {
 }
 
 // add appends a stored record. On an error the run is as it was.
-func (o *outbound) add(store *engine.Engine, index uint64, size int) (err error) {
-	if size >= crc.WorthJoining {
-		h, sum, data, loan, err := store.LendRecord(index)
+//
+// The run's checksum is made from the stored one, so the follower refuses lent data that is damaged. That makes
+// the call fail, and the next try is careful: it copies and verifies, and so finds what to repair.
+func (o *outbound) add(store *engine.Engine, index uint64, size int, careful bool) (err error) {
+	if size >= crc.WorthJoining && !careful {
+		h, sum, data, loan, err := store.LendRecordUnverified(index)
 		if err != nil {
 			return err
 		}
-		if data != nil {
-			o.loans = append(o.loans, loan)
+		o.loans = append(o.loans, loan)
+		if len(data) >= crc.WorthJoining { // a smaller one, since a truncation, would get a checksum of its bytes
 			o.copied = appendEntryHeader(o.copied, h, len(data))
 			o.takeCopied()
 			o.parts, o.sum, o.size = append(o.parts, data), crc.Join(o.sum, data, sum), o.size+len(data)
@@ -64,7 +67,7 @@ func (l link) gather(o *outbound, logs []*raft.Log) (err error) {
 		return nil
 	}
 	l.peer.mu.Lock()
-	limit := l.peer.frameLimit
+	limit, careful := l.peer.frameLimit, l.peer.transferFailed
 	l.peer.mu.Unlock()
 	var sizes [maxAppendEntries]int32
 	total := checksumSize
@@ -78,7 +81,7 @@ func (l link) gather(o *outbound, logs []*raft.Log) (err error) {
 	}
 	o.copied = rpc.GetBuffer(total)
 	for i, log := range logs {
-		if err = o.add(l.store, log.Index, int(sizes[i])); err != nil {
+		if err = o.add(l.store, log.Index, int(sizes[i]), careful); err != nil {
 			break
 		}
 		o.count++

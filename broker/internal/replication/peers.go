@@ -90,6 +90,7 @@ type peer struct {
 	follower           follower
 	frameLimit         int
 	abortTransfer      context.CancelFunc // of the bulk call in flight, if any
+	transferFailed     bool               // the last bulk call did
 	silent             bool               // the last heartbeat failed
 }
 

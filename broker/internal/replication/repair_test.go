@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/perigeemq/perigee/broker/internal/crc"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
@@ -40,10 +41,12 @@ func (c *cluster) flip(m *member, name string, offset int) {
 }
 
 // victim commits an entry to be damaged, with others around it, and returns its index.
-func (c *cluster) victim() (index uint64) {
+func (c *cluster) victim() (index uint64) { c.Helper(); return c.victimSized(100) }
+
+func (c *cluster) victimSized(size int) (index uint64) {
 	c.Helper()
 	c.write(2)
-	_, err := c.leader().Propose(c.Context(), Proposal{Command: commandAdd, Data: payload("victim", 100)})
+	_, err := c.leader().Propose(c.Context(), Proposal{Command: commandAdd, Data: payload("victim", size)})
 	must(c, err)
 	c.accepted = append(c.accepted, "victim")
 	entries, _ := c.leader().journal.applied()
@@ -101,6 +104,19 @@ func TestLeaderRepairsDamageBeforeReplicatingIt(t *testing.T) {
 		c.start(wiped)
 		c.converge()
 	})
+}
+
+func TestALentEntryThatIsDamagedIsRefusedAndRepaired(t *testing.T) {
+	c := startCluster(t, "abc")
+	_, late, _ := c.roles()
+	c.stop(late)
+	index := c.victimSized(2 * crc.WorthJoining)
+	leader := c.leader()
+	c.flip(leader, "victim", inData)
+	c.start(late)
+	c.eventually("the entry on the follower", func() bool { return late.Status().Applied >= index })
+	c.awaitRepair(leader)
+	c.converge()
 }
 
 func TestDamageIsMendedAtStart(t *testing.T) {

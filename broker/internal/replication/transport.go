@@ -179,7 +179,7 @@ func transfer[Request, Response any](ctx context.Context, l link, size int, meth
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.abortTransfer = nil
+	p.abortTransfer, p.transferFailed = nil, err != nil
 	if err != nil {
 		p.frameLimit = max(p.frameLimit/2, minFrameBytes)
 	} else if size > 0 {

@@ -3,6 +3,7 @@ package service
 import (
 	"context"
 	"math/rand/v2"
+	"runtime"
 	"time"
 
 	"github.com/perigeemq/perigee/broker/internal/command"
@@ -19,6 +20,9 @@ import (
 
 // maxSend leaves room in a frame for the entry to be replicated.
 const maxSend = rpc.MaxFrame - 1<<20
+
+// loneSend is the size below which a send is a message or two.
+const loneSend = 2 << 10
 
 func (s *Service) OpenProducer(ctx context.Context, req *wire.OpenProducerRequest) (*wire.ProducerSession, error) {
 	if _, err := s.Reader.Leading(req.ClusterID); err != nil {
@@ -69,6 +73,9 @@ func (s *Service) send(ctx context.Context, req *wire.SendRequest) (*wire.SendRe
 	response, err := command.Propose[*wire.SendResponse](ctx, s.Log, replication.Proposal{
 		Command: sessions.Send, Data: good, Checksum: checksumOf(good), Queued: func() { s.arrivals.Pass(req.Token) },
 	})
+	if len(good) < loneSend {
+		runtime.Gosched() // a pull that the message has woken is answered first
+	}
 	if err != nil || len(good) == len(req.Envelopes) {
 		return response, err
 	}

@@ -5,33 +5,81 @@ import (
 
 	"github.com/perigeemq/perigee/broker/internal/records"
 	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/broker/internal/topics"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/feature"
+	"github.com/perigeemq/perigee/proto/prefetch"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
+// parcel is a batch of the entry that is being applied.
+type parcel struct {
+	envelope batch.Envelope
+	data     []byte
+	queue    *topics.Queue // only for prefetching; may be nil
+}
+
 func (t *Table) send(e replication.Entry) (*wire.SendResponse, error) {
-	var results []wire.SendOutcome
-	for rest := e.Data; len(rest) > 0; {
-		envelope, data, after, err := batch.NextEnvelope(rest)
-		if err != nil {
-			return nil, err
+	defer func() { clear(t.parcels) }() // the data is the entry's
+	if err := t.unpack(e.Data); err != nil {
+		return nil, err
+	}
+	results := make([]wire.SendOutcome, len(t.parcels))
+	response := &wire.SendResponse{Results: make([]*wire.SendOutcome, len(results))}
+	for i := range t.parcels {
+		if i%prefetchStep == 0 && len(t.parcels) > 1 {
+			t.prefetch(t.parcels[i:min(i+prefetchStep, len(t.parcels))])
 		}
-		rest = after
-		result, err := t.store(e, &envelope, data)
+		var err error
+		results[i], err = t.store(e, &t.parcels[i].envelope, t.parcels[i].data)
 		if refusal, ok := errors.AsType[*errcode.Error](err); ok {
-			result.Failure = errcode.ToWire(refusal)
+			results[i].Failure = errcode.ToWire(refusal)
 		} else if err != nil {
 			return nil, err
 		}
-		results = append(results, result)
-	}
-	response := &wire.SendResponse{Results: make([]*wire.SendOutcome, len(results))}
-	for i := range results {
 		response.Results[i] = &results[i]
 	}
 	return response, nil
+}
+
+func (t *Table) unpack(envelopes []byte) error {
+	for t.parcels = t.parcels[:0]; len(envelopes) > 0; {
+		envelope, data, rest, err := batch.NextEnvelope(envelopes)
+		if err != nil {
+			return err
+		}
+		t.parcels, envelopes = append(t.parcels, parcel{envelope: envelope, data: data}), rest
+	}
+	return nil
+}
+
+// prefetchStep is how many batches have their state fetched together.
+const prefetchStep = 32
+
+// prefetch asks for the state of several batches' queues at once. Among thousands of queues it has left the
+// processor's cache, and waiting for each piece in turn would be most of a small batch's cost.
+func (t *Table) prefetch(parcels []parcel) {
+	first := &parcels[0].envelope
+	topic, err := t.topics.Topic(first.TopicID)
+	element := t.byProducer[first.Producer]
+	if err != nil || element == nil {
+		return
+	}
+	for i := range parcels {
+		p := &parcels[i]
+		p.queue = topic.Queue(p.envelope.Queue)
+		prefetch.Value(p.queue)
+	}
+	windows := element.Value.(*session).queues
+	for i := range parcels {
+		prefetch.Value(windows[queueKey{first.TopicID, parcels[i].envelope.Queue}])
+	}
+	for i := range parcels {
+		if q := parcels[i].queue; q != nil {
+			prefetch.Start(q.Stored)
+		}
+	}
 }
 
 // store appends one batch, unless it is a repeat or out of turn.

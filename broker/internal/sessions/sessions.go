@@ -48,6 +48,7 @@ type Table struct {
 	byProducer map[int64]*list.Element
 	byIdleness list.List // of *session, the longest idle first
 	remembered int
+	parcels    []parcel // send's scratch
 	earlier    int
 	oldest     atomic.Int64 // when the longest idle session was active
 }

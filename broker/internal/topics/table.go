@@ -41,6 +41,7 @@ type Topic struct {
 	// Hosted is its queues on this broker group, open or retired, by id. It may be empty.
 	Hosted []*Queue
 
+	ids     []int32        // of Hosted, so that a search reads no queue
 	retired map[int32]bool // of Hosted
 	stored  bool           // it has had a queue here, so the store may have its files
 }
@@ -52,15 +53,14 @@ func (t *Topic) Dir() string { return fmt.Sprintf("%s@%d", t.Name, t.ID) }
 func (t *Topic) Queue(id int32) *Queue {
 	// Queues are dealt to the groups in turn, so the ids here are mostly evenly spaced. Among thousands, a
 	// search would miss the processor's cache at every step.
-	if last := len(t.Hosted) - 1; last > 0 {
-		low, high := t.Hosted[0].ID, t.Hosted[last].ID
-		if id >= low && id <= high {
-			if q := t.Hosted[int64(id-low)*int64(last)/int64(high-low)]; q.ID == id {
-				return q
+	if last := len(t.ids) - 1; last > 0 {
+		if low, high := t.ids[0], t.ids[last]; id >= low && id <= high {
+			if i := int64(id-low) * int64(last) / int64(high-low); t.ids[i] == id {
+				return t.Hosted[i]
 			}
 		}
 	}
-	if i, ok := slices.BinarySearchFunc(t.Hosted, id, func(q *Queue, id int32) int { return cmp.Compare(q.ID, id) }); ok {
+	if i, ok := slices.BinarySearch(t.ids, id); ok {
 		return t.Hosted[i]
 	}
 	return nil
@@ -211,6 +211,9 @@ func (t *Table) host(meta *wire.Topic) error {
 		}
 	}
 	slices.SortFunc(topic.Hosted, func(a, b *Queue) int { return cmp.Compare(a.ID, b.ID) })
+	for _, q := range topic.Hosted {
+		topic.ids = append(topic.ids, q.ID)
+	}
 	t.byID[meta.ID] = topic
 	t.recordFences(topic)
 	return nil

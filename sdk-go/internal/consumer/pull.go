@@ -162,7 +162,7 @@ func (l *link) noteOutcome(ctx context.Context, err error) {
 }
 
 // replyBytes is what a pull asks for.
-func (c *Consumer) replyBytes() int { return min(pullBytes, c.config.Prefetch/4) }
+func (c *Consumer) replyBytes() int { return min(pullBytes, c.config.Prefetch/(4*standingPulls)) }
 
 // plan returns the next pull that names its cursors, or else how long to wait unless woken.
 func (l *link) plan(now time.Duration) (*pull, time.Duration) {

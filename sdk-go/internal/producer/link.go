@@ -33,7 +33,9 @@ type link struct {
 	// The queues that were sendable when they were listed, first come first served.
 	firstReady, lastReady   *queue
 	readyBytes, readyQueues int
-	trips                   roundTrips
+	// flyingBytes is the size of the requests in flight.
+	flyingBytes int
+	trips       roundTrips
 
 	// senders counts those at work. starting is set while one of them has yet to take its first request.
 	senders  int

@@ -6,18 +6,42 @@ import "time"
 // much as one, so what is sent at once and what gathers is a trade between one message's wait and everyone's rate.
 
 const (
-	// promptRequests are in flight before any message waits, and one more for each promptStep of a round trip.
-	// The trip is the quickest of late, so that load, which slows it, does not make requests smaller still.
+	// promptRequests may be in flight however small they are.
 	promptRequests = 2
-	promptStep     = 500 * time.Microsecond
-
-	// worthOwnRequest is how many bytes must wait before a request starts beside those.
+	// promptStep is the share of a round trip for which one more request goes at once. The trip is the quickest
+	// of late, so that load, which slows it, does not make requests smaller still.
+	promptStep = 2 * time.Millisecond
+	// loneBytes in flight are a message or two. Nothing is gained by gathering behind them.
+	loneBytes = 1 << 10
+	// worthOwnRequest is how many bytes start a request whatever is in flight.
 	worthOwnRequest = 256 << 10
-	// worthOwnBatch is how large their batches must be on average. Smaller ones, as with thousands of active
-	// queues, go on filling until they are gatherPatience old or the buffer is nearly full.
+
+	// A producer is crowded while it gets crowdMessages a tick for topics of wideTopic queues or more, and nobody
+	// waits for a result. Sent at once, every one would pay for a batch. So batches go on filling until they
+	// average worthOwnBatch, are gatherPatience old, or the buffer is nearly full.
+	crowdMessages  = 2500
+	wideTopic      = 1000
 	worthOwnBatch  = 8 << 10
-	gatherPatience = 2 * tick
+	gatherPatience = 3 * tick
 )
+
+// crowd tells whether a producer is crowded.
+type crowd struct {
+	crowded bool
+	// These are of the present tick.
+	messages int
+	awaited  bool
+}
+
+func (c *crowd) note(t *topic, awaited bool) {
+	if awaited {
+		c.crowded, c.awaited = false, true
+	} else if len(t.queues) >= wideTopic {
+		c.messages++
+	}
+}
+
+func (c *crowd) turn() { *c = crowd{crowded: c.messages >= crowdMessages && !c.awaited} }
 
 // roundTrips remembers the quickest of the recent calls on a link.
 type roundTrips struct {
@@ -42,13 +66,13 @@ func (p *Producer) deserves(l *link, inFlight int) bool {
 	switch {
 	case l.firstReady == nil:
 		return false
-	case inFlight == 0:
+	case p.crowd.crowded && len(p.flushes) == 0 && l.readyBytes < l.readyQueues*worthOwnBatch:
+		return p.buffered >= p.config.BufferBytes/8*7 || p.tickMs-l.firstReady.listedMs >= gatherPatience.Milliseconds()
+	case inFlight <= int(l.trips.before/promptStep), l.readyBytes >= worthOwnRequest:
 		return true
-	case l.readyBytes < worthOwnRequest:
-		return inFlight < promptRequests+int(l.trips.before/promptStep)
 	}
-	return l.readyBytes >= l.readyQueues*worthOwnBatch || p.buffered >= p.config.BufferBytes/8*7 ||
-		p.tickMs-l.firstReady.listedMs >= gatherPatience.Milliseconds()
+	// Callers that wait for their results settle into two equal groups, and keep both ends busy.
+	return inFlight < promptRequests && l.readyBytes+loneBytes >= l.flyingBytes
 }
 
 // wantsSender reports whether one more request should start.

@@ -29,6 +29,9 @@ import (
 // tick is how often deadlines are checked and waiting work is looked at, while there is any.
 const tick = 25 * time.Millisecond
 
+// widePatience is the longest between two looks at the queues of a wide topic.
+const widePatience = 10 * tick
+
 // Config is perigee.ProducerConfig, checked and with its defaults filled in.
 type Config struct {
 	Compression        batch.Codec
@@ -63,6 +66,7 @@ type Producer struct {
 	room     chan struct{} // closed when buffered falls below the limit; nil if nobody waits
 	batches  int           // live ones: made, and not yet released
 	serial   uint64        // of the last batch made
+	crowd    crowd
 	ticking  bool
 	tickMs   int64 // the time of the last tick
 
@@ -140,8 +144,9 @@ func (p *Producer) runClock(changed <-chan struct{}) {
 
 func (p *Producer) inspect(now time.Time) {
 	p.tickMs = now.UnixMilli()
+	p.crowd.turn()
 	for _, t := range p.topics {
-		if t.batches > 0 {
+		if t.batches > 0 && p.dueInspection(t, now) {
 			for _, q := range t.queues {
 				p.inspectQueue(q, now)
 			}
@@ -151,6 +156,16 @@ func (p *Producer) inspect(now time.Time) {
 	for _, l := range p.links {
 		p.inspectLink(l, now)
 	}
+}
+
+// dueInspection passes over a wide topic for a few ticks while nothing has failed, since it takes long to look at.
+func (p *Producer) dueInspection(t *topic, now time.Time) bool {
+	patience := min(widePatience, p.config.DeliveryTimeout/100)
+	if len(t.queues) >= wideTopic && now.Sub(t.inspected) < patience && !slices.ContainsFunc(p.links, func(l *link) bool { return l.avoided }) {
+		return false
+	}
+	t.inspected = now
+	return true
 }
 
 // stop ends the calls in flight, and fails what is left.
@@ -190,6 +205,7 @@ func (p *Producer) Flush(ctx context.Context) error {
 	if p.batches > 0 {
 		f := &flush{serial: p.serial, left: p.batches, done: make(chan struct{})}
 		p.flushes = append(p.flushes, f)
+		p.launchAll()
 		p.mu.Unlock()
 		select {
 		case <-f.done:

@@ -9,6 +9,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/prefetch"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
@@ -29,6 +30,8 @@ type queue struct {
 	id    int32
 
 	front, back *pending
+	// spare is where the last message ended, as a hint to the processor's cache.
+	spare prefetch.Address
 	// unfixed is the first batch that the sequencer has not fixed, or nil.
 	unfixed   *pending
 	sequencer sequencer
@@ -82,9 +85,17 @@ type pending struct {
 	// first is the receipt of its first message, and err its failure.
 	first message.Receipt
 	err   error
+
+	// These back the entries and the directory of a small batch, and so come into the cache with it.
+	fewEntries   [6]entry
+	fewDirectory [128]byte
 }
 
-var pendings = sync.Pool{New: func() any { return new(pending) }}
+var pendings = sync.Pool{New: func() any {
+	b := new(pending)
+	b.entries, b.builder = b.fewEntries[:0], batch.NewBuilder(b.fewDirectory[:0])
+	return b
+}}
 
 // takes reports whether a message can join b, which may be nil. from is the batch that it comes out of.
 func (b *pending) takes(size int, from *pending, config *Config) bool {
@@ -95,6 +106,9 @@ func (b *pending) takes(size int, from *pending, config *Config) bool {
 // add copies a message, which adds at most size bytes, to the end of q.
 func (p *Producer) add(q *queue, m *batch.Message, size int, e entry, from *pending) {
 	b := q.back
+	if len(q.topic.queues) >= wideTopic {
+		q.prefetchBack(size)
+	}
 	if !b.takes(size, from, &p.config) {
 		b = p.beginBatch(q, size, from)
 	} else if b.builder.Room() < size {
@@ -104,6 +118,7 @@ func (p *Producer) add(q *queue, m *batch.Message, size int, e entry, from *pend
 		m.Time = p.tickMs // the batch has been open for a while
 	}
 	b.builder.Add(m)
+	q.spare = b.builder.Spare()
 	b.enter(e, m.Key == "")
 	b.charged += size + entryCost
 	p.buffered += size + entryCost
@@ -140,6 +155,9 @@ func (p *Producer) beginBatch(q *queue, size int, from *pending) *pending {
 	}
 	// A good guess saves copies as the batch grows. Its cap keeps many queues from holding much unused room.
 	guess := min(q.topic.lastSize, p.config.BufferBytes/(2*len(q.topic.queues)))
+	if p.crowd.crowded { // it is likely to get its share
+		guess = min(8*size, p.config.BufferBytes/len(q.topic.queues)*5/4)
+	}
 	b.builder.Reset(rpc.GetBuffer(max(size+framing, guess))[:batch.EnvelopeSize], b.beganMs)
 
 	if q.back == nil {

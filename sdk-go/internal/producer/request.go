@@ -43,6 +43,7 @@ func (p *Producer) exchange(ctx context.Context, l *link, r *request) {
 	if r.gather(l); len(r.parcels) == 0 {
 		return
 	}
+	l.flyingBytes += r.size
 	if p.wantsSender(l) {
 		p.launch(l)
 	}
@@ -52,7 +53,7 @@ func (p *Producer) exchange(ctx context.Context, l *link, r *request) {
 	took := time.Since(began)
 	p.mu.Lock()
 
-	l.stalled = false
+	l.stalled, l.flyingBytes = false, l.flyingBytes-r.size
 	if err == nil {
 		p.markHealthy(l)
 		l.trips.note(took)
@@ -62,6 +63,7 @@ func (p *Producer) exchange(ctx context.Context, l *link, r *request) {
 	}
 	for i := range r.parcels {
 		sent := &r.parcels[i]
+		r.prefetchState(i)
 		if err != nil {
 			p.settle(sent, err, false)
 		} else if result := reply.Results[i]; result.Failure != nil {
@@ -94,6 +96,7 @@ func (r *request) gather(l *link) {
 	}
 	for r.size = 0; l.firstReady != nil && len(r.parcels) < batch.MaxEnvelopes; {
 		q := l.firstReady
+		q.prefetchSuccessors()
 		b := q.next()
 		if b == nil {
 			l.unlistFirst()
@@ -136,6 +139,7 @@ func (p *Producer) call(ctx context.Context, l *link, r *request) (*wire.SendRes
 	taken := 0
 	for i := range r.parcels {
 		sent := &r.parcels[i]
+		r.prefetchBytes(i)
 		sent.batch.seal(p.config.Compression)
 		sealed := sent.batch.sealed
 		sent.envelope.Put(sealed)
@@ -178,6 +182,7 @@ func appendParts(parts [][]byte, more ...[]byte) [][]byte {
 // settle acts on a failed attempt at a batch. own is as for sequencer.fail.
 func (p *Producer) settle(sent *parcel, err error, own bool) {
 	q := sent.queue
+	q.topic.inspected = time.Time{}
 	if q.sequencer.uncertain == 0 {
 		q.uncertainSince = time.Now()
 	}

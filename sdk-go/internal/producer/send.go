@@ -156,6 +156,7 @@ func (p *Producer) admit(ctx context.Context, m *message.Message, e entry) (*que
 			continue
 		}
 		p.add(q, &encoded, size, e, nil)
+		p.crowd.note(t, e.ticket != nil)
 		return q, nil
 	}
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/prefetch"
 	"github.com/perigeemq/perigee/proto/routing"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
@@ -30,6 +31,8 @@ type topic struct {
 	turn int
 	// lastSize is the size of the last batch sent, and a guess at the next.
 	lastSize int
+	// inspected is when a tick last looked at its queues. A failure clears it.
+	inspected time.Time
 
 	// moving is when the route was found to be outdated; zero while it holds. Meanwhile messages still join
 	// the old queues, which keeps their order, but only batches of unknown outcome are sent.
@@ -77,6 +80,9 @@ func (p *Producer) forget(t *topic) {
 func (p *Producer) pick(t *topic, key string, size int, from *pending) *queue {
 	if key != "" {
 		q := t.queues[routing.Slot(key, len(t.queues))]
+		if len(t.queues) >= wideTopic {
+			prefetch.Value(q)
+		}
 		if !p.config.PreferAvailability || !q.link.avoided || !t.anyHealthy() {
 			return q
 		}

@@ -77,6 +77,19 @@ func (l *Log) LendSealed(position int64, size int) ([]byte, Loan, error) {
 	return data, loan, err
 }
 
+// LendUnverified lends a range without reading it. It returns nil and no error if the range is not in memory.
+func (l *Log) LendUnverified(position int64, size int) ([]byte, Loan, error) {
+	p, err := l.pinRange(position, size)
+	if err != nil {
+		return nil, Loan{}, err
+	}
+	defer l.unpin(p)
+	if !p.inMemory(position, size) {
+		return nil, Loan{}, nil
+	}
+	return l.lend(p, position, size, func([]byte) bool { return true })
+}
+
 // Lent is a record whose data lies in a mapping.
 type Lent struct {
 	Header
@@ -85,8 +98,8 @@ type Lent struct {
 	Loan     Loan
 }
 
-// Lend is Read without a copy.
-func (l *Log) Lend(index uint64) (Lent, error) {
+// Lend is Read without a copy. Unless it is to verify, it does not read the data.
+func (l *Log) Lend(index uint64, verify bool) (Lent, error) {
 	f, err := l.locate(index)
 	if err != nil {
 		return Lent{}, err
@@ -97,7 +110,7 @@ func (l *Log) Lend(index uint64) (Lent, error) {
 	if !f.inMemory(position, int(h.size)) {
 		return r, nil
 	}
-	if r.Data, r.Loan, err = l.lend(f.pin, position, int(h.size), func(b []byte) bool { return f.checksum(b) == h.crc }); err != nil {
+	if r.Data, r.Loan, err = l.lend(f.pin, position, int(h.size), func(b []byte) bool { return !verify || f.checksum(b) == h.crc }); err != nil {
 		return Lent{}, f.damaged()
 	}
 	return r, nil

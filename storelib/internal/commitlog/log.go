@@ -224,6 +224,9 @@ func (l *Log) pinFile(s *segment) (pin, error) {
 func (l *Log) unpin(p pin) {
 	p.mapping.release()
 	l.mu.Lock()
+	if len(l.dropped) > 0 {
+		defer l.unmapDropped() // readers of many segments must not outrun the flusher's doing it
+	}
 	defer l.mu.Unlock()
 	i, last := slices.Index(l.readers, p.through), len(l.readers)-1
 	l.readers[i] = l.readers[last]

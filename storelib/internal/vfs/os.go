@@ -103,7 +103,7 @@ func (f *osFile) Map(off, length int64) (Mapping, error) {
 	if err != nil {
 		return nil, err
 	}
-	return region, nil
+	return f.writable(region, off), nil
 }
 
 func (f *osFile) Reserve(size int64) error {

@@ -4,6 +4,8 @@ import (
 	"errors"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/perigeemq/perigee/storelib/internal/mapped"
 )
 
 // BootID implements FS.
@@ -37,3 +39,17 @@ func (f *osFile) Discard(int64, int64) error { return nil }
 
 // SyncRange syncs the whole file with F_FULLFSYNC, the only call that reaches the medium.
 func (f *osFile) SyncRange(int64, int64) error { return f.Sync() }
+
+// writable returns a mapping that is written with system calls, since macOS does not promise that a sync of the
+// file covers what was stored through a mapping.
+func (f *osFile) writable(region *mapped.Region, off int64) Mapping {
+	return writtenByCalls{region, f, off}
+}
+
+type writtenByCalls struct {
+	*mapped.Region
+	file *osFile
+	off  int64
+}
+
+func (m writtenByCalls) Write(off int64, parts ...[]byte) error { return m.file.Write(m.off+off, parts...) }

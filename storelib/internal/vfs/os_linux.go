@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/perigeemq/perigee/storelib/internal/mapped"
 )
 
 // BootID implements FS.
@@ -64,3 +66,6 @@ func (f *osFile) SyncRange(off, length int64) error {
 	err = call("sync", f.Name(), func() error { return unix.Msync(m, unix.MS_SYNC) })
 	return errors.Join(err, unix.Munmap(m))
 }
+
+// writable returns region as it is: on Linux a sync covers what was stored through a mapping.
+func (*osFile) writable(region *mapped.Region, _ int64) Mapping { return region }

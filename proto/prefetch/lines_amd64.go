@@ -1,0 +1,3 @@
+package prefetch
+
+func lines(from Address, size int)
