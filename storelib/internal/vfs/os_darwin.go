@@ -23,6 +23,9 @@ func (OS) SyncAll(string) error { return errors.ErrUnsupported }
 // Prefetch does nothing on macOS.
 func Prefetch(File, int64, int64) {}
 
+// StartWriting does nothing on macOS.
+func StartWriting(File, int64, int64) {}
+
 // Evict does nothing on macOS.
 func Evict(File, int64) {}
 
@@ -52,4 +55,6 @@ type writtenByCalls struct {
 	off  int64
 }
 
-func (m writtenByCalls) Write(off int64, parts ...[]byte) error { return m.file.Write(m.off+off, parts...) }
+func (m writtenByCalls) Write(off int64, parts ...[]byte) error {
+	return m.file.Write(m.off+off, parts...)
+}

@@ -69,3 +69,10 @@ func (f *osFile) SyncRange(off, length int64) error {
 
 // writable returns region as it is: on Linux a sync covers what was stored through a mapping.
 func (*osFile) writable(region *mapped.Region, _ int64) Mapping { return region }
+
+// StartWriting begins to write a range to the disk, and does not wait. A failure shows at the next sync.
+func StartWriting(f File, from, to int64) {
+	if from < to {
+		_ = unix.SyncFileRange(int(f.OS().Fd()), from, to-from, unix.SYNC_FILE_RANGE_WRITE)
+	}
+}
