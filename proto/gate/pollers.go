@@ -54,7 +54,7 @@ func findPoller() (netpoll.Poll, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer syscall.Close(pair[1]) //nolint:errcheck // nothing was written
+	defer syscall.Close(pair[1])
 	conn, err := netpoll.NewFDConnection(pair[0])
 	if err != nil {
 		return nil, err

@@ -91,6 +91,12 @@ func TestFourWaysNotToReachATopic(t *testing.T) {
 	wantError(t, err, errcode.Unreachable, "advertised address")
 }
 
+func TestAPlaintextClientRunsOnNetpoll(t *testing.T) {
+	if made := connect(t, fake.StartNameServer(t).Addr).pool.Transports(); made.Netpoll == 0 || made.Go > 0 {
+		t.Errorf("the connections are %+v", made)
+	}
+}
+
 func TestBadNameServerAddresses(t *testing.T) {
 	for _, address := range []string{"", "localhost", "127.0.0.1:0", "127.0.0.1:port", "http://127.0.0.1:1"} {
 		_, err := Connect(t.Context(), Config{NameServers: []string{address}})
