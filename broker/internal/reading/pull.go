@@ -56,7 +56,7 @@ func newPull(r *Reader, req *wire.PullRequest) *pull {
 
 // finish runs once nothing reads the reply any more.
 func (p *pull) finish() {
-	p.reply.reset()
+	p.reset()
 	p.Reader, p.req, p.session, p.turn, p.held, p.confirmed = nil, nil, nil, 0, false, false
 	pulls.Put(p)
 }

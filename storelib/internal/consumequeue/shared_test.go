@@ -192,7 +192,7 @@ func TestGoldenSharedFile(t *testing.T) {
 		"0100000000000000300000000000000030000000000000000100000001afff2d" +
 		"0100000000000000010000000000000009000000000000000900000002000000010000000000000001000000000000009df6c293" +
 		"010000000000000028000000000000008813000000000000f15e79c9" // a topic range
-	if got := append(file, topic...); hex.EncodeToString(got) != want {
+	if got := slices.Concat(file, topic); hex.EncodeToString(got) != want {
 		t.Errorf("got %x want %s", got, want)
 	}
 }

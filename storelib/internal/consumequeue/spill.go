@@ -153,8 +153,8 @@ func (s *Store) write(r *run) error {
 // encode sets image to a prefix and the run, as they would be at the end of the shared files. It returns false
 // if all the entries are of dropped queues.
 func (s *Store) encode(r *run, image *[]byte, prefix []byte) bool {
-	cursors := append(s.cursors[:0], make([]cursor, r.slots)...)
-	s.cursors = cursors
+	s.cursors = append(s.cursors[:0], make([]cursor, r.slots)...)
+	cursors := s.cursors
 	s.nodes(r, func(nodes []node) {
 		for i := range nodes {
 			c := &cursors[nodes[i].slot]

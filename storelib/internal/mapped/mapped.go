@@ -125,7 +125,7 @@ func (r *Region) Resident(off, length int64) bool {
 	var states [1024]byte
 	for b := r.pages(off, length); len(b) > 0; {
 		n := min(int64(len(b))/pageSize, int64(len(states)))
-		_, _, errno := unix.Syscall(unix.SYS_MINCORE, //nolint:staticcheck // x/sys/unix has no wrapper
+		_, _, errno := unix.Syscall(unix.SYS_MINCORE, // x/sys/unix has no wrapper
 			uintptr(unsafe.Pointer(&b[0])), uintptr(n*pageSize), uintptr(unsafe.Pointer(&states[0])))
 		if errno != 0 {
 			return false

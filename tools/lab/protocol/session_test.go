@@ -116,7 +116,9 @@ func TestCursorsOfASessionArePausedResumedAndAdded(t *testing.T) {
 
 	s.expect(s.start(wire.PullRequest{Turn: 5, Cursors: []*wire.Cursor{{TopicID: s.ID, Queue: 1}}})(), 0)
 	held = s.start(wire.PullRequest{Turn: 6, WaitMs: 30_000})
-	s.send(batch.Envelope{Queue: 1}, bodies("b")...)
+	if _, code := s.send(batch.Envelope{Queue: 1}, bodies("b")...); code != 0 {
+		t.Fatal(code)
+	}
 	response := held()
 	if s.expect(response, 0, "b"); response.Queues[0].Cursor != 1 {
 		t.Errorf("the added cursor has index %d", response.Queues[0].Cursor)

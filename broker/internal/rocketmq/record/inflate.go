@@ -113,7 +113,7 @@ func (f *Inflater) decodeStream(codec int64, body, room []byte) ([]byte, error) 
 	r, err := f.open(codec)
 	filled := 0
 	for n := 0; err == nil && filled < len(room); filled += n {
-		if n, err = r.Read(room[filled:]); err == io.EOF {
+		if n, err = r.Read(room[filled:]); err == io.EOF { //nolint:errorlint // a wrapped one is a body that was cut short
 			return room[:filled+n], nil
 		}
 	}
