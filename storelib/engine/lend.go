@@ -19,7 +19,7 @@ func (l Loan) Release() { l.loan.Release() }
 // LendBatch is ReadBatch without a copy: it verifies the batch where it lies. If the batch is not in
 // memory it returns nil data and no error, and the caller uses ReadBatch.
 func (e *Engine) LendBatch(en Entry) (data []byte, loan Loan, err error) {
-	data, loan.loan, err = e.log.LendSealed(en.Position, int(en.Size))
+	data, loan.loan, err = e.log.LendSealed(en.Position, int(en.Size), true)
 	return data, loan, export(err)
 }
 
@@ -34,7 +34,7 @@ func (e *Engine) LendRecord(index uint64) (h Header, checksum uint32, data []byt
 // LendBatchUnverified is LendBatch for a receiver that checks the batch's checksum itself. It does not read
 // the bytes, and so finds no damage. To have damage named for Repair, read the batch again with ReadBatch.
 func (e *Engine) LendBatchUnverified(en Entry) (data []byte, loan Loan, err error) {
-	data, loan.loan, err = e.log.LendUnverified(en.Position, int(en.Size))
+	data, loan.loan, err = e.log.LendSealed(en.Position, int(en.Size), false)
 	return data, loan, export(err)
 }
 

@@ -41,7 +41,7 @@ type Topic struct {
 	// Hosted is its queues on this broker group, open or retired, by id. It may be empty.
 	Hosted []*Queue
 
-	ids     []int32        // of Hosted, so that a search reads no queue
+	ids     []int32        // of Hosted, so that a good guess reads no queue
 	retired map[int32]bool // of Hosted
 	stored  bool           // it has had a queue here, so the store may have its files
 }
@@ -60,7 +60,7 @@ func (t *Topic) Queue(id int32) *Queue {
 			}
 		}
 	}
-	if i, ok := slices.BinarySearch(t.ids, id); ok {
+	if i, ok := slices.BinarySearchFunc(t.Hosted, id, func(q *Queue, id int32) int { return cmp.Compare(q.ID, id) }); ok {
 		return t.Hosted[i]
 	}
 	return nil

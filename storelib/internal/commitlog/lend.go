@@ -59,7 +59,8 @@ func (l *Log) lend(p pin, position int64, size int, whole func([]byte) bool) (da
 }
 
 // LendSealed is ReadSealed without a copy. It returns nil and no error if the range is not in memory.
-func (l *Log) LendSealed(position int64, size int) ([]byte, Loan, error) {
+// Unless it is to verify, it does not read the range.
+func (l *Log) LendSealed(position int64, size int, verify bool) ([]byte, Loan, error) {
 	p, err := l.pinRange(position, size)
 	if err != nil {
 		return nil, Loan{}, err
@@ -69,25 +70,12 @@ func (l *Log) LendSealed(position int64, size int) ([]byte, Loan, error) {
 		return nil, Loan{}, nil
 	}
 	data, loan, err := l.lend(p, position, size, func(b []byte) bool {
-		return size >= 4 && p.checksum(b[:size-4]) == le.Uint32(b[size-4:])
+		return !verify || size >= 4 && p.checksum(b[:size-4]) == le.Uint32(b[size-4:])
 	})
 	if err != nil {
 		_, err = p.rereadSealed(position, size, nil)
 	}
 	return data, loan, err
-}
-
-// LendUnverified lends a range without reading it. It returns nil and no error if the range is not in memory.
-func (l *Log) LendUnverified(position int64, size int) ([]byte, Loan, error) {
-	p, err := l.pinRange(position, size)
-	if err != nil {
-		return nil, Loan{}, err
-	}
-	defer l.unpin(p)
-	if !p.inMemory(position, size) {
-		return nil, Loan{}, nil
-	}
-	return l.lend(p, position, size, func([]byte) bool { return true })
 }
 
 // Lent is a record whose data lies in a mapping.

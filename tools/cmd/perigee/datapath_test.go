@@ -16,7 +16,7 @@ import (
 func TestAFileGoesOverNetpollAndThroughMappings(t *testing.T) {
 	t.Parallel()
 	_, c := startNameServer(t)
-	broker := start(t, command(t, "perigee-broker", "--dir", t.TempDir(), "--nameservers", c.nameServer,
+	broker := start(t, command(t, "perigee-broker", "--dir", t.TempDir(), "--nameserver", c.nameServer,
 		"--listen", "127.0.0.1:0", "--peer-listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"))
 	address := broker.await(&broker.stderr, `metrics_listen=(\S+)`)
 	c.until(succeeds, "topic", "create", "t", "--queues", "1")

@@ -46,7 +46,8 @@ func TestProducerGivesUpWithoutBlockingTheQueue(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			proxy, behindProxy := startSendProxy(t)
-			b := newSendBench(t, perigeetest.Config{Broker: behindProxy}, 1, perigee.ProducerConfig{DeliveryTimeout: 3 * time.Second})
+			// With one request in flight, the message behind the batch is never sent, and so fails for certain.
+			b := newSendBench(t, perigeetest.Config{Broker: behindProxy}, 1, perigee.ProducerConfig{DeliveryTimeout: 3 * time.Second, MaxInFlight: 1})
 			b.send("k", "first")
 
 			sent := make(chan struct{})
