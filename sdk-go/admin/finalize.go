@@ -67,6 +67,40 @@ func (s ClusterStatus) Outdated() (servers []string) {
 	return servers
 }
 
+// Silent names the servers that did not answer, and so may be of any release.
+func (s ClusterStatus) Silent() (servers []string) {
+	for _, g := range s.Groups {
+		if len(g.Replicas) == 0 {
+			servers = append(servers, "broker group "+g.Name)
+		}
+		for _, r := range g.Replicas {
+			if r.Err != nil {
+				servers = append(servers, fmt.Sprintf("broker %s/%s", g.Name, r.Node))
+			}
+		}
+	}
+	for _, ns := range s.NameServerStatuses {
+		if ns.Err != nil {
+			servers = append(servers, "the NameServer at "+ns.Address)
+		}
+	}
+	return servers
+}
+
+// checkUpgraded says which servers stand in the way of Finalize.
+func (s ClusterStatus) checkUpgraded() error {
+	to, outdated, silent := s.HighestFeatureVersion(), strings.Join(s.Outdated(), ", "), strings.Join(s.Silent(), ", ")
+	switch {
+	case !s.Unfinalized() && outdated != "":
+		return errcode.New(errcode.Unsupported, "the cluster is at feature version %d already, which not every server understands; upgrade %s", to, outdated)
+	case outdated != "":
+		return errcode.New(errcode.Unsupported, "nothing was raised to feature version %d; first upgrade %s", to, outdated)
+	case s.Unfinalized() && silent != "":
+		return errcode.New(errcode.Unsupported, "nothing was raised to feature version %d, since not every server answers; first start %s", to, silent)
+	}
+	return nil
+}
+
 // Unfinalized reports whether the catalog or a broker group is known to be below HighestFeatureVersion.
 func (s ClusterStatus) Unfinalized() bool {
 	highest := s.HighestFeatureVersion()
@@ -75,11 +109,10 @@ func (s ClusterStatus) Unfinalized() bool {
 }
 
 // Finalize ends an upgrade: it raises the feature version of every broker group, and then the catalog's. After
-// that no broker can be put back to an earlier release. It is safe to repeat.
+// that no broker or NameServer can be put back to an earlier release. It is safe to repeat.
 //
-// While a server is known to run an earlier release than the others, it changes nothing, and the error is
-// ErrUpgradeNeeded with their names. Otherwise it raises each group whose replicas all answer. The catalog
-// waits for every group and NameServer. The result holds also with an error, unless it has no Groups.
+// While a server runs an earlier release than the others, or does not answer, it changes nothing, and the error
+// is ErrUpgradeNeeded with their names. The result holds also with an error, unless it has no Groups.
 func (c *Client) Finalize(ctx context.Context) (Finalization, error) {
 	status, err := c.ClusterStatus(ctx)
 	if err != nil {
@@ -90,8 +123,7 @@ func (c *Client) Finalize(ctx context.Context) (Finalization, error) {
 	for _, g := range status.Groups {
 		out.Groups = append(out.Groups, Finalized{Name: g.Name, FeatureVersion: g.FeatureVersion})
 	}
-	if outdated := status.Outdated(); len(outdated) > 0 {
-		err := errcode.New(errcode.Unsupported, "nothing was raised to feature version %d; first upgrade %s", to, strings.Join(outdated, ", "))
+	if err := status.checkUpgraded(); err != nil {
 		out.refuse(err)
 		return out, err
 	}

@@ -181,8 +181,10 @@ func (a *app) printCluster(s admin.ClusterStatus) error {
 	}
 	if outdated := s.Outdated(); len(outdated) > 0 {
 		a.note("Still to be upgraded: %s.", strings.Join(outdated, ", "))
+	} else if silent := s.Silent(); s.Unfinalized() && len(silent) > 0 {
+		a.note("The upgrade cannot be ended until these answer: %s.", strings.Join(silent, ", "))
 	} else if s.Unfinalized() {
-		a.note("The servers that answer understand feature version %d. To end the upgrade: perigee cluster finalize", s.HighestFeatureVersion())
+		a.note("Every server understands feature version %d. To end the upgrade: perigee cluster finalize", s.HighestFeatureVersion())
 	}
 	return err
 }

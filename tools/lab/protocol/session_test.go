@@ -151,6 +151,22 @@ func TestASessionEndsWithALostTurnASuccessorOrItsBroker(t *testing.T) {
 	s.expectRefusal(wire.PullRequest{Turn: 2})
 }
 
+func TestASessionThatOutgrowsItsCursorsEndsWithoutAnError(t *testing.T) {
+	t.Parallel()
+	s := startLone(t, broker.Config{}).create("orders", 1).open()
+	half := s.opening(1 << 16).Cursors
+	s.expect(s.start(wire.PullRequest{Turn: 1, Cursors: half})(), 0)
+	s.expectRefusal(wire.PullRequest{Turn: 2, Cursors: half})
+}
+
+func TestATurnThatWillNotWaitIsAnsweredBehindOneThatDoes(t *testing.T) {
+	t.Parallel()
+	s := startLone(t, broker.Config{}).create("orders", 1).open()
+	held := s.start(wire.PullRequest{Turn: 1, WaitMs: 30_000})
+	s.expect(s.start(wire.PullRequest{Turn: 2})(), 0)
+	s.expect(held(), 0)
+}
+
 func TestThePullsOfASessionShareOneHeldPlace(t *testing.T) {
 	t.Parallel()
 	s := startLone(t, broker.Config{MaxHeldPolls: 1}).create("orders", 1).open()

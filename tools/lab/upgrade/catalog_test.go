@@ -94,10 +94,17 @@ func TestCatalogWaitsForGroupsAndNameServers(t *testing.T) {
 			Error   string
 		}
 	}
-	steps := "start broker group b, which does not answer; start the NameServer at " + second.Address
-	must(t, json.Unmarshal([]byte(s.refused(present, steps, "cluster", "finalize", "--json")), &outcome))
-	if a, b := outcome.Groups[0], outcome.Groups[1]; outcome.Finalized || *a.Feature != 2 || a.Error != "" || b.Feature != nil || b.Error == "" {
+	refusal := s.refused(present, "nothing was raised to feature version 2, since not every server answers", "cluster", "finalize", "--json")
+	must(t, json.Unmarshal([]byte(refusal), &outcome))
+	if a, b := outcome.Groups[0], outcome.Groups[1]; outcome.Finalized || *a.Feature != 1 || b.Feature != nil || !strings.Contains(a.Error, second.Address) {
 		t.Fatalf("finalize says %+v", outcome)
+	}
+	s.awaitVersions("catalog 1, group 1 of [2], group 0 of [], nameservers [2 0]")
+
+	// Asked by itself, a group is raised, and the catalog still waits.
+	steps := "start broker group b, which does not answer; start the NameServer at " + second.Address
+	if err := a.Finalize(s.ctx); err == nil || !strings.Contains(err.Error(), steps) {
+		t.Fatalf("the home's own call gave %v", err)
 	}
 
 	// The group that was down still follows, as the release.

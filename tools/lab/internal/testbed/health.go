@@ -21,6 +21,12 @@ func (b *Broker) Status(ctx context.Context) (*wire.BrokerStatus, error) {
 	return rpc.Call(ctx, b.listen, b.cluster.stub.Status, &wire.Empty{})
 }
 
+// Finalize asks the broker to raise its own group's feature version, whatever the rest of the cluster runs.
+func (b *Broker) Finalize(ctx context.Context) error {
+	_, err := rpc.Call(ctx, b.listen, b.cluster.stub.Finalize, &wire.Empty{})
+	return err
+}
+
 // Leader returns the broker that says it leads the group in the highest term, or nil.
 func (c *Cluster) Leader(ctx context.Context, group string) (leader *Broker, status *wire.BrokerStatus) {
 	for _, b := range c.Brokers(group) {
