@@ -1,5 +1,5 @@
-// The log's commands that change the archive. docs/archive.md explains them. Each has effect only in `term`, in which
-// it was decided.
+// The log's commands that change the archive. docs/format/archive.md explains them. Each has effect only in `term`,
+// in which it was decided.
 namespace go archivestate
 
 struct ObjectID {
