@@ -51,8 +51,8 @@ func (a *app) finalizeCommand() *cobra.Command {
 		Use:   "finalize",
 		Short: "End an upgrade by raising the feature version; no broker can be put back afterwards",
 		Long: `Raises every broker group, and then the catalog, to the latest feature version that the servers understand.
-While any server runs an earlier release, it names them and changes nothing. A group with a replica that is down
-stays as it is, and the catalog waits for it. Exits 0 only if all were raised. Safe to repeat.`,
+While any server runs an earlier release or does not answer, it names them and changes nothing.
+Exits 0 only if all were raised. Safe to repeat.`,
 		Args: arguments(),
 		RunE: a.withAdmin(func(ctx context.Context, client *admin.Client, _ []string) error {
 			f, err := client.Finalize(ctx)
