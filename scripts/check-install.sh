@@ -109,14 +109,14 @@ expect "completing 'perigee topic cr'" "$(archive/bin/perigee __completeNoDesc t
 use "$work/archive/bin"
 
 step "the first guide's program, in a module of its own"
-# sample LANGUAGE START prints the guide's block of code that starts so.
+# sample PAGE LANGUAGE START prints the page's block of code that starts so.
 sample() {
-  sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/p" "$root/docs/start.md" | sed -n "/^$2/,/^\`\`\`\$/p" | sed '$d'
+  sed -n "/^\`\`\`$2\$/,/^\`\`\`\$/p" "$root/docs/$1" | sed -n "/^$3/,/^\`\`\`\$/p" | sed '$d'
 }
 mkdir "$work/hello"
 cd "$work/hello"
-sample go 'package main' >main.go
-sample sh 'go mod init' | sed "s|[$]HOME/perigee|$work/clone|" | bash -e 2>"$work/log" || fail "$(cat "$work/log")"
+sample start.md go 'package main' >main.go
+sample install.md sh 'go mod init' | sed "s|[$]HOME/perigee|$work/clone|" | bash -e 2>"$work/log" || fail "$(cat "$work/log")"
 expect "its output" "$(PERIGEE_NAMESERVER=$nameserver go run main.go)" "order-18 was placed"
 cd "$work"
 

@@ -41,7 +41,6 @@ func stepsOf(t *testing.T, page string) (steps []step) {
 	for _, block := range codeBlock.FindAllStringSubmatch(page, -1) {
 		switch language, code := block[1], block[2]; {
 		case code == "perigee dev\n": // startDev stands for its terminal
-		case strings.HasPrefix(code, "go mod init"): // it downloads, so scripts/check-install.sh runs it, and GOWORK stands for it here
 		case language == "sh":
 			steps = append(steps, step{commands: code})
 		case language == "go":
@@ -107,7 +106,8 @@ func onFreePorts(t *testing.T, page string) string {
 }
 
 // follow types a guide into one shell, which ends at the first command that fails. Only the ports and the
-// clone's path differ from the page.
+// clone's path differ from the page. GOWORK stands for the SDK's recipe in install.md, which downloads, and so is
+// left to scripts/check-install.sh.
 func follow(t *testing.T, guide, bin string, env ...string) {
 	t.Helper()
 	clone, dir := fixture.Get(filepath.Abs("../../../.."))(t), t.TempDir()
