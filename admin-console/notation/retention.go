@@ -7,6 +7,7 @@ import (
 
 	"github.com/perigeemq/perigee/internal/catalog"
 	"github.com/perigeemq/perigee/internal/units"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
 
@@ -124,5 +125,5 @@ func FormatShortening(topic string, s *admin.Shortening) string {
 		return ""
 	}
 	return fmt.Sprintf("Topic %s follows its brokers' retention, which is %s now and only %s on broker group %s. To keep it: perigee topic set %[1]s --retention %[2]s",
-		topic, units.Retention(s.Now), units.Retention(s.Age), s.Group)
+		names.Quote(topic), units.Retention(s.Now), units.Retention(s.Age), s.Group)
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
 
@@ -76,8 +77,8 @@ type parting struct {
 
 func retiring(topic admin.Topic, host string) parting {
 	return parting{
-		topic: topic.Name, discard: "perigee cluster retire " + shellWord(host) + " --discard",
-		release: "perigee group forget --topic " + shellWord(topic.Name),
+		topic: topic.Name, discard: "perigee cluster retire " + names.Quote(host) + " --discard",
+		release: "perigee group forget --topic " + names.Quote(topic.Name),
 	}
 }
 
@@ -97,7 +98,7 @@ func (r *Runner) migrating(ctx context.Context, topic admin.Topic) (parting, err
 
 // migrationOf takes every done flag for a release by force if forced is set.
 func migrationOf(topic admin.Topic, forced bool) parting {
-	name := shellWord(topic.Name)
+	name := names.Quote(topic.Name)
 	p := parting{topic: topic.Name, discard: "perigee migrate resume --topic " + name + " --discard", release: "perigee migrate release --topic " + name + " --group"}
 	if to := topic.Successor; to != nil {
 		abandoned, released := setOf(to.Abandoned), setOf(to.Released)
@@ -130,7 +131,7 @@ func (p parting) word(l admin.Leftover) (all []Left) {
 		left := Left{Reason: reason, Messages: messages, Next: givenUp}
 		if left.Holds = holds && !p.discarded; left.Holds {
 			if p.over {
-				remedies = []string{fmt.Sprintf("the migration is over, but `perigee message find %s` still finds them here", shellWord(p.topic))}
+				remedies = []string{fmt.Sprintf("the migration is over, but `perigee message find %s` still finds them here", names.Quote(p.topic))}
 			}
 			left.Next = strings.Join(append(remedies, fmt.Sprintf("or give them up: `%s`", p.discard)), ", ")
 		}
@@ -141,13 +142,13 @@ func (p parting) word(l admin.Leftover) (all []Left) {
 	behind := slices.DeleteFunc(slices.Clone(l.Groups), p.gaveUp)
 	switch {
 	case len(behind) > 0:
-		add(ReasonUnfinished, l.Unfinished, true, "let "+brief(behind)+" finish them", fmt.Sprintf("end a group that is abandoned: `%s %s`", p.release, shellWord(behind[0])))
+		add(ReasonUnfinished, l.Unfinished, true, "let "+brief(behind)+" finish them", fmt.Sprintf("end a group that is abandoned: `%s %s`", p.release, names.Quote(behind[0])))
 	case l.KeptForever: // a release gives up only that group's claim
 		l.Forever += l.Unfinished
 	default:
 		add(ReasonUnfinished, l.Unfinished, false)
 	}
-	remedies := []string{fmt.Sprintf("read them: `perigee consume %s --group NEW --from earliest`", shellWord(p.topic))}
+	remedies := []string{fmt.Sprintf("read them: `perigee consume %s --group NEW --from earliest`", names.Quote(p.topic))}
 	if !l.KeptForever {
 		remedies = append(remedies, "wait until they expire")
 	}
@@ -160,12 +161,4 @@ func (p parting) word(l admin.Leftover) (all []Left) {
 		add(ReasonUnknown, 0, true, "wait until the topic's broker groups have heard from each other")
 	}
 	return all
-}
-
-// shellWord quotes a name that a shell would split.
-func shellWord(name string) string {
-	if strings.Contains(name, "|") {
-		return "'" + name + "'"
-	}
-	return name
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/routing"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -158,7 +159,7 @@ func (d disagreement) liveNames(ours *wire.CatalogDelta) (map[string]*wire.Topic
 		case topic.Deleted:
 		case own != nil && own.ID != topic.ID:
 			return nil, &ClashError{fmt.Sprintf("each has its own topic %s, the home's created at %s and the other at %s. "+
-				"Read what you need of the home's and run `perigee topic delete %[1]s`; the other then comes back", topic.Name, created(own), created(topic))}
+				"Read what you need of the home's and run `perigee topic delete %[1]s`; the other then comes back", names.Quote(topic.Name), created(own), created(topic))}
 		default:
 			live[topic.Name] = topic
 		}

@@ -48,3 +48,11 @@ func (k Kind) Check(name string) error {
 	}
 	return nil
 }
+
+// Quote returns a valid name as it must stand in a command that the user may copy into a shell.
+func Quote(name string) string {
+	if strings.Contains(name, "|") {
+		return "'" + name + "'"
+	}
+	return name
+}

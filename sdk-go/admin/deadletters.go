@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"time"
 
@@ -139,7 +138,7 @@ func (c *Client) letterHolders(ctx context.Context, topic string, request *wire.
 			return nil, err
 		}
 		request.ClusterID, request.TopicID = route.ClusterID, route.Topic.ID
-		return c.hostsOf(route.Topic), nil
+		return route.Hosts(), nil
 	}
 	// By the layouts, which also name the groups that are down.
 	info, hosts, err := c.cluster.SurveyHosts(ctx)
@@ -151,22 +150,6 @@ func (c *Client) letterHolders(ctx context.Context, topic string, request *wire.
 		groups = append(groups, c.cluster.Group(name))
 	}
 	return groups, nil
-}
-
-// hostsOf returns, by name, the broker groups with a queue of one of the topics, open or retired.
-func (c *Client) hostsOf(topics ...*wire.Topic) (groups []*cluster.Group) {
-	hosts := make(map[string]bool)
-	for _, topic := range topics {
-		if topic.Layout != nil {
-			for _, slot := range slices.Concat(topic.Layout.Slots, topic.Layout.Retired) {
-				hosts[slot.Group] = true
-			}
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(hosts)) {
-		groups = append(groups, c.cluster.Group(name))
-	}
-	return groups
 }
 
 func (p *DeadLetterPage) add(response *wire.ListDeadLettersResponse, g *cluster.Group, request *wire.ListDeadLettersRequest, limit int) error {

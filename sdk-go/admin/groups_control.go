@@ -180,7 +180,7 @@ func (c *Client) Skip(ctx context.Context, spec SkipSpec) (Skipped, error) {
 		return Skipped{}, err
 	}
 	if spec.Queue < 0 || spec.Queue > math.MaxInt32 || route.HostOf(int32(spec.Queue)) == nil {
-		return Skipped{}, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %[1]s`", spec.Topic, spec.Queue)
+		return Skipped{}, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %s`", spec.Topic, spec.Queue, names.Quote(spec.Topic))
 	}
 	stub, err := c.groups()
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/feature"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
@@ -56,7 +57,7 @@ func (c *Client) ForgetSubscription(ctx context.Context, spec ForgetSpec) (Forgo
 			reply, err := cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, s.ForgetSubscription, request)
 			// A broker group without a queue of the topic may still list the subscription, but holds nothing for it.
 			if err != nil && !slices.Contains(hosts, g.Name) {
-				err = errcode.New(errcode.GroupNotFound, "group %s has no such offsets for topic %s; see `perigee group describe %[1]s`", spec.Group, spec.Topic)
+				err = errcode.New(errcode.GroupNotFound, "group %s has no such offsets for topic %s; see `perigee group describe %[1]s`", names.Quote(spec.Group), spec.Topic)
 			}
 			return reply, err
 		})

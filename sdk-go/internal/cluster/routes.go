@@ -101,7 +101,7 @@ func (c *Cluster) lookUp(ctx context.Context, topic string, enough func(*wire.Ro
 
 // ErrNoSuchTopic returns a TopicNotFound error.
 func ErrNoSuchTopic(topic string) error {
-	return errcode.New(errcode.TopicNotFound, "no such topic %q; create it with `perigee topic create %s`", topic, topic)
+	return errcode.New(errcode.TopicNotFound, "no such topic %q; create it with `perigee topic create %s`", topic, names.Quote(topic))
 }
 
 // Info returns the cluster's name, id, home and settings, from the cache if it has them.

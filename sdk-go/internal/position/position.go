@@ -12,6 +12,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/msgid"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
@@ -101,7 +102,7 @@ func Resolve(ctx context.Context, c *cluster.Cluster, route *cluster.Route, p Po
 	switch p.kind {
 	case atOffset:
 		if p.queue < 0 || p.queue > math.MaxInt32 || route.HostOf(int32(p.queue)) == nil {
-			return nil, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %[1]s`", route.Topic.Name, p.queue)
+			return nil, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %s`", route.Topic.Name, p.queue, names.Quote(route.Topic.Name))
 		}
 		if p.offset < 0 {
 			return nil, errcode.New(errcode.InvalidArgument, "the offset %d is negative", p.offset)

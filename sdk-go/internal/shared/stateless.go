@@ -11,6 +11,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/chance"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
@@ -269,7 +270,7 @@ func (r *reception) take(ctx context.Context, h host) error {
 	reply, err := cluster.Try(taking, h.group, cluster.Policy{}, stub.Receive, request)
 	switch {
 	case err == nil && r.Ordered && !reply.Ordered && len(reply.Deliveries) > 0:
-		err = errcode.New(errcode.GroupConflict, "group %q does not keep its keys in order; stop its workers and run `perigee group set %[1]s --ordered`", r.Group)
+		err = errcode.New(errcode.GroupConflict, "group %q does not keep its keys in order; stop its workers and run `perigee group set %s --ordered`", r.Group, names.Quote(r.Group))
 	case err == nil:
 		had := len(r.got)
 		// The broker counts from the start of the millisecond in which it made the leases.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -39,15 +40,15 @@ func advice(usage []*wire.TopicUsage) string {
 	}
 	switch {
 	case len(overdue) > 0:
-		topic, h := overdue[0].Topic, overdueHolders(overdue[0])[0]
+		topic, h := names.Quote(overdue[0].Topic), overdueHolders(overdue[0])[0]
 		member := ""
 		if h.Reader != "" {
 			member = " --member " + h.Reader
 		}
-		commands = append(commands, fmt.Sprintf("let the group catch up, or run `perigee group forget %s --topic %s%s`", h.Group, topic, member),
+		commands = append(commands, fmt.Sprintf("let the group catch up, or run `perigee group forget %s --topic %s%s`", names.Quote(h.Group), topic, member),
 			fmt.Sprintf("`perigee topic set %s --unread drop`", topic), fmt.Sprintf("`perigee topic purge %s`", topic))
 	case len(others) > 0:
-		topic := others[0].Topic
+		topic := names.Quote(others[0].Topic)
 		commands = append(commands, fmt.Sprintf("run `perigee topic set %s --retention DURATION`", topic), fmt.Sprintf("`perigee topic purge %s`", topic))
 	default:
 		return ": free space, or shorten retention"

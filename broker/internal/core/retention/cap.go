@@ -14,6 +14,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/state/topics"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/feature"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -56,7 +57,7 @@ func (k *Keeper) Admit(topicID int64, size int) error {
 }
 
 func freeing(topic string) string {
-	return fmt.Sprintf("free space with `perigee topic purge %s --before TIME` or `perigee topic set %[1]s --retention AGE`", topic)
+	return fmt.Sprintf("free space with `perigee topic purge %s --before TIME` or `perigee topic set %[1]s --retention AGE`", names.Quote(topic))
 }
 
 // capProblem names the largest of the topics that fill the cap.

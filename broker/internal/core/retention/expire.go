@@ -15,6 +15,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/state/retention"
 	"github.com/perigeemq/perigee/broker/internal/state/topics"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -56,7 +57,7 @@ func (f finding) whyUnknown(topic *topics.Topic, silent []string) string {
 	case f.unknown && migratingIn(topic):
 		return fmt.Sprintf("it is still migrating in, so it keeps every message for the consumer groups of the old cluster; "+
 			"against that cluster, `perigee migrate status` says what the migration waits for and `perigee migrate resume --topic %s --wait` finishes it, "+
-			"and if that cluster is lost for good, run `perigee migrate forget` against this one", topic.Name)
+			"and if that cluster is lost for good, run `perigee migrate forget` against this one", names.Quote(topic.Name))
 	case f.unknown && len(silent) > 0:
 		return fmt.Sprintf("it is not known which consumer groups read it on broker group %s; if that is down, start it, and if it is lost for good, run `perigee cluster forget`",
 			strings.Join(silent, ", "))

@@ -5,6 +5,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -29,7 +30,7 @@ func (t *Table) subscriptions(g *group, topicID int64, reader string) ([]*groups
 	case len(found) > 0:
 		return found, nil
 	case reader != "":
-		return nil, errcode.New(errcode.GroupNotFound, "no member %.70q of group %s has read topic %s; see `perigee group describe %[2]s`", reader, g.Name, topic.Name)
+		return nil, errcode.New(errcode.GroupNotFound, "no member %.70q of group %s has read topic %s; see `perigee group describe %[2]s`", reader, names.Quote(g.Name), topic.Name)
 	}
 	return nil, errcode.New(errcode.GroupNotFound, "group %s has not read topic %s on broker group %s; start a consumer of it first", g.Name, topic.Name, t.catalog.Group())
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -19,7 +20,7 @@ func (t *Table) forgettable(req *wire.ForgetSubscriptionRequest) (*group, []*gro
 	}
 	subscriptions, err := t.subscriptions(g, req.TopicID, req.Reader)
 	if errors.Is(err, errcode.GroupNotFound) && req.Reader == "" {
-		err = errcode.New(errcode.GroupNotFound, "group %s has no offsets for topic %s; see `perigee group describe %[1]s`", g.Name, t.TopicName(req.TopicID))
+		err = errcode.New(errcode.GroupNotFound, "group %s has no offsets for topic %s; see `perigee group describe %[1]s`", names.Quote(g.Name), t.TopicName(req.TopicID))
 	}
 	if err != nil {
 		return nil, nil, err

@@ -10,6 +10,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -237,7 +238,7 @@ func (g *group) reshape(e replication.Entry, shared, ordered bool) {
 }
 
 func (g *group) errNotShared() error {
-	return errcode.New(errcode.GroupConflict, "group %s is not a shared group; use another name, or stop its members and run `perigee group set %[1]s --shared`", g.Name)
+	return errcode.New(errcode.GroupConflict, "group %s is not a shared group; use another name, or stop its members and run `perigee group set %[1]s --shared`", names.Quote(g.Name))
 }
 
 // checkSharing returns why a client is of the wrong kind for a group. converts says that it may make the group shared.
@@ -249,7 +250,7 @@ func (g *group) checkSharing(c Client, converts bool) error {
 	case c.Shared == g.GetShared(), stored == nil && g.blank():
 		return nil
 	case !c.Shared:
-		return errcode.New(errcode.GroupConflict, "group %s is a shared group; read it as one, use another name, or stop its members and run `perigee group set %[1]s --shared=false`", g.Name)
+		return errcode.New(errcode.GroupConflict, "group %s is a shared group; read it as one, use another name, or stop its members and run `perigee group set %[1]s --shared=false`", names.Quote(g.Name))
 	case stored == nil && converts && !g.Broadcast && len(g.Members) == 0:
 		return nil
 	}

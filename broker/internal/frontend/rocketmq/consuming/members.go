@@ -17,6 +17,7 @@ import (
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/internal/remoting"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/proto/wire"
 )
@@ -325,7 +326,7 @@ func (s *Service) listMembers(_ context.Context, r *remoting.Request) (remoting.
 	members, shared, err := s.Sharers(group)
 	if shared {
 		err = errcode.New(errcode.GroupConflict, "group %s is a shared group, and this consumer pulls; have it pop with setClientRebalance(false), "+
-			"or stop the members and run `perigee group set %[1]s --shared=false`", group)
+			"or stop the members and run `perigee group set %[1]s --shared=false`", names.Quote(group))
 		se := s.sessionOf(r.Conn)
 		if m := se.member(group); m != nil {
 			s.warnOf(se, m, err)

@@ -19,6 +19,7 @@ import (
 	"github.com/perigeemq/perigee/internal/remoting"
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -159,7 +160,7 @@ func (p *pop) subscribe(ctx context.Context) (err error) {
 		err = p.Groups.Attend(ctx, &groups.Joining{Client: p.call.Client, Silence: silence, Interests: []groups.Interest{in}})
 	}
 	if err == nil && p.request.Bool("order") && !p.Groups.Table.Ordered(group) {
-		err = errcode.New(errcode.GroupConflict, "group %s is not ordered; make it so with `mqadmin updateSubGroup -o true` or `perigee group set %[1]s --ordered`", group)
+		err = errcode.New(errcode.GroupConflict, "group %s is not ordered; make it so with `mqadmin updateSubGroup -o true` or `perigee group set %[1]s --ordered`", names.Quote(group))
 	}
 	return err
 }
