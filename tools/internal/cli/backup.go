@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -143,6 +144,7 @@ the present topics from its NameServers.`,
 	flags.StringVar(&config.Archive, "archive", "", "upload the archive under a new prefix of `s3://BUCKET/PREFIX` (default: restore it into DIR)")
 	flags.StringVar(&config.ArchiveEndpoint, "archive-endpoint", "", "the `URL` of a store other than AWS's")
 	flags.StringVar(&config.ArchiveRegion, "archive-region", "", "the bucket's `region`, as for the broker")
+	mayBeEmpty(flags, "archive", "archive-endpoint", "archive-region")
 	flags.Uint64Var(&config.AfterTerm, "after-term", 0, "go on above this `term`, such as the one that an earlier restore printed")
 	return cmd
 }
@@ -188,12 +190,22 @@ func (a *app) printRestored(file string, config broker.RestoreConfig, r broker.R
 	if age := time.Since(r.Backup.Taken); age >= time.Hour {
 		a.note("The backup is %s old. No message expires by age until one whole retention has passed from now.", count(int(age.Hours()), "hour"))
 	}
-	start := fmt.Sprintf("--dir %s --cluster %s --group %s --node %s", config.Dir, r.Backup.Cluster, r.Backup.Group, config.Node)
+	start := fmt.Sprintf("--dir %s --cluster %s --group %s --node %s", shellPath(config.Dir), r.Backup.Cluster, r.Backup.Group, config.Node)
 	for _, flag := range [][2]string{{"archive", config.Archive}, {"archive-endpoint", config.ArchiveEndpoint}, {"archive-region", config.ArchiveRegion}} {
 		if flag[1] != "" {
-			start += " --" + flag[0] + " " + flag[1]
+			start += " --" + flag[0] + " " + shellPath(flag[1])
 		}
 	}
 	a.note("Start it with: perigee-broker %s", start)
 	return err
+}
+
+var plainPath = regexp.MustCompile(`^[\w./:@%+-]*$`)
+
+// shellPath returns a path or a URL as it must stand in a command that the user may copy.
+func shellPath(path string) string {
+	if plainPath.MatchString(path) {
+		return path
+	}
+	return "'" + strings.ReplaceAll(path, "'", `'\''`) + "'"
 }

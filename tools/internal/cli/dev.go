@@ -84,7 +84,7 @@ A topic is created by its first send. The directory remembers its groups and rep
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&config.Dir, "dir", "perigee-data", "`directory` for the data")
+	pathFlag(flags, &config.Dir, "dir", "perigee-data", "`directory` for the data")
 	flags.IntVar(&config.Port, "port", defaultPort, "the NameServer's port; 0 picks free ports for all")
 	flags.IntVar(&config.Groups, "groups", 0, "broker groups (default: as before, else 1)")
 	flags.IntVar(&config.Replicas, "replicas", 0, "brokers in each group (default: as before, else 1)")

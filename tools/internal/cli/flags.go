@@ -2,6 +2,7 @@ package cli
 
 import (
 	"fmt"
+	"net"
 	"strings"
 	"time"
 
@@ -88,4 +89,44 @@ func inRange(flag string, value, low, high int) error {
 		return usagef("--%s is %d; use from %d to %d", flag, value, low, high)
 	}
 	return nil
+}
+
+// headersValue is --header, which may be repeated.
+type headersValue struct{ target *[]perigee.Header }
+
+func (v headersValue) String() string { return "" }
+
+// Type is that of pflag's own repeated flags, whose values readAsTyped leaves whole.
+func (v headersValue) Type() string { return "stringArray" }
+
+func (v headersValue) Set(text string) error {
+	header, err := notation.ParseHeader(text)
+	*v.target = append(*v.target, header)
+	return err
+}
+
+func headerFlag(flags *pflag.FlagSet, target *[]perigee.Header) {
+	flags.Var(headersValue{target}, "header", "a header, as `NAME=VALUE`; may be repeated")
+}
+
+// checkAddresses returns a usage error unless each of a flag's values is HOST:PORT.
+func checkAddresses(flag string, addresses []string) error {
+	for _, address := range addresses {
+		if _, _, err := net.SplitHostPort(address); err != nil {
+			return usagef("--%s has %.80q, which is not HOST:PORT, such as 127.0.0.1:7870", flag, address)
+		}
+	}
+	return nil
+}
+
+// topicFlag adds --topic, and a PreRunE that checks it.
+func topicFlag(cmd *cobra.Command, help string) *string {
+	topic := cmd.Flags().String("topic", "", help)
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if err := names.Topic.Check(*topic); err != nil && cmd.Flags().Changed("topic") {
+			return usageError{err}
+		}
+		return nil
+	}
+	return topic
 }

@@ -328,11 +328,11 @@ func topicAndReader(topic, reader string) string {
 func (a *app) adviseOnGroup(d *admin.GroupDescription) {
 	switch {
 	case len(d.Unpaused) > 0:
-		a.note("\nThe group is only partly paused: its queues on %s still flow. To pause those too: perigee group pause %s", strings.Join(d.Unpaused, ", "), d.Name)
+		a.note("\nThe group is only partly paused: its queues on %s still flow. To pause those too: perigee group pause %s", strings.Join(d.Unpaused, ", "), shellWord(d.Name))
 	case d.Paused && d.Incomplete != nil:
 		a.note("\nThe group is paused on the broker groups that answer. Whether it is on the others is unknown.")
 	case d.Paused:
-		a.note("\nThe group is paused. To go on: perigee group resume %s", d.Name)
+		a.note("\nThe group is paused. To go on: perigee group resume %s", shellWord(d.Name))
 	}
 	if slices.ContainsFunc(d.Queues, func(q admin.GroupQueue) bool { return q.Hold == admin.HoldFilters }) {
 		a.note("\nThe members have different filters, so each would pass over what another wants. Give them one filter, or a group each.")
@@ -346,7 +346,7 @@ func (a *app) adviseOnGroup(d *admin.GroupDescription) {
 				member = " --member " + q.Reader
 			}
 			a.note("\nOffset %d of queue %d of %s has failed %s: %q\nTo make it a dead letter: perigee group skip %s --topic %s --queue %d --offset %[1]d --only-failing%[9]s",
-				f.Offset, q.Queue, q.Topic, count(f.Attempts, "time"), f.Error, d.Name, q.Topic, q.Queue, member)
+				f.Offset, q.Queue, q.Topic, count(f.Attempts, "time"), f.Error, names.Quote(d.Name), names.Quote(q.Topic), q.Queue, member)
 		}
 	}
 	if missed > 0 {

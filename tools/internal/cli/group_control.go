@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/perigeemq/perigee/admin-console/notation"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/names"
 	perigee "github.com/perigeemq/perigee/sdk-go"
@@ -59,7 +58,7 @@ func (a *app) groupSeekCommand() *cobra.Command {
 	})
 	flags := cmd.Flags()
 	flags.StringVar(&spec.Topic, "topic", "", "the `TOPIC` in which to move")
-	flags.Var(&parsedValue[perigee.Position]{target: &spec.To, parse: notation.ParsePosition, kind: "POSITION"}, "to",
+	positionFlag(flags, &spec.To, "to",
 		"earliest, latest, a time, a duration ago, or in one queue QUEUE:OFFSET, id:ID or key:KEY")
 	flags.StringVar(&spec.Reader, "member", "", "in a broadcast group, the `NAME` of the one member to move")
 	flags.BoolVar(&spec.DryRun, "dry-run", false, "only show what would move")
@@ -122,7 +121,7 @@ func (a *app) groupPauseCommand(verb, summary string, call func(*admin.Client, c
 					Paused bool   `json:"paused"`
 				}{args[0], paused})
 			case paused:
-				a.note("Paused group %s. To go on: perigee group resume %[1]s", args[0])
+				a.note("Paused group %s. To go on: perigee group resume %s", args[0], shellWord(args[0]))
 			default:
 				a.note("Resumed group %s.", args[0])
 			}
@@ -181,9 +180,9 @@ says so, and makes no dead letter.`,
 		case skipped.Expired:
 			a.note("Skipped offset %d of queue %d of %s. Retention had deleted it, so there is no dead letter.", skipped.Offset, spec.Queue, spec.Topic)
 		case skipped.Retry:
-			a.note("Skipped a retry in queue %d of %s. To see it: perigee dlq list %s", spec.Queue, spec.Topic, spec.Group)
+			a.note("Skipped a retry in queue %d of %s. To see it: perigee dlq list %s", spec.Queue, spec.Topic, shellWord(spec.Group))
 		default:
-			a.note("Skipped offset %d of queue %d of %s. It is a dead letter, and will not be delivered. To see it: perigee dlq list %s", skipped.Offset, spec.Queue, spec.Topic, spec.Group)
+			a.note("Skipped offset %d of queue %d of %s. It is a dead letter, and will not be delivered. To see it: perigee dlq list %s", skipped.Offset, spec.Queue, spec.Topic, shellWord(spec.Group))
 		}
 		return nil
 	})
@@ -207,7 +206,7 @@ func (a *app) chooseFailing(ctx context.Context, cmd *cobra.Command, client *adm
 		return a.confirm(cmd.Context(), !a.asks(yes), fmt.Sprintf("make a dead letter of offset %d of queue %d of %s, which has failed %s with %.200q",
 			q.Failing.Offset, q.Queue, q.Topic, count(q.Failing.Attempts, "time"), q.Failing.Error))
 	case len(failing) > 1:
-		return fmt.Errorf("a message is failing in each of %d queues; choose one with --topic and --queue, as `perigee group describe %s` shows", len(failing), spec.Group)
+		return fmt.Errorf("a message is failing in each of %d queues; choose one with --topic and --queue, as `perigee group describe %s` shows", len(failing), shellWord(spec.Group))
 	case d.Incomplete != nil:
 		return d.Incomplete
 	}

@@ -36,9 +36,6 @@ func (a *app) groupForgetCommand() *cobra.Command {
 	yes := askFlag(cmd)
 	_ = cmd.MarkFlagRequired("topic") // it exists
 	cmd.PreRunE = func(*cobra.Command, []string) error {
-		if flags.Changed("member") && spec.Reader == "" {
-			return usagef("--member is empty; leave it out to forget every member")
-		}
 		if err := names.Topic.Check(spec.Topic); err != nil {
 			return usageError{err}
 		}

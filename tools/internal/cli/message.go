@@ -1,8 +1,6 @@
 package cli
 
 import (
-	"fmt"
-
 	"github.com/spf13/cobra"
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
@@ -31,8 +29,8 @@ func (a *app) printMatches(messages []perigee.Received) error {
 	t := a.table("TIME", "QUEUE", "OFFSET", "ID", "KEY", "TAG", "BODY")
 	for _, m := range messages {
 		body := string(m.Body)
-		if preview := fmt.Sprintf("%.*s", previewRunes, body); a.terminal && len(messages) > 1 && len(preview) < len(body) {
-			body = preview + "..."
+		if a.terminal && len(messages) > 1 {
+			body = shorten(body, previewRunes)
 		}
 		t.row(m.StoredAt, m.Queue, m.Offset, m.ID, m.Key, m.Tag, body)
 	}

@@ -31,10 +31,9 @@ var searchFlags = []string{"key", "since", "until", "contains", "tags", "where",
 
 type findOptions struct {
 	admin.SearchQuery
-	id      perigee.MessageID
-	after   string
-	headers []string
-	queue   int
+	id    perigee.MessageID
+	after string
+	queue int
 }
 
 func (a *app) messageFindCommand() *cobra.Command {
@@ -56,9 +55,8 @@ reached --limit or the topic's end exits with 1.`,
 	flags := cmd.Flags()
 	flags.StringVar(&o.Key, "key", "", "a `key` or look-up key")
 	flags.StringVar(&o.Contains, "contains", "", "`text` in the body; case counts")
-	flags.StringSliceVar(&o.Tags, "tags", nil, "one of these tags, as `A,B`")
-	flags.StringArrayVar(&o.headers, "header", nil, "a header, as `NAME=VALUE`; may be repeated")
-	flags.StringVar(&o.Where, "where", "", "an `SQL` condition on the headers")
+	filterFlags(flags, &o.Tags, &o.Where)
+	headerFlag(flags, &o.Headers)
 	flags.IntVar(&o.queue, "queue", 0, "only this queue")
 	flags.Var(&parsedValue[perigee.MessageID]{target: &o.id, parse: perigee.ParseMessageID, kind: "ID"}, "id", "a message id")
 	timeFlag(flags, &o.Since, "since", "stored at this time or later")
@@ -87,8 +85,6 @@ func (o *findOptions) check(flags *pflag.FlagSet) error {
 	switch {
 	case slices.ContainsFunc(searchFlags, flags.Changed) == flags.Changed("id"):
 		return usagef("give either --id, or any of --%s", strings.Join(searchFlags, ", --"))
-	case flags.Changed("key") && o.Key == "":
-		return usagef("--key is empty; to list messages with any key, give --since instead")
 	case !o.Until.IsZero() && o.Until.Before(o.Since):
 		return usagef("--until (%s) is before --since (%s)", formatTime(o.Until), formatTime(o.Since))
 	case o.MaxScan < 1:
@@ -96,13 +92,6 @@ func (o *findOptions) check(flags *pflag.FlagSet) error {
 	}
 	if flags.Changed("queue") {
 		o.Queue = &o.queue
-	}
-	for _, text := range o.headers {
-		header, err := notation.ParseHeader(text)
-		if err != nil {
-			return usagef("%w", err)
-		}
-		o.Headers = append(o.Headers, header)
 	}
 	o.after = strings.TrimSpace(o.after)
 	if _, err := perigee.ParseMessageID(o.after); err != nil && o.after != "" {

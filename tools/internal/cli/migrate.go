@@ -4,15 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"slices"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/perigeemq/perigee/admin-console/workflow"
-	"github.com/perigeemq/perigee/proto/names"
-	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
 
@@ -27,75 +23,6 @@ func (a *app) migrateCommand() *cobra.Command {
 	return cmd
 }
 
-// patience says how long a command keeps a workflow going.
-type patience struct {
-	wait bool
-	idle time.Duration
-}
-
-func patienceFlags(cmd *cobra.Command) *patience {
-	p := new(patience)
-	cmd.Flags().BoolVar(&p.wait, "wait", false, "stay until it is done, however long nothing moves")
-	durationFlag(cmd.Flags(), &p.idle, "idle", 3*time.Second, "return when nothing has moved for this long")
-	cmd.MarkFlagsMutuallyExclusive("wait", "idle")
-	return p
-}
-
-// progress is where one step has left a workflow. Any change of it counts as a move.
-type progress struct {
-	done bool
-	left int64
-	next string
-}
-
-// drive repeats step until it is done, or patience ends. With --wait a failure is only noted.
-func (a *app) drive(ctx context.Context, p *patience, step func() (progress, error)) error {
-	var last progress
-	for moved := time.Now(); ; {
-		now, err := step()
-		if err != nil {
-			if !p.wait || ctx.Err() != nil || last == (progress{}) {
-				return err
-			}
-			now = progress{next: "Trying again: " + err.Error()}
-		}
-		if now != last {
-			moved = time.Now()
-		}
-		if now.done || !p.wait && time.Since(moved) >= p.idle {
-			return nil
-		}
-		if now.next != last.next {
-			a.note("%s", now.next)
-		}
-		last = now
-		if err := sleep.For(ctx, 200*time.Millisecond); err != nil {
-			return err
-		}
-	}
-}
-
-func remaining(groups []workflow.GroupStatus) (n int64) {
-	for _, g := range groups {
-		if !g.Done {
-			n += g.Remaining
-		}
-	}
-	return n
-}
-
-// topicFlag adds --topic, and a PreRunE that checks it.
-func topicFlag(cmd *cobra.Command, help string) *string {
-	topic := cmd.Flags().String("topic", "", help)
-	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
-		if err := names.Topic.Check(*topic); err != nil && cmd.Flags().Changed("topic") {
-			return usageError{err}
-		}
-		return nil
-	}
-	return topic
-}
-
 // discarding is a migration's --discard.
 type discarding struct{ set, yes *bool }
 
@@ -108,7 +35,7 @@ func discardFlags(cmd *cobra.Command) discarding {
 
 // confirmDiscard asks only on a terminal. In a script the flag is the operator's word.
 func (a *app) confirmDiscard(ctx context.Context, d discarding, topics []string) error {
-	skip := !*d.set || *d.yes || len(topics) == 0 || !isTerminal(a.stdin) || !isTerminal(a.stderr)
+	skip := !*d.set || len(topics) == 0 || !a.asks(*d.yes)
 	return a.confirm(ctx, skip, "give up the unread messages that the old cluster has of "+count(len(topics), "topic")+", and those that are kept for ever")
 }
 
@@ -126,23 +53,6 @@ func (a *app) chosen(ctx context.Context, client *admin.Client, named string, wa
 		}
 	}
 	return list, err
-}
-
-// each calls fn for every topic, with --timeout for each, and stops at the first failure.
-func each[Result any](ctx context.Context, a *app, topics []string, fn func(context.Context, string) (Result, error)) (all []Result, err error) {
-	for _, topic := range topics {
-		request, cancel := a.bounded(ctx)
-		result, err := fn(request, topic)
-		cancel()
-		if err != nil && len(topics) > 1 {
-			err = fmt.Errorf("topic %s: %w", topic, err)
-		}
-		if err != nil {
-			return nil, err
-		}
-		all = append(all, result)
-	}
-	return all, nil
 }
 
 func (a *app) migrateStartCommand() *cobra.Command {
@@ -164,15 +74,10 @@ func (a *app) migrateStartCommand() *cobra.Command {
 	_ = cmd.MarkFlagRequired("to-nameserver")
 	checkTopic := cmd.PreRunE
 	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
-		for _, address := range request.NameServers {
-			if _, _, err := net.SplitHostPort(address); err != nil {
-				return usagef("--to-nameserver has %.80q, which is not HOST:PORT", address)
-			}
+		if !all && !cmd.Flags().Changed("topic") {
+			return usagef("give either --topic or --all")
 		}
-		if len(request.NameServers) == 0 || !all && !cmd.Flags().Changed("topic") {
-			return usagef("give --to-nameserver an address, and either --topic or --all")
-		}
-		return errors.Join(checkTopic(cmd, args), checkQueues(cmd, request.Queues))
+		return errors.Join(checkAddresses("to-nameserver", request.NameServers), checkTopic(cmd, args), checkQueues(cmd, request.Queues))
 	}
 	cmd.RunE = a.withRunner(func(ctx context.Context, client *admin.Client, runner *workflow.Runner, _ []string) error {
 		topics, err := a.chosen(ctx, client, *topic, func(t admin.Topic) bool { return t.Successor == nil || !t.Successor.Finished })

@@ -1,12 +1,8 @@
 package cli
 
 import (
-	"bufio"
-	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -14,9 +10,9 @@ import (
 	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
-	"github.com/spf13/cobra"
 
 	"github.com/perigeemq/perigee/admin-console/notation"
+	"github.com/perigeemq/perigee/proto/names"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 )
 
@@ -141,40 +137,20 @@ func count[N int | int64](n N, thing string) string {
 	return humanize.Comma(int64(n)) + " " + thing
 }
 
-// yesFlag adds --yes, for confirm.
-func yesFlag(cmd *cobra.Command) *bool {
-	return cmd.Flags().BoolP("yes", "y", false, "do not ask first; needed without a terminal")
+// shellWord returns a valid name as the last argument of a command that the user may copy.
+func shellWord(name string) string {
+	if strings.HasPrefix(name, "-") {
+		return "-- " + names.Quote(name)
+	}
+	return names.Quote(name)
 }
 
-// askFlag adds --yes to a command that asks only on a terminal, and otherwise goes ahead.
-func askFlag(cmd *cobra.Command) *bool {
-	return cmd.Flags().BoolP("yes", "y", false, "do not ask first on a terminal")
-}
+// preview returns as much of an error or a body as a table of several columns shows.
+func preview(text string) string { return shorten(text, 40) }
 
-// asks reports whether there is a user to ask, who has not said --yes.
-func (a *app) asks(yes bool) bool { return !yes && isTerminal(a.stdin) && isTerminal(a.stderr) }
-
-// confirm returns nil if --yes was given, or the user agrees to an action such as `delete topic "x"`.
-func (a *app) confirm(ctx context.Context, yes bool, action string) error {
-	if yes {
-		return nil
+func shorten(text string, runes int) string {
+	if start := fmt.Sprintf("%.*s", runes, text); len(start) < len(text) {
+		return start + "..."
 	}
-	if !a.asks(yes) {
-		return usagef("this would %s; add --yes to go ahead", action)
-	}
-	fmt.Fprintf(a.stderr, "This will %s. Go ahead? [y/N] ", escape(action))
-	answer := make(chan string, 1)
-	go func() { // ends with the process if the user never answers
-		line, _ := bufio.NewReader(io.LimitReader(a.stdin, 1<<10)).ReadString('\n')
-		answer <- strings.ToLower(strings.TrimSpace(line))
-	}()
-	select {
-	case word := <-answer:
-		if word == "y" || word == "yes" {
-			return nil
-		}
-	case <-ctx.Done():
-		fmt.Fprintln(a.stderr)
-	}
-	return errors.New("nothing was changed")
+	return text
 }

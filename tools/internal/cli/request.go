@@ -5,19 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 
 	"github.com/spf13/cobra"
 
 	"github.com/perigeemq/perigee/admin-console/notation"
-	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/names"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 )
 
 func (a *app) requestCommand() *cobra.Command {
 	var m perigee.Message
-	var headers []string
 	cmd := &cobra.Command{
 		Use:   "request TOPIC [BODY]",
 		Short: "Send a request, and print the reply",
@@ -27,13 +24,6 @@ the whole message. It exits 1 if the responder fails, or if no reply comes withi
   perigee request prices '{"sku":"A-17"}'                 # in another`,
 		Args: arguments(names.Topic),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			for _, header := range headers {
-				parsed, err := notation.ParseHeader(header)
-				if err != nil {
-					return usageError{err}
-				}
-				m.Headers = append(m.Headers, parsed)
-			}
 			if m.Topic = args[0]; len(args) == 2 && (args[1] != "-" || cmd.ArgsLenAtDash() >= 0) {
 				m.Body = []byte(args[1])
 			} else if m.Body, err = a.readBody(cmd.Context()); err != nil {
@@ -45,11 +35,12 @@ the whole message. It exits 1 if the responder fails, or if no reply comes withi
 	flags := cmd.Flags()
 	flags.StringVar(&m.Key, "key", "", "the `key`, which picks the queue, keeps the order and finds the request")
 	flags.StringVar(&m.Tag, "tag", "", "the `tag`, which responders can filter by")
-	flags.StringArrayVar(&headers, "header", nil, "a header, as `NAME=VALUE`; may be repeated")
+	mayBeEmpty(flags, "key", "tag")
+	headerFlag(flags, &m.Headers)
 	return cmd
 }
 
-// readBody returns all of standard input.
+// readBody is readInput, but for an interrupt, which it does not outwait.
 func (a *app) readBody(ctx context.Context) ([]byte, error) {
 	if isTerminal(a.stdin) {
 		a.note("Reading standard input. Ctrl-D ends it.")
@@ -58,9 +49,7 @@ func (a *app) readBody(ctx context.Context) ([]byte, error) {
 	done := make(chan error, 1)
 	go func() { // ends with the process if the input never does
 		var err error
-		if body, err = io.ReadAll(io.LimitReader(a.stdin, batch.HighestMaxBody+1)); len(body) > batch.HighestMaxBody {
-			err = errOverAnyLimit
-		}
+		body, err = a.readInput()
 		done <- err
 	}()
 	select {

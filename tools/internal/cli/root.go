@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"os"
 	"os/signal"
 	"strings"
@@ -115,9 +114,9 @@ func (a *app) root() *cobra.Command {
 	flags := root.PersistentFlags()
 	flags.StringSliceVar(&a.nameServers, "nameserver", nil, "NameServers, as `HOST:PORT[,...]` (default $PERIGEE_NAMESERVER, else 127.0.0.1:7870)")
 	flags.StringVar(&a.user, "user", "", "the `NAME` to call the cluster as (default $PERIGEE_USER)")
-	flags.StringVar(&a.secretFile, "secret-file", "", "the `FILE` that holds the user's secret (default $PERIGEE_SECRET_FILE, else the secret in $PERIGEE_SECRET)")
+	pathFlag(flags, &a.secretFile, "secret-file", "", "the `FILE` that holds the user's secret (default $PERIGEE_SECRET_FILE, else the secret in $PERIGEE_SECRET)")
 	flags.BoolVar(&a.tls, "tls", false, "connect with TLS, trusting the system's authorities")
-	flags.StringVar(&a.tlsCA, "tls-ca", "", "connect with TLS, trusting the authorities in this PEM `FILE` (default $PERIGEE_TLS_CA)")
+	pathFlag(flags, &a.tlsCA, "tls-ca", "", "connect with TLS, trusting the authorities in this PEM `FILE` (default $PERIGEE_TLS_CA)")
 	flags.BoolVar(&a.json, "json", false, "print JSON; messages come one object a line")
 	durationFlag(flags, &a.timeout, "timeout", 10*time.Second, "how long to keep trying a request")
 	flags.BoolVar(&a.verbose, "verbose", false, "log what happens on the way to standard error")
@@ -130,10 +129,8 @@ func (a *app) prepare() error {
 	if a.timeout == 0 {
 		return errors.New("--timeout must be more than zero")
 	}
-	for _, address := range a.nameServers {
-		if _, _, err := net.SplitHostPort(address); err != nil {
-			return fmt.Errorf("--nameserver has %.80q, which is not HOST:PORT, such as 127.0.0.1:7870", address)
-		}
+	if err := checkAddresses("nameserver", a.nameServers); err != nil {
+		return err
 	}
 	a.logger = slog.New(slog.DiscardHandler)
 	if a.verbose {

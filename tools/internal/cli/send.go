@@ -36,7 +36,6 @@ type sendOptions struct {
 
 func (a *app) sendCommand() *cobra.Command {
 	var o sendOptions
-	var headers []string
 	cmd := &cobra.Command{
 		Use:   "send TOPIC [BODY]",
 		Short: "Send BODY, or each line of standard input",
@@ -65,13 +64,6 @@ that is given, and is stored once.`,
 			case o.ignoreUnknown && !o.jsonl:
 				return usagef("--ignore-unknown needs --jsonl")
 			}
-			for _, header := range headers {
-				parsed, err := notation.ParseHeader(header)
-				if err != nil {
-					return usageError{err}
-				}
-				o.template.Headers = append(o.template.Headers, parsed)
-			}
 			o.template.Topic, o.patience = args[0], sendPatience
 			if cmd.Flags().Changed("timeout") {
 				o.patience = a.timeout
@@ -83,7 +75,8 @@ that is given, and is stored once.`,
 	flags.StringVar(&o.template.Key, "key", "", "the `key`, which picks the queue, keeps the order and finds the message")
 	flags.StringArrayVar(&o.template.LookupKeys, "lookup-key", nil, "another `key` to find it by; may be repeated")
 	flags.StringVar(&o.template.Tag, "tag", "", "the `tag`, which consumers can filter by")
-	flags.StringArrayVar(&headers, "header", nil, "a header, as `NAME=VALUE`; may be repeated")
+	mayBeEmpty(flags, "key", "tag")
+	headerFlag(flags, &o.template.Headers)
 	durationFlag(flags, &o.delay, "delay", 0, "deliver only after this long, up to a year")
 	flags.BoolVar(&o.jsonl, "jsonl", false, "read each line as a JSON object")
 	flags.BoolVar(&o.ignoreUnknown, "ignore-unknown", false, "with --jsonl, skip unknown fields instead of failing")
@@ -137,14 +130,20 @@ func (s *sender) sendBody(ctx context.Context, body []byte) error {
 }
 
 func (s *sender) sendWhole(ctx context.Context) error {
-	body, err := io.ReadAll(io.LimitReader(s.stdin, batch.HighestMaxBody+1))
+	body, err := s.readInput()
 	if err != nil {
 		return err
 	}
-	if len(body) > batch.HighestMaxBody {
-		return errOverAnyLimit
-	}
 	return s.sendBody(ctx, body)
+}
+
+// readInput returns all of standard input, as one body.
+func (a *app) readInput() ([]byte, error) {
+	body, err := io.ReadAll(io.LimitReader(a.stdin, batch.HighestMaxBody+1))
+	if len(body) > batch.HighestMaxBody {
+		return nil, errOverAnyLimit
+	}
+	return body, err
 }
 
 func (s *sender) sendLines(ctx context.Context) error {

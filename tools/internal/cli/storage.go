@@ -9,6 +9,7 @@ import (
 
 	"github.com/perigeemq/perigee/admin-console/notation"
 	"github.com/perigeemq/perigee/internal/units"
+	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
 
@@ -97,7 +98,7 @@ func (a *app) adviseOnHoldings(holders []admin.Holder, drops []admin.Drop, incom
 			if h.Reader != "" {
 				member = " --member " + h.Reader
 			}
-			advice = fmt.Sprintf("It is not running. Start it, or give them up: perigee group forget --topic %s%s %s", flagWord(h.Topic), member, shellWord(h.Group))
+			advice = fmt.Sprintf("It is not running. Start it, or give them up: perigee group forget --topic %s%s %s", names.Quote(h.Topic), member, shellWord(h.Group))
 		} else {
 			advice += ", or let retention drop them: perigee topic set --unread drop " + shellWord(h.Topic)
 		}
@@ -123,9 +124,6 @@ func (a *app) adviseOnHoldings(holders []admin.Holder, drops []admin.Drop, incom
 		a.note("What is stored is not fully known: %v", incomplete)
 	}
 }
-
-// flagWord is shellWord for the value of a flag, which may start with a dash.
-func flagWord(name string) string { return strings.TrimPrefix(shellWord(name), "-- ") }
 
 type clusterStorageJSON struct {
 	Groups []groupStorageJSON `json:"broker_groups"`

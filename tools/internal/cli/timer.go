@@ -33,12 +33,7 @@ func (a *app) timerListCommand() *cobra.Command {
 prints each message whole. A user who may not consume the topic sees only its own.`,
 		Example: "  perigee timer list orders\n  perigee timer list orders --key order-17",
 		Args:    arguments(names.Topic),
-		PreRunE: func(cmd *cobra.Command, _ []string) error {
-			if cmd.Flags().Changed("key") && query.Key == "" {
-				return usagef("--key is empty; leave it out to list every timer")
-			}
-			return inRange("limit", limit, 1, maxListedTimers)
-		},
+		PreRunE: func(*cobra.Command, []string) error { return inRange("limit", limit, 1, maxListedTimers) },
 		RunE: func(cmd *cobra.Command, args []string) error {
 			client, err := a.connectAdmin(cmd.Context())
 			if err != nil {
@@ -73,7 +68,7 @@ func (a *app) listTimers(ctx context.Context, client *admin.Client, query perige
 			if rows == nil {
 				rows = new(a.table("ID", "DUE", "KEY", "BODY"))
 			}
-			rows.row(t.ID, t.Due, t.Message.Key, letterPreview(string(t.Message.Body)))
+			rows.row(t.ID, t.Due, t.Message.Key, preview(string(t.Message.Body)))
 		}
 		query.After = page.Next
 	}
@@ -125,8 +120,8 @@ fired or is unknown, if a broker group could not be asked, or if some of the tim
 		Example: "  perigee timer cancel orders --key order-17",
 		Args:    arguments(names.Topic),
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
-			if flags := cmd.Flags(); flags.Changed("id") == flags.Changed("key") || flags.Changed("key") && key == "" {
-				return usagef("give either --id, or a --key that is not empty")
+			if flags := cmd.Flags(); flags.Changed("id") == flags.Changed("key") {
+				return usagef("give either --id or --key")
 			}
 			return nil
 		},

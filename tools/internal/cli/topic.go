@@ -55,17 +55,6 @@ func topicToJSON(t admin.Topic) topicJSON {
 	return out
 }
 
-// shellWord quotes a valid name for a command that the user may copy.
-func shellWord(name string) string {
-	if strings.HasPrefix(name, "-") {
-		return "-- '" + name + "'"
-	}
-	if strings.ContainsAny(name, "|%") {
-		return "'" + name + "'"
-	}
-	return name
-}
-
 func (a *app) topicCreateCommand() *cobra.Command {
 	var (
 		spec      admin.TopicSpec

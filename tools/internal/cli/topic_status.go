@@ -180,36 +180,18 @@ const lookAgain = 1200 * time.Millisecond
 // measured returns the status of topics, with estimates for the groups that are draining.
 func (a *app) measured(ctx context.Context, runner *workflow.Runner, topics []string) (all []workflow.Status, err error) {
 	for look := 1; ; look++ {
-		all = nil
-		draining := false
-		for _, topic := range topics {
-			request, cancel := a.bounded(ctx)
-			status, err := runner.Status(request, topic)
-			cancel()
-			if err != nil {
-				return nil, err
-			}
-			all = append(all, status)
-			draining = draining || slices.ContainsFunc(status.Groups, func(g workflow.GroupStatus) bool { return !g.Done && !g.Paused && g.Members > 0 })
+		if all, err = each(ctx, a, topics, runner.Status); err != nil {
+			return nil, err
 		}
+		draining := slices.ContainsFunc(all, func(s workflow.Status) bool {
+			return slices.ContainsFunc(s.Groups, func(g workflow.GroupStatus) bool { return !g.Done && !g.Paused && g.Members > 0 })
+		})
 		if !draining || look == 2 {
 			return all, nil
 		}
 		if err := sleep.For(ctx, lookAgain); err != nil {
 			return nil, err
 		}
-	}
-}
-
-// withRunner is withAdmin for a command that may run long: its context ends only at an interrupt.
-func (a *app) withRunner(run func(ctx context.Context, client *admin.Client, runner *workflow.Runner, args []string) error) func(*cobra.Command, []string) error {
-	return func(cmd *cobra.Command, args []string) error {
-		client, err := a.connectAdmin(cmd.Context())
-		if err != nil {
-			return err
-		}
-		defer client.Close()
-		return run(cmd.Context(), client, workflow.New(client), args)
 	}
 }
 

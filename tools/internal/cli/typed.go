@@ -19,14 +19,41 @@ import (
 
 // This file has what holds for every flag of a kind, whichever command declares it.
 
-var (
-	// mayBeEmpty has the flags whose empty value is no wider a request than any other. An unset shell variable must
-	// not mean every topic, every member, the default cluster, another user, or plaintext.
-	mayBeEmpty = []string{"key", "tag", "tags", "where", "archive", "archive-endpoint", "archive-region"}
-	pathFlags  = []string{"dir", "secret-file", "tls-ca"}
-	// pflag would read a leading zero as octal.
-	leadingZeros = regexp.MustCompile(`^([-+]?)0+([0-9])`)
+// The traits that a flag can declare, as its annotations.
+const (
+	emptyTrait = "perigee-may-be-empty"
+	pathTrait  = "perigee-path"
+	tagsTrait  = "perigee-tags"
 )
+
+// pflag would read a leading zero as octal.
+var leadingZeros = regexp.MustCompile(`^([-+]?)0+([0-9])`)
+
+func declare(flags *pflag.FlagSet, trait string, names ...string) {
+	for _, name := range names {
+		if err := flags.SetAnnotation(name, trait, nil); err != nil {
+			panic(err) // there is no such flag
+		}
+	}
+}
+
+// mayBeEmpty is for flags whose empty value is no wider a request than any other. An unset shell variable must
+// not mean every topic, every member, the default cluster, another user, or plaintext.
+func mayBeEmpty(flags *pflag.FlagSet, names ...string) { declare(flags, emptyTrait, names...) }
+
+// pathFlag adds a flag that takes a file or a directory.
+func pathFlag(flags *pflag.FlagSet, target *string, name, value, help string) {
+	flags.StringVar(target, name, value, help)
+	declare(flags, pathTrait, name)
+}
+
+// filterFlags adds --tags and --where.
+func filterFlags(flags *pflag.FlagSet, tags *[]string, where *string) {
+	flags.StringSliceVar(tags, "tags", nil, "only messages with one of these tags, as `A,B`")
+	flags.StringVar(where, "where", "", "only messages whose headers satisfy this `SQL` condition")
+	declare(flags, tagsTrait, "tags")
+	mayBeEmpty(flags, "tags", "where")
+}
 
 // readAsTyped has every flag of cmd and of the commands under it read its value as people type it.
 func (a *app) readAsTyped(cmd *cobra.Command) {
@@ -35,7 +62,7 @@ func (a *app) readAsTyped(cmd *cobra.Command) {
 			if flag.DefValue == "[]" || flag.DefValue == "0" {
 				flag.DefValue = "" // pflag leaves a zero default out of the help only for its own types
 			}
-			flag.Value = &typedValue{Value: flag.Value, app: a, name: flag.Name, global: !cmd.HasParent()}
+			flag.Value = &typedValue{Value: flag.Value, app: a, flag: flag, global: !cmd.HasParent()}
 		}
 	}
 	cmd.LocalFlags().VisitAll(wrap)
@@ -48,15 +75,20 @@ func (a *app) readAsTyped(cmd *cobra.Command) {
 type typedValue struct {
 	pflag.Value
 	app  *app
-	name string
+	flag *pflag.Flag
 	// global flags may be repeated, so that a command line can overrule an alias.
 	global bool
 	given  []string
 }
 
+func (v *typedValue) has(trait string) bool {
+	_, declared := v.flag.Annotations[trait]
+	return declared
+}
+
 func (v *typedValue) Set(text string) (err error) {
-	if strings.TrimSpace(text) == "" && !slices.Contains(mayBeEmpty, v.name) {
-		return fmt.Errorf("--%s is empty", v.name)
+	if strings.TrimSpace(text) == "" && !v.has(emptyTrait) {
+		return fmt.Errorf("--%s is empty", v.flag.Name)
 	}
 	v.given = append(v.given, text)
 	if list, ok := v.Value.(pflag.SliceValue); ok {
@@ -68,17 +100,17 @@ func (v *typedValue) Set(text string) (err error) {
 	switch kind := v.Type(); {
 	case strings.Contains(kind, "int"):
 		return v.setNumber(text)
-	case slices.Contains(pathFlags, v.name):
+	case v.has(pathTrait):
 		if text, err = units.ParsePath(text); err != nil {
 			return err
 		}
 	case kind == "POSITION" && notation.LooksLikeClock(text):
 		if at, err := notation.ParsePosition(text); err == nil {
-			v.app.note("--%s %s is read as QUEUE:OFFSET. For a time of day, put its date in front.", v.name, at)
+			v.app.note("--%s %s is read as QUEUE:OFFSET. For a time of day, put its date in front.", v.flag.Name, at)
 		}
 	case (kind == "TIME" || kind == "POSITION") && units.LacksZone(text):
 		if zone, offset := time.Now().Zone(); offset != 0 {
-			v.app.note("--%s is read as UTC, not as %s. For local time, end it with %s.", v.name, zone, time.Now().Format("-07:00"))
+			v.app.note("--%s is read as UTC, not as %s. For local time, end it with %s.", v.flag.Name, zone, time.Now().Format("-07:00"))
 		}
 	}
 	return v.Value.Set(text)
@@ -86,7 +118,7 @@ func (v *typedValue) Set(text string) (err error) {
 
 func (v *typedValue) setList(list pflag.SliceValue) (err error) {
 	items := names.Split(v.given...)
-	if v.name == "tags" {
+	if v.has(tagsTrait) {
 		if items, err = notation.ParseTags(v.given...); err != nil {
 			return err
 		}
@@ -94,7 +126,7 @@ func (v *typedValue) setList(list pflag.SliceValue) (err error) {
 			v.app.note("%.80q is read as one tag. To give several, part them by commas.", items[i])
 		}
 	} else if len(items) == 0 {
-		return fmt.Errorf("--%s is empty", v.name)
+		return fmt.Errorf("--%s is empty", v.flag.Name)
 	}
 	return list.Replace(items)
 }
