@@ -359,10 +359,12 @@ func (a *archivist) expectAll(t fatalist) {
 		}
 		var got []uint64
 		for _, found := range collect(t, all) {
-			if _, err := a.ReadBatch(found.Entry, nil); err != nil || found.Topic != q.topic {
+			wanted := slices.Contains(want, found.Ordinal)
+			// The segment of an unwanted batch may go between the look-up and the read.
+			if _, err := a.ReadBatch(found.Entry, nil); err != nil && (wanted || !errors.Is(err, ErrTrimmed)) || found.Topic != q.topic {
 				t.Fatalf("%+v gives %+v, error %v", q, found, err)
 			}
-			if slices.Contains(want, found.Ordinal) {
+			if wanted {
 				got = append(got, found.Ordinal)
 			}
 		}

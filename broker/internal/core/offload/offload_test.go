@@ -187,7 +187,7 @@ func TestADeposedLeaderDeletesNothing(t *testing.T) {
 		id := g.uploaded()
 		synctest.Wait()
 		g.drop(id)
-		g.log.Term++
+		g.log.Depose()
 		time.Sleep(settled)
 		w.holds("logs", id)
 	})

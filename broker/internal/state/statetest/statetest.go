@@ -75,6 +75,13 @@ func (l *Log) open() {
 // Leading returns Term.
 func (l *Log) Leading() (term replication.Term, err error) { return l.Term, nil }
 
+// Depose begins the next term, also while proposals are being made.
+func (l *Log) Depose() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.Term++
+}
+
 // Now returns Time.
 func (l *Log) Now() time.Time { return time.UnixMilli(l.Time) }
 
