@@ -92,7 +92,7 @@ func workers(count int, row report.Row) part {
 		if err != nil {
 			return err
 		}
-		return errors.Join(job.Check(outcome.Tally), r.checkCount(ctx, job), checkFinished(ctx, r.perigee(), job.Topic))
+		return errors.Join(job.Check(outcome), r.checkCount(ctx, job), checkFinished(ctx, r.perigee(), job.Topic))
 	}}
 }
 

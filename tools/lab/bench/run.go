@@ -68,7 +68,7 @@ func (r *run) read(ctx context.Context, row report.Row, job traffic.Job, read wo
 	if err != nil {
 		return err
 	}
-	return job.Check(outcome.Tally)
+	return job.Check(outcome)
 }
 
 // readBack is read without the measuring.
@@ -77,7 +77,10 @@ func (r *run) readBack(ctx context.Context, job traffic.Job) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(job.Check(outcome.Tally), r.checkCount(ctx, job))
+	if job.Topic.Style == traffic.Prompt {
+		outcome.Disordered = 0 // its callers sent at the same time
+	}
+	return errors.Join(job.Check(outcome), r.checkCount(ctx, job))
 }
 
 // verify is readBack up to the first recorded run, and checkCount in those that repeat it.

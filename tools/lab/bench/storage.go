@@ -130,7 +130,7 @@ func cold(ctx context.Context, r *run) error {
 		return err
 	}
 	r.samples[report.ColdRead] = report.Sample{Messages: read.Messages, Size: large, Seconds: read.Elapsed.Seconds()}
-	return backlog.Check(read.Tally)
+	return backlog.Check(read)
 }
 
 // segments returns the files of a broker's commit log, oldest first.

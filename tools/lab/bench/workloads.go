@@ -191,5 +191,5 @@ func (r *run) relay(ctx context.Context, row report.Row, interval time.Duration,
 	if err != nil {
 		return err
 	}
-	return errors.Join(job.Check(outcome.Tally), r.checkCount(ctx, job))
+	return errors.Join(job.Check(outcome), r.checkCount(ctx, job))
 }

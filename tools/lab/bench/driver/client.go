@@ -24,7 +24,7 @@ func (c sdkClient) producer(job traffic.Job) (*sdkProducer, error) {
 	return &sdkProducer{Producer: p, next: perigee.Message{Topic: job.Topic.Name}}, err
 }
 
-func (c sdkClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
+func (c sdkClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.DeliverFrom) error {
 	consumer, err := c.client.NewConsumer(ctx, perigee.ConsumerConfig{Subscriptions: []perigee.Subscription{{Topic: topic.Name}}})
 	if err != nil {
 		return err
@@ -35,7 +35,7 @@ func (c sdkClient) Read(ctx context.Context, topic traffic.Topic, deliver traffi
 			return errors.Join(err, consumer.Close(ctx))
 		}
 		for i := range messages {
-			if !deliver(traffic.AsBytes(messages[i].Key), messages[i].Body) {
+			if !deliver(messages[i].Queue, traffic.AsBytes(messages[i].Key), messages[i].Body) {
 				return consumer.Close(ctx)
 			}
 		}

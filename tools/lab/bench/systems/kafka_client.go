@@ -77,7 +77,7 @@ func (p *kafkaProducer) Call(ctx context.Context, body []byte) error {
 
 func (p *kafkaProducer) Close() { p.conn.Close() }
 
-func (c kafkaClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
+func (c kafkaClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.DeliverFrom) error {
 	conn, err := c.dial(ctx, kgo.ConsumeTopics(topic.Name), kgo.ConsumeResetOffset(kgo.NewOffset().AtStart()), kgo.WithPools(new(recordPool)))
 	if err != nil {
 		return err
@@ -89,7 +89,7 @@ func (c kafkaClient) Read(ctx context.Context, topic traffic.Topic, deliver traf
 			return err
 		}
 		fetches.EachRecord(func(r *kgo.Record) {
-			more = deliver(r.Key, r.Value)
+			more = deliver(int(r.Partition), r.Key, r.Value)
 			r.Recycle()
 		})
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -144,17 +146,17 @@ func (p *natsProducer) Call(ctx context.Context, body []byte) error {
 
 // Read uses what an ordered consumer is made of: no acks, one replica, state in memory. Making that here
 // lets the client connect to the server that the consumer lands on.
-func (c natsClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
+func (c natsClient) Read(ctx context.Context, topic traffic.Topic, deliver traffic.DeliverFrom) error {
 	config := jetstream.ConsumerConfig{AckPolicy: jetstream.AckNonePolicy, Replicas: 1, MemoryStorage: true, InactiveThreshold: time.Minute}
 	return c.consume(ctx, topic, config, deliver)
 }
 
 func (c natsClient) handle(ctx context.Context, topic traffic.Topic, deliver traffic.Deliver) error {
 	config := jetstream.ConsumerConfig{Durable: "bench", AckPolicy: jetstream.AckExplicitPolicy, MaxAckPending: 2 * natsPrefetch, AckWait: patience}
-	return c.consume(ctx, topic, config, deliver)
+	return c.consume(ctx, topic, config, func(_ int, key, body []byte) bool { return deliver(key, body) })
 }
 
-func (c natsClient) consume(ctx context.Context, topic traffic.Topic, config jetstream.ConsumerConfig, deliver traffic.Deliver) error {
+func (c natsClient) consume(ctx context.Context, topic traffic.Topic, config jetstream.ConsumerConfig, deliver traffic.DeliverFrom) error {
 	acks := config.AckPolicy == jetstream.AckExplicitPolicy
 	enough := errors.New("enough")
 	reading, stop := context.WithCancelCause(ctx)
@@ -166,7 +168,9 @@ func (c natsClient) consume(ctx context.Context, topic traffic.Topic, config jet
 				stop(err)
 			}
 		}
-		if !deliver(traffic.AsBytes(m.Headers().Get(natsKeyHeader)), m.Data()) {
+		subject := m.Subject()
+		queue, _ := strconv.Atoi(subject[strings.LastIndexByte(subject, '.')+1:]) // the producer made it
+		if !deliver(queue, traffic.AsBytes(m.Headers().Get(natsKeyHeader)), m.Data()) {
 			stop(enough)
 		}
 	}

@@ -87,9 +87,9 @@ func (l Loops) Call(ctx context.Context, job Job, callers int) (Outcome, error) 
 
 // Consume implements Driver.
 func (l Loops) Consume(ctx context.Context, job Job) (Outcome, error) {
-	r := reading{job: job}
+	r := reading{job: job, order: newOrder(job)}
 	start := time.Now()
-	err := r.run(ctx, l.Client.Read, r.deliver)
+	err := r.run(ctx, func(ctx context.Context) error { return l.Client.Read(ctx, job.Topic, r.deliverFrom) })
 	return r.outcome(r.end.Sub(start)), err
 }
 
@@ -97,7 +97,7 @@ func (l Loops) Consume(ctx context.Context, job Job) (Outcome, error) {
 func Handle(ctx context.Context, job Job, handle func(context.Context, Topic, Deliver) error) (Outcome, error) {
 	r := reading{job: job}
 	start := time.Now()
-	err := r.run(ctx, handle, r.deliver)
+	err := r.run(ctx, func(ctx context.Context) error { return handle(ctx, job.Topic, r.deliver) })
 	return r.outcome(time.Since(start)), err
 }
 
@@ -114,19 +114,20 @@ func (l Loops) Relay(ctx context.Context, job Job, interval time.Duration) (Outc
 		bodies = append(binary.LittleEndian.AppendUint64(bodies, uint64(i)), Body(job.First+i, job.Size)...)
 	}
 	latencies := make([]time.Duration, job.Messages)
-	r := reading{job: job}
+	r := reading{job: job, order: newOrder(job)}
 	group, ctx := errgroup.WithContext(ctx)
 	start := time.Now()
-	group.Go(func() error {
-		return r.run(ctx, l.Client.Read, func(key, body []byte) bool {
-			// A body without a sound stamp is tallied whole, which fails the check.
-			if len(body) >= StampSize {
-				if i := binary.LittleEndian.Uint64(body); i < uint64(job.Messages) {
-					latencies[i], body = time.Since(start)-time.Duration(i)*interval, body[StampSize:]
-				}
+	deliver := func(queue int, key, body []byte) bool {
+		// A body without a sound stamp is tallied whole, which fails the check.
+		if len(body) >= StampSize {
+			if i := binary.LittleEndian.Uint64(body); i < uint64(job.Messages) {
+				latencies[i], body = time.Since(start)-time.Duration(i)*interval, body[StampSize:]
 			}
-			return r.deliver(key, body)
-		})
+		}
+		return r.deliverFrom(queue, key, body)
+	}
+	group.Go(func() error {
+		return r.run(ctx, func(ctx context.Context) error { return l.Client.Read(ctx, job.Topic, deliver) })
 	})
 	var late []time.Duration
 	group.Go(func() (err error) {
@@ -203,8 +204,14 @@ func median(times []time.Duration) time.Duration {
 // reading tallies messages until it has as many as its job.
 type reading struct {
 	job   Job
+	order *order // nil for a handler
 	tally atomic.Uint64
 	end   time.Time // set by the delivery that completes the job
+}
+
+func (r *reading) deliverFrom(queue int, key, body []byte) bool {
+	r.order.add(queue, body)
+	return r.deliver(key, body)
 }
 
 func (r *reading) deliver(key, body []byte) bool {
@@ -215,11 +222,11 @@ func (r *reading) deliver(key, body []byte) bool {
 	return count < r.job.Messages
 }
 
-func (r *reading) run(ctx context.Context, read func(context.Context, Topic, Deliver) error, deliver Deliver) error {
+func (r *reading) run(ctx context.Context, read func(context.Context) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	done := make(chan error)
-	go func() { done <- read(ctx, r.job.Topic, deliver) }()
+	go func() { done <- read(ctx) }()
 	for last := Tally(0); ; {
 		select {
 		case err := <-done:
@@ -237,5 +244,9 @@ func (r *reading) run(ctx context.Context, read func(context.Context, Topic, Del
 
 func (r *reading) outcome(elapsed time.Duration) Outcome {
 	tally := Tally(r.tally.Load())
-	return Outcome{Messages: tally.Count(), Tally: tally, Elapsed: elapsed}
+	outcome := Outcome{Messages: tally.Count(), Tally: tally, Elapsed: elapsed}
+	if r.order != nil {
+		outcome.Disordered = r.order.disordered()
+	}
+	return outcome
 }

@@ -1,16 +1,20 @@
 package traffic
 
 import (
+	"encoding/binary"
 	"fmt"
 	"hash/crc32"
-	"math/rand/v2"
 	"sync"
 	"unsafe"
 )
 
 const (
-	// period is a prime, so that bodies of any size start at different places until this many were sent.
-	period = 4_194_301
+	// period is the words of the noise at which a body may start. It is a prime, so that bodies of any size start
+	// at different ones until this many were sent.
+	period   = 1_048_573
+	wordSize = 4
+	// The product of these is 1 in 32 bits.
+	mix, unmix = 0x9e3779b1, 0x0e8b2f51
 	// MaxSize is the largest body.
 	MaxSize = 4096
 	keySize = 12
@@ -20,18 +24,26 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// Noise returns the random bytes that bodies are cut from. Nothing may change them.
+// Noise returns the bytes that bodies are cut from. Nothing may change them. They do not compress, yet each word
+// tells its place.
 var Noise = sync.OnceValue(func() []byte {
-	noise := make([]byte, period+MaxSize)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(noise) // never fails
+	var noise []byte
+	for place := range uint32(period + MaxSize/wordSize) {
+		word := place * mix
+		noise = binary.LittleEndian.AppendUint32(noise, word^word>>16)
+	}
 	return noise
 })
+
+func placeOf(word uint32) uint32 { return (word ^ word>>16) * unmix }
+
+func words(size int) int { return (size + wordSize - 1) / wordSize }
 
 // Body returns the body of message number i. It stays valid, so a client need not copy it.
 func Body(i int64, size int) []byte { return cut(Noise(), i, size) }
 
 func cut(noise []byte, i int64, size int) []byte {
-	start := int(uint64(i) * uint64(size) % period)
+	start := int(uint64(i)*uint64(words(size))%period) * wordSize
 	return noise[start : start+size : start+size]
 }
 
@@ -78,8 +90,9 @@ func TallyOf(key, body []byte) Tally {
 // Count is the number of messages.
 func (t Tally) Count() int64 { return int64(uint32(t)) }
 
-// Check returns an error unless got is the tally of exactly the job's messages.
-func (j Job) Check(got Tally) error {
+// Check returns an error unless exactly the job's messages were read, and each queue's in order.
+func (j Job) Check(read Outcome) error {
+	got := read.Tally
 	if got.Count() != j.Messages {
 		return fmt.Errorf("read back %d of %d messages", got.Count(), j.Messages)
 	}
@@ -93,6 +106,9 @@ func (j Job) Check(got Tally) error {
 	}
 	if got != want {
 		return fmt.Errorf("the %d messages read back are not those sent: some are changed, or repeat in place of others", j.Messages)
+	}
+	if read.Disordered > 0 {
+		return fmt.Errorf("%d of %d queues gave their messages in another order than they were sent in", read.Disordered, j.Topic.Queues)
 	}
 	return nil
 }

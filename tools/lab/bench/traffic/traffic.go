@@ -45,6 +45,9 @@ type Outcome struct {
 	Elapsed time.Duration
 	// Tally is of the messages read.
 	Tally Tally
+	// Disordered counts the queues that were read in another order than that of Put. It is zero for a handler, and for
+	// a client that promises no order.
+	Disordered int
 	// Latencies are by message number.
 	Latencies []time.Duration
 	// Late is the median of how long after it was due a paced message was given to the client. It is a part
@@ -79,11 +82,14 @@ const StampSize = 8
 type Client interface {
 	Producer(ctx context.Context, job Job) (Producer, error)
 	// Read delivers the topic's messages from its start, until deliver returns false.
-	Read(ctx context.Context, topic Topic, deliver Deliver) error
+	Read(ctx context.Context, topic Topic, deliver DeliverFrom) error
 }
 
 // Deliver takes a message, and says whether it wants more. It keeps nothing, and may be called concurrently.
 type Deliver func(key, body []byte) (more bool)
+
+// DeliverFrom is Deliver with the message's queue. The calls for one queue are made one at a time.
+type DeliverFrom func(queue int, key, body []byte) (more bool)
 
 // Producer sends to one topic. Keys and bodies stay valid and unchanged for good.
 type Producer interface {

@@ -41,7 +41,7 @@ func TestCheck(t *testing.T) {
 			for _, m := range c.change(messages) {
 				tally += TallyOf(m.key, m.body)
 			}
-			if err := job.Check(tally); (err == nil) != c.sound {
+			if err := job.Check(Outcome{Tally: tally}); (err == nil) != c.sound {
 				t.Fatalf("Check returned %v", err)
 			}
 		})
@@ -80,9 +80,9 @@ func (idle) Call(context.Context, []byte) error                { return nil }
 func (idle) Close()                                            {}
 
 // Read delivers from the cache of the processor, where a client has just put or verified a body.
-func (c idle) Read(_ context.Context, _ Topic, deliver Deliver) error {
+func (c idle) Read(_ context.Context, _ Topic, deliver DeliverFrom) error {
 	for body, more := Body(0, c.size), true; more; {
-		more = deliver(nil, body)
+		more = deliver(0, nil, body)
 	}
 	return nil
 }
@@ -101,7 +101,7 @@ func BenchmarkTheLoopsThemselves(b *testing.B) {
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			Noise()
-			c.job.Messages = int64(b.N)
+			c.job.Messages, c.job.Topic.Queues = int64(b.N), 1
 			before, err1 := host.CPU(os.Getpid())
 			_, err2 := c.do(Loops{idle{c.job.Size}}, b.Context(), c.job)
 			after, err3 := host.CPU(os.Getpid())

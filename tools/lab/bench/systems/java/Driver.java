@@ -1,12 +1,3 @@
-import java.io.BufferedReader;
-import java.io.IOException;
-import java.io.InputStreamReader;
-import java.io.PrintWriter;
-import java.net.InetAddress;
-import java.net.ServerSocket;
-import java.net.Socket;
-import java.nio.file.Files;
-import java.nio.file.Path;
 import java.util.Arrays;
 import java.util.HashMap;
 import java.util.Map;
@@ -16,59 +7,33 @@ import org.apache.rocketmq.common.TopicConfig;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
 
-/**
- * Drives RocketMQ's Java client for rocketmq.go. A connection carries one line of request, and one of reply:
- * "ok" and numbers, or "error" and why. Arguments: PORT NAMESERVER BROKER_NAME NOISE_FILE [MASTER [SLAVE...]].
- */
+/** Drives RocketMQ's Java client for rocketmq.go. Arguments: PORT NAMESERVER BROKER_NAME NOISE_FILE [MASTER [SLAVE...]]. */
 public final class Driver {
     private final DefaultMQAdminExt admin = new DefaultMQAdminExt(30_000);
     private final String brokerName;
     private final String[] brokers;
-    private final Loops loops;
+    private final RocketClient client;
 
     private Driver(String[] args) throws Exception {
         brokerName = args[2];
         brokers = Arrays.copyOfRange(args, 4, args.length);
         admin.setNamesrvAddr(args[1]);
         admin.start();
-        loops = new Loops(args[1], brokerName, Files.readAllBytes(Path.of(args[3])));
+        client = new RocketClient(args[1], brokerName);
     }
 
     public static void main(String[] args) {
         try {
             Driver driver = new Driver(args);
-            try (ServerSocket listener = new ServerSocket(Integer.parseInt(args[0]), 1, InetAddress.getByName("127.0.0.1"))) {
-                while (true) {
-                    driver.serve(listener.accept());
-                }
-            }
+            Requests.serve(args[0], args[3], driver.client, driver::answer);
         } catch (Exception e) {
             e.printStackTrace();
             System.exit(1);
         }
     }
 
-    private void serve(Socket socket) throws IOException {
-        try (socket; PrintWriter out = new PrintWriter(socket.getOutputStream())) {
-            String request = new BufferedReader(new InputStreamReader(socket.getInputStream())).readLine();
-            if (request == null) {
-                return;
-            }
-            try {
-                out.println("ok " + answer(new Scanner(request)));
-            } catch (Exception e) {
-                e.printStackTrace();
-                out.println("error " + e.toString().replace('\n', ' '));
-            }
-        }
-    }
-
-    private String answer(Scanner in) throws Exception {
-        return switch (in.next()) {
-            case "send" -> loops.send(Loops.Job.read(in));
-            case "call" -> loops.call(Loops.Job.read(in), in.nextInt());
-            case "consume" -> loops.consume(Loops.Job.read(in));
-            case "relay" -> loops.relay(Loops.Job.read(in), in.nextLong());
+    private String answer(String verb, Scanner in) throws Exception {
+        return switch (verb) {
             case "ready" -> ready();
             case "create" -> create(in.next(), in.nextInt());
             case "stored" -> stored(in.next(), in.nextInt());
@@ -99,7 +64,7 @@ public final class Driver {
     }
 
     private String stored(String topic, int queues) throws Exception {
-        loops.findRoutes(topic);
+        client.findRoutes(topic);
         long stored = 0;
         for (int queue = 0; queue < queues; queue++) {
             stored += admin.maxOffset(new MessageQueue(topic, brokerName, queue));
