@@ -2,24 +2,9 @@ package remoting
 
 import (
 	"context"
-	"io"
 	"net"
 	"sync"
 	"sync/atomic"
-
-	"github.com/perigeemq/perigee/proto/errcode"
-	"github.com/perigeemq/perigee/proto/rpc"
-)
-
-const (
-	// writeSize is the most that is written at once, so that a stall is told from a long reply.
-	writeSize = 256 << 10
-	// maxUnsent bounds the replies that wait for one connection.
-	maxUnsent = 4 * MaxFrame
-	// usualHeader is room enough for most headers of a reply.
-	usualHeader = 400
-	// smallBacklog is what a connection may have waiting, however short of memory the server is.
-	smallBacklog = 32 << 10
 )
 
 // Conn is a client's connection. It is safe for concurrent use, and no method blocks on the client.
@@ -28,13 +13,16 @@ type Conn struct {
 	id     int64
 	remote net.Addr
 	host   string
-	socket io.Writer
+	// writePieces writes to the socket. It may change the slice, and not the bytes.
+	writePieces func([][]byte) error
 	// hangUp makes the reader end, and so call ended.
 	hangUp func()
 	ctx    context.Context
 	cancel context.CancelFunc
 
 	reader reader
+	// pieces is the writer's list for writePieces.
+	pieces [][]byte
 	// held counts the requests that wait in a Handle, and delayed the replies that are held back.
 	held, delayed atomic.Int32
 	// spoke is set by its first whole request, and known by the first that was signed, if they have to be.
@@ -45,7 +33,7 @@ type Conn struct {
 
 	mu       sync.Mutex
 	closed   bool
-	output   []byte // frames that the writer has not taken; nil if there are none
+	output   output // frames that the writer has not taken
 	unsent   int    // those, and what it is writing
 	flushing bool
 	opaque   int32
@@ -91,92 +79,15 @@ func (c *Conn) Notify(code RequestCode, fields []Field, body []byte) {
 	c.opaque++
 	head := outgoing{encoding: Encoding(c.encoding.Load()), code: int32(code), opaque: c.opaque, flag: flagOneWay}
 	c.mu.Unlock()
-	c.enqueue(head, "", fields, body)
+	c.enqueue(head, &Response{Fields: fields, Body: body})
 	c.Flush()
-}
-
-func (c *Conn) enqueue(head outgoing, remark string, fields []Field, body []byte) {
-	s := c.server
-	c.mu.Lock()
-	if c.closed {
-		c.mu.Unlock()
-		return
-	}
-	// Replies cannot be refused, so they may pass the limit. Far beyond it, whoever is behind has to go.
-	limit := s.config.Limits.BytesInFlight
-	if c.unsent > maxUnsent || c.unsent > writeSize && !c.known.Load() || c.unsent > smallBacklog && s.used.Load() > limit+limit/2 {
-		c.mu.Unlock()
-		c.drop("it does not read its replies")
-		return
-	}
-	before := len(c.output)
-	// The buffer follows what it holds, because only that is counted.
-	if needed := before + len(remark) + len(body) + usualHeader; needed > cap(c.output) && needed <= pooledFrame {
-		outgrown := c.output
-		c.output = append(rpc.GetBuffer(needed), outgrown...)
-		recycle(outgrown)
-	}
-	c.output = head.append(c.output, remark, fields, body)
-	size := len(c.output) - before
-	c.unsent += size
-	s.used.Add(int64(size))
-	c.mu.Unlock()
-}
-
-// Congested returns a Busy error if a large reply should not be made now, because the client is far behind with
-// its replies or the server is out of room.
-func (c *Conn) Congested() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.unsent > MaxFrame {
-		return errcode.New(errcode.Busy, "the client has yet to read %d bytes of replies", c.unsent)
-	}
-	if c.server.used.Load() > c.server.config.Limits.BytesInFlight {
-		return errBusy
-	}
-	return nil
-}
-
-// Flush has the queued replies written.
-func (c *Conn) Flush() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.flushing && c.output != nil {
-		c.flushing = true
-		c.server.workers.Go(c.write)
-	}
-}
-
-// write runs for as long as there is output. What comes during one write leaves in the next.
-func (c *Conn) write() {
-	for written := 0; ; {
-		c.mu.Lock()
-		output := c.output
-		c.output, c.flushing = nil, output != nil
-		c.unsent -= written
-		c.mu.Unlock()
-		if output == nil {
-			return
-		}
-		for rest := output; len(rest) > 0; rest = rest[min(len(rest), writeSize):] {
-			c.writing.set(c.server.now())
-			if _, err := c.socket.Write(rest[:min(len(rest), writeSize)]); err != nil {
-				// The reader finds out by itself, once it has served what the client sent before it left.
-				break
-			}
-		}
-		c.writing.set(0)
-		written = len(output)
-		c.server.used.Add(-int64(written))
-		recycle(output)
-	}
 }
 
 // Close closes the connection, and drops the replies that have not been written.
 func (c *Conn) Close() {
 	c.mu.Lock()
 	closed, callbacks := c.closed, c.onClose
-	c.server.used.Add(-int64(len(c.output)))
+	c.server.used.Add(-int64(c.output.size()))
 	c.closed, c.output, c.onClose = true, nil, nil
 	if !closed {
 		c.cancel()

@@ -36,7 +36,8 @@ func (c *Conn) enqueueLater(heldWhile context.Context, notBefore time.Duration, 
 		if c.closed {
 			s.used.Add(-int64(len(frame)))
 		} else {
-			c.output, c.unsent = append(c.output, frame...), c.unsent+len(frame)
+			last := c.output.room(len(frame))
+			*last, c.unsent = append(*last, frame...), c.unsent+len(frame)
 		}
 		c.mu.Unlock()
 		c.delayed.Add(-1)

@@ -213,6 +213,8 @@ type Response struct {
 	Remark string
 	Fields []Field
 	Body   []byte
+	// Pooled says that Body is from rpc.GetBuffer, and is given away with the response.
+	Pooled bool
 }
 
 // outgoing is a frame to write, but for its fields and body.
@@ -222,6 +224,11 @@ type outgoing struct {
 }
 
 func (o outgoing) append(dst []byte, remark string, fields []Field, body []byte) []byte {
+	return append(o.appendHeader(dst, remark, fields, len(body)), body...)
+}
+
+// appendHeader appends all of a frame but its body.
+func (o outgoing) appendHeader(dst []byte, remark string, fields []Field, bodySize int) []byte {
 	start := len(dst)
 	dst = append(dst, make([]byte, prefixSize)...)
 	if o.encoding == Binary {
@@ -230,8 +237,7 @@ func (o outgoing) append(dst []byte, remark string, fields []Field, body []byte)
 		dst = o.appendJSON(dst, remark, fields)
 	}
 	be.PutUint32(dst[start+4:], uint32(o.encoding)<<24|uint32(len(dst)-start-prefixSize))
-	dst = append(dst, body...)
-	be.PutUint32(dst[start:], uint32(len(dst)-start-4))
+	be.PutUint32(dst[start:], uint32(len(dst)-start-4+bodySize))
 	return dst
 }
 

@@ -22,7 +22,7 @@ const (
 // reader is what a connection has of the frame that it is reading. One goroutine uses it at a time.
 type reader struct {
 	// partial is the start of a frame. Its capacity is counted in the server's bytes: it grows with what has
-	// arrived, so that claiming a size costs the server nothing.
+	// arrived, so that claiming a size takes only memory that the server can spare.
 	partial []byte
 	// unsigned is how much of that is also counted in the server's unsigned bytes.
 	unsigned int64
@@ -46,6 +46,15 @@ func (c *Conn) feed(data []byte) {
 		}
 		data = data[n:]
 	}
+}
+
+// room returns where the rest of a large frame goes, or nil. What is read there and then fed is not copied.
+func (r *reader) room() []byte {
+	if cap(r.partial)-len(r.partial) <= ownReadSize {
+		return nil
+	}
+	_, end, _ := sizes(r.partial) // it has grown, so its prefix is sound
+	return r.partial[len(r.partial):min(end, cap(r.partial))]
 }
 
 // forget lets go of a request that has been dispatched, whose memory is no longer counted.
@@ -129,6 +138,9 @@ func (c *Conn) keep(data []byte, goal int) bool {
 	r := &c.reader
 	if needed := len(r.partial) + len(data); needed > cap(r.partial) {
 		size := max(min(2*needed, goal), smallFrame)
+		if needed >= smallFrame && goal <= pooledFrame && c.known.Load() && c.server.canSpare(2*goal) {
+			size = goal
+		}
 		if size <= pooledFrame {
 			size = 1 << bits.Len(uint(size-1))
 		}

@@ -164,7 +164,7 @@ func (r *Reply) Grow(size int) error {
 	return nil
 }
 
-// Send answers. It does not block, and does not keep the response.
+// Send answers. It does not block, and keeps nothing of the response but a Pooled body.
 func (r *Reply) Send(response *Response) {
 	r.Queue(response)
 	r.conn.Flush()
@@ -205,7 +205,7 @@ func (r *Reply) write(response *Response) {
 	if !r.oneWay {
 		head := outgoing{encoding: r.encoded, code: int32(response.Status), opaque: r.opaque, flag: flagResponse}
 		if r.notBefore == 0 && r.heldWhile == nil || !r.conn.enqueueLater(r.heldWhile, r.notBefore, head, response) {
-			r.conn.enqueue(head, response.Remark, response.Fields, response.Body)
+			r.conn.enqueue(head, response)
 		}
 	}
 }

@@ -232,6 +232,11 @@ func (t *since) longerThan(limit, now time.Duration) bool {
 
 func (s *Server) unsignedLimit() int64 { return max(s.config.Limits.BytesInFlight/4, MaxFrame) }
 
+// canSpare reports whether there is room for memory that only makes the server faster.
+func (s *Server) canSpare(bytes int) bool {
+	return s.used.Load()+int64(bytes) <= s.config.Limits.BytesInFlight/4
+}
+
 func (s *Server) reserve(bytes int) bool {
 	if s.used.Add(int64(bytes)) > s.config.Limits.BytesInFlight {
 		s.used.Add(-int64(bytes))

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"math/rand/v2"
 	"net"
 	"os"
 	"strings"
@@ -31,6 +32,7 @@ const (
 	refuse // and GoIgnoresStatus
 	stall  // inline, until the release
 	beat   // a heartbeat
+	pooled // an echo whose body is given away
 )
 
 type rig struct {
@@ -88,6 +90,9 @@ func onBothTransports(t *testing.T, limits rpc.Limits, test func(*testing.T, *ri
 func (r *rig) table() []Route {
 	return []Route{
 		{Code: echo, Needs: AnyUser, Inline: func(req *Request, reply Reply) { reply.Send(&Response{Body: req.Body}) }},
+		{Code: pooled, Needs: AnyUser, Inline: func(req *Request, reply Reply) {
+			reply.Send(&Response{Body: append(rpc.GetBuffer(len(req.Body)), req.Body...), Pooled: true})
+		}},
 		{Code: large, Needs: AnyUser, Inline: func(_ *Request, reply Reply) { reply.Send(&Response{Body: make([]byte, 1<<20)}) }},
 		{Code: stall, Needs: AnyUser, Inline: func(req *Request, reply Reply) {
 			select {
@@ -197,6 +202,47 @@ func TestFramesArriveInAnyPieces(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestRepliesOfAnySizeLeaveWholeAndInOrder(t *testing.T) {
+	onBothTransports(t, rpc.Limits{}, func(t *testing.T, r *rig) {
+		c, noise := r.dial(), rand.NewChaCha8([32]byte{})
+		var bodies [][]byte
+		for i := range 60 {
+			body := make([]byte, rand.New(noise).IntN(2*pooledFrame>>(i%12)))
+			_, _ = noise.Read(body)
+			c.send([]RequestCode{pooled, echo}[i%5/4], int32(i), body)
+			bodies = append(bodies, body)
+		}
+		for i, body := range bodies {
+			if !bytes.Equal(c.expect(int32(i), Success).Body, body) {
+				t.Fatalf("reply %d, of %d bytes, came back changed", i, len(body))
+			}
+		}
+	})
+}
+
+func TestRepliesThatTakeTheirShareLeaveRoomForMany(t *testing.T) {
+	c := newConn(&Server{config: Config{Limits: rpc.Limits{BytesInFlight: defaultBytesInFlight}}}, nil)
+	if share := c.Share(); share < pooledFrame {
+		t.Errorf("an idle connection's share is %d bytes", share)
+	}
+	for range 64 {
+		c.enqueue(outgoing{}, &Response{Body: make([]byte, c.Share())})
+	}
+	must(t, c.Congested())
+}
+
+func TestClaimsTakeOnlyMemoryThatCanBeSpared(t *testing.T) {
+	const limit, conns = 16 * pooledFrame, 100
+	s := &Server{config: Config{Limits: rpc.Limits{BytesInFlight: limit}}}
+	frame := AppendRequest(nil, JSON, echo, 1, nil, make([]byte, pooledFrame-200))
+	for range conns {
+		newConn(s, nil).feed(frame[:ownReadSize])
+	}
+	if used := s.used.Load(); used < pooledFrame || used > limit/4+conns*2*ownReadSize {
+		t.Errorf("frames that have hardly begun hold %d bytes of %d", used, limit)
+	}
 }
 
 func TestABadFrameClosesOnlyItsConnection(t *testing.T) {
@@ -337,7 +383,7 @@ func TestStrangersLeaveRoomForUsers(t *testing.T) {
 	var strangers []*Conn
 	for range 8 {
 		c := newConn(r.Server, &net.TCPAddr{})
-		c.socket = io.Discard
+		c.writePieces = func([][]byte) error { return nil }
 		c.feed(frame[:len(frame)-1])
 		strangers = append(strangers, c)
 	}

@@ -22,8 +22,12 @@ const (
 func (c *Conn) attach(socket net.Conn) (read func(), err error) {
 	if config := c.server.config.TLS; config != nil {
 		secure := tls.Server(socket, config)
+		c.writePieces = func(pieces [][]byte) error {
+			_, err := (*net.Buffers)(&pieces).WriteTo(secure)
+			return err
+		}
 		// Closing the TLS connection would write to a client that may not be reading.
-		c.socket, c.hangUp = secure, func() { socket.Close() }
+		c.hangUp = func() { socket.Close() }
 		return func() { c.readTLS(secure) }, nil
 	}
 	tcp, ok := socket.(*net.TCPConn)
@@ -35,7 +39,7 @@ func (c *Conn) attach(socket net.Conn) (read func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	c.socket, c.hangUp = polled, func() { polled.Close() }
+	c.writePieces, c.hangUp = polled.WritePieces, func() { polled.Close() }
 	return func() { c.read(polled, func() { c.readBurst(polled) }) }, nil
 }
 
@@ -51,12 +55,16 @@ func (c *Conn) readTLS(secure *tls.Conn) {
 
 // read serves the stream until it ends, and calls more after a read that filled the buffer.
 func (c *Conn) read(stream net.Conn, more func()) {
-	for buffer := make([]byte, ownReadSize); c.ctx.Err() == nil; {
+	for own := make([]byte, ownReadSize); c.ctx.Err() == nil; {
+		buffer := c.reader.room()
+		if buffer == nil {
+			buffer = own
+		}
 		n, err := stream.Read(buffer)
 		if c.feed(buffer[:n]); err != nil {
 			return
 		}
-		if n == len(buffer) {
+		if n == len(own) {
 			more()
 		}
 	}
@@ -66,13 +74,14 @@ func (c *Conn) read(stream net.Conn, more func()) {
 // more, and leaves an error for the next read to find.
 func (c *Conn) readBurst(polled *ondemand.Conn) {
 	s := c.server
-	defer s.used.Add(-readSize)
-	if s.used.Add(readSize) > s.config.Limits.BytesInFlight/4 {
+	if c.reader.room() != nil || !s.canSpare(readSize) {
 		return
 	}
+	s.used.Add(readSize)
+	defer s.used.Add(-readSize)
 	buffer := rpc.GetBuffer(readSize)[:readSize]
 	defer rpc.PutBuffer(buffer)
-	for n := readSize; n == readSize && c.ctx.Err() == nil; {
+	for n := readSize; n == readSize && c.reader.room() == nil && c.ctx.Err() == nil; {
 		n, _ = polled.ReadAtLeast(buffer, 0)
 		c.feed(buffer[:n])
 	}
