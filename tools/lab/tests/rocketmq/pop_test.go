@@ -98,6 +98,49 @@ func popLeases(s *scene) {
 	r.ask(remoting.SystemError, remoting.GetConsumerListByGroup, nil)
 }
 
+func TestPopThroughLeaderKill(t *testing.T) {
+	t.Parallel()
+	cluster := startProcesses(t, nil)
+	s := &scene{Site: cluster.Site, name: instance()}
+	s.Create(s.name, 1)
+	s.fill("m", 5)
+	leader, _, err := cluster.AwaitLeader(fixture.Bounded(t), "a")
+	fixture.Must(t, err)
+	r := rawReader{dialRaw(t, leader.RocketMQAddress, nil), s}
+	held := r.pop(remoting.Success, rawFields{"maxMsgNums": "4"})
+	if len(held) != 4 {
+		t.Fatalf("a pop gave %v", held)
+	}
+	r.ask(remoting.Success, remoting.AckMessage, handleOf(held[0]))
+	leader.Kill()
+	s.put(perigee.Message{Body: []byte("later")})
+	leader, _, err = cluster.AwaitLeader(fixture.Bounded(t), "a")
+	fixture.Must(t, err)
+
+	// The new leader hides what is held, and takes the old one's handles.
+	r = rawReader{dialRaw(t, leader.RocketMQAddress, nil), s}
+	finish := func(want ...string) {
+		t.Helper()
+		var got []string
+		for len(got) < len(want) {
+			for _, m := range r.pop(remoting.Success, nil) {
+				got = append(got, fmt.Sprintf("%s/%d", m.Body, m.ReconsumeTimes))
+				r.ask(remoting.Success, remoting.AckMessage, handleOf(m))
+			}
+		}
+		if !slices.Equal(got, want) {
+			t.Fatalf("the new leader gave %v, and should give %v", got, want)
+		}
+	}
+	finish("m-0004/0", "later/0")
+	r.ask(remoting.Success, remoting.AckMessage, handleOf(held[1]))
+	r.hide(remoting.Success, held[2], 1)
+	finish("m-0002/1")
+	r.ask(remoting.Success, remoting.AckMessage, handleOf(held[3]))
+	r.pop(remoting.PollingTimeout, nil)
+	s.awaitCommits()
+}
+
 // The second broker group takes its start from the first.
 func popFromLast(s *scene) {
 	s.fill("young", 32)
