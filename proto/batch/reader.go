@@ -223,6 +223,11 @@ func (f *fields) signed() int64 {
 }
 
 func (f *fields) sized(limit int) []byte {
+	if rest := f.rest; len(rest) > 0 && int(rest[0]) < min(0x80, len(rest), limit) { // most have a size of one byte
+		end := 1 + int(rest[0])
+		f.rest = rest[end:]
+		return rest[1:end:end]
+	}
 	n := f.number(limit)
 	if n > len(f.rest) {
 		f.fail()

@@ -19,7 +19,10 @@ const (
 type Keys struct {
 	// Unique is the id that the producer gave the message, or nil.
 	Unique []byte
-	all    []byte
+	// OtherHeaders is set if the message has any header but the one that gave Unique.
+	OtherHeaders bool
+
+	all []byte
 	// sharded means that the key is a sharding key, which is shown apart.
 	sharded bool
 }
@@ -27,11 +30,12 @@ type Keys struct {
 // KeysOf takes a message that was read with its headers.
 func KeysOf(m *batch.View) (k Keys) {
 	for name, value := range m.Headers() {
+		if string(name) == UniqueKeyHeader && k.Unique == nil {
+			k.Unique = value
+			continue
+		}
+		k.OtherHeaders = true
 		switch string(name) {
-		case UniqueKeyHeader:
-			if k.Unique == nil {
-				k.Unique = value
-			}
 		case AllKeysHeader:
 			k.all = value
 		case GoShardingKeyHeader, JavaShardingKeyHeader:

@@ -25,6 +25,8 @@ type Message struct {
 	Offset, Ordinal uint64
 	// StoredAt is the time of its batch in the log.
 	StoredAt int64
+	// EndsBatch is set for the last of its batch. A Scan that stops there leaves no batch open.
+	EndsBatch bool
 }
 
 // Visit takes one message, and reports whether it wants another.
@@ -75,7 +77,7 @@ func (r *Reader) walkBatch(entry *engine.Entry, from, end uint64, visit Visit) (
 	walk := func(messages batch.Reader) error {
 		for more && next < end && messages.Next() {
 			if index := uint64(messages.Index); entry.Offset+index == next {
-				more = visit(Message{&messages.View, next, entry.Ordinal + index, entry.Time})
+				more = visit(Message{&messages.View, next, entry.Ordinal + index, entry.Time, index+1 == uint64(entry.Count)})
 				next++
 			}
 		}
@@ -126,7 +128,7 @@ func (b *Batch) Each(visit Visit) error {
 		if len(b.Picks) > 0 {
 			index = uint64(b.Picks[messages.Index])
 		}
-		more = visit(Message{&messages.View, b.Offset + index, b.Ordinal + index, b.Time})
+		more = visit(Message{&messages.View, b.Offset + index, b.Ordinal + index, b.Time, messages.Index+1 == parsed.Count})
 	}
 	return messages.Err()
 }

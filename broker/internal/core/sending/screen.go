@@ -23,7 +23,7 @@ func (s *Sender) screen(ctx context.Context, req *Request) (good []byte, refused
 			return nil, nil, err
 		}
 		end := at + batch.EnvelopeSize + len(data)
-		if err = s.check(&envelope, data, req.Gate); err == nil && envelope.Producer == 0 && req.From != nil {
+		if err = s.check(&envelope, data, req); err == nil && envelope.Producer == 0 && req.From != nil {
 			s.sign(ctx, envelope, envelopes[at:end], req.From.Origin(count))
 		}
 		switch {
@@ -44,9 +44,9 @@ func (s *Sender) screen(ctx context.Context, req *Request) (good []byte, refused
 }
 
 // check leaves fences and pauses to the state machine, which first looks for a repeat.
-func (s *Sender) check(envelope *batch.Envelope, data []byte, gate Gate) error {
-	if gate != nil {
-		if err := gate.Admit(*envelope, len(data)); err != nil {
+func (s *Sender) check(envelope *batch.Envelope, data []byte, req *Request) error {
+	if req.Gate != nil {
+		if err := req.Gate.Admit(*envelope, len(data)); err != nil {
 			return err
 		}
 	}
@@ -57,8 +57,10 @@ func (s *Sender) check(envelope *batch.Envelope, data []byte, gate Gate) error {
 	if envelope.LayoutEpoch == 0 {
 		topic.Queue(envelope.Queue).LastDirectSend.Store(s.Log.Now().UnixMilli())
 	}
-	if _, err = batch.Validate(data, s.MaxBody); err != nil {
-		return err
+	if !req.Built {
+		if _, err = batch.Validate(data, s.MaxBody); err != nil {
+			return err
+		}
 	}
 	return s.Disk.AdmitTo(envelope.TopicID, len(data))
 }

@@ -61,6 +61,8 @@ type Request struct {
 	// Envelopes is the batches, each behind its envelope, end to end. Append may move them about within the slice. It
 	// is not referenced once Append has returned, unless the error is an uncertain one.
 	Envelopes []byte
+	// Built says that this broker has just encoded them, from messages that it has checked, so they are not validated.
+	Built bool
 	// Token, unless zero, names the request. After has the tokens of those that should reach the log before it.
 	Token int64
 	After []int64

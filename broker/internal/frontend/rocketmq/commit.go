@@ -139,18 +139,22 @@ func (w *writer) store(ctx context.Context, to leader, round []*bundle) (failed 
 func (w *writer) send(ctx context.Context, to leader, clusterID int32, round []*bundle) {
 	size := 0
 	for _, b := range round {
-		size += len(b.sealed)
-	}
-	envelopes := rpc.GetBuffer(size)
-	for _, b := range round {
 		// Without a layout epoch or a session: the client knows of neither.
 		envelope := batch.Envelope{TopicID: b.to.topicID, Queue: b.to.queue}
 		envelope.Put(b.sealed)
-		envelopes = append(envelopes, b.sealed...)
+		size += len(b.sealed)
 	}
-	outcomes, err := to.Append(ctx, sending.Request{ClusterID: clusterID, Envelopes: envelopes, From: origins(round)})
+	envelopes, joined := round[0].sealed, []byte(nil)
+	if len(round) > 1 {
+		joined = rpc.GetBuffer(size)
+		for _, b := range round {
+			joined = append(joined, b.sealed...)
+		}
+		envelopes = joined
+	}
+	outcomes, err := to.Append(ctx, sending.Request{ClusterID: clusterID, Envelopes: envelopes, Built: true, From: origins(round)})
 	if err == nil {
-		rpc.PutBuffer(envelopes)
+		rpc.PutBuffer(joined)
 		if len(outcomes) != len(round) {
 			err = errcode.New(errcode.Internal, "the leader gave %d results for %d batches", len(outcomes), len(round))
 		}
@@ -223,12 +227,9 @@ func (w *writer) answer(b *bundle, handle, offset int64) {
 	}
 	for i := range b.waiters {
 		waiter := &b.waiters[i]
-		w.ids = w.ids[:0]
-		for n := range int64(waiter.count) {
-			w.ids = append(storeAddress.AppendID(w.ids, handle+n), ',')
-		}
+		w.ids = storeAddress.AppendIDs(w.ids[:0], handle, int(waiter.count))
 		fields := [...]remoting.Field{
-			remoting.Text("msgId", alias(w.ids[:len(w.ids)-1])), remoting.Int("queueId", int64(b.to.number)), remoting.Int("queueOffset", offset),
+			remoting.Text("msgId", alias(w.ids)), remoting.Int("queueId", int64(b.to.number)), remoting.Int("queueOffset", offset),
 			remoting.Text("TRACE_ON", "true"), {},
 		}
 		response := remoting.Response{Fields: fields[:3]}

@@ -65,7 +65,7 @@ func (a *Adapter) divert(b *bundle, must bool) bool {
 func (w *writer) follow(d *detour) {
 	for all := &w.detours; ; {
 		all.mu.Lock()
-		n := roundOf(d.waiting, func(b *bundle) int { return len(b.sealed) })
+		n := roundOf(d.waiting)
 		round := slices.Clone(d.waiting[:n])
 		if d.waiting = slices.Delete(d.waiting, 0, n); n == 0 {
 			delete(all.byTopic, d.topic)

@@ -54,7 +54,7 @@ type bundle struct {
 	began        time.Time
 
 	builder batch.Builder
-	// sealed is room for an envelope and then the batch, once the bundle has left the intake.
+	// sealed is room for an envelope and then the batch, once it can take no more.
 	sealed  []byte
 	waiters []waiter
 	// recallHandle is set once a delayed message is parked.
@@ -72,8 +72,19 @@ func newBundle(s *sendRequest, park parking) *bundle {
 	createQueues, _ := s.IntOr(s.names.defaultQueues, 0)
 	b.queueKey, b.parking, b.began = queueKey{strings.Clone(s.key.topic), s.key.number}, park, time.Now()
 	b.caller, b.createQueues = callerOf(s.Request), int(min(createQueues, access.AutoQueuesPerGroup))
-	b.builder.Reset(rpc.GetBuffer(batchOverhead + s.size)[:batch.EnvelopeSize], b.began.UnixMilli())
 	return b
+}
+
+// begin starts the bundle's batch, with room for messages of a size.
+func (b *bundle) begin(builder *batch.Builder, size int) {
+	builder.Reset(rpc.GetBuffer(batchOverhead + size)[:batch.EnvelopeSize], b.began.UnixMilli())
+}
+
+func (b *bundle) size() int {
+	if b.sealed != nil {
+		return len(b.sealed)
+	}
+	return batch.EnvelopeSize + b.builder.Size()
 }
 
 // bundleMemory is what the buffer of a bundle takes for messages of a size, since rpc.GetBuffer rounds up.
@@ -91,15 +102,17 @@ func (b *bundle) add(s *sendRequest, reply remoting.Reply) {
 	} else {
 		b.builder.Add(&s.message.Message)
 	}
+	b.await(s, reply)
+}
+
+// await has a send answered once the bundle is stored.
+func (b *bundle) await(s *sendRequest, reply remoting.Reply) {
 	b.waiters = append(b.waiters, waiter{reply, int32(s.count), s.Language == remoting.Go})
 }
 
 // release is called once every waiter has been answered.
 func (b *bundle) release() {
 	rpc.PutBuffer(b.sealed)
-	if len(b.sealed) > 2*mergeBytes {
-		return // its builder may be large
-	}
 	clear(b.waiters)
 	*b = bundle{builder: b.builder, waiters: b.waiters[:0]}
 	bundles.Put(b)
@@ -113,7 +126,7 @@ type intake struct {
 
 	mu      sync.Mutex
 	waiting []*bundle
-	// open has each queue's last plain bundle in waiting.
+	// open has each queue's last plain bundle in waiting, unless that is sealed.
 	open map[queueKey]*bundle
 }
 
@@ -126,10 +139,23 @@ func (q *intake) add(s *sendRequest, reply remoting.Reply, park parking) {
 		return
 	}
 	b := newBundle(s, park)
+	b.begin(&b.builder, s.size)
 	b.add(s, reply)
-	if q.waiting = append(q.waiting, b); plain {
+	if q.push(b); plain {
 		q.open[b.queueKey] = b
 	}
+}
+
+func (q *intake) addSealed(b *bundle) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	delete(q.open, b.queueKey) // later sends must not overtake it
+	q.push(b)
+}
+
+// push is called with mu held.
+func (q *intake) push(b *bundle) {
+	q.waiting = append(q.waiting, b)
 	select {
 	case q.filled <- struct{}{}:
 	default:
@@ -139,7 +165,7 @@ func (q *intake) add(s *sendRequest, reply remoting.Reply, park parking) {
 // take appends a round's bundles to round, sealed.
 func (q *intake) take(round []*bundle) []*bundle {
 	q.mu.Lock()
-	n := roundOf(q.waiting, func(b *bundle) int { return b.builder.Size() })
+	n := roundOf(q.waiting)
 	round = append(round, q.waiting[:n]...)
 	q.waiting = slices.Delete(q.waiting, 0, n)
 	for _, b := range round {
@@ -149,16 +175,18 @@ func (q *intake) take(round []*bundle) []*bundle {
 	}
 	q.mu.Unlock()
 	for _, b := range round {
-		b.sealed = b.builder.Finish(batch.None)
+		if b.sealed == nil {
+			b.sealed = b.builder.Finish(batch.None)
+		}
 	}
 	return round
 }
 
 // roundOf returns how many of the first bundles make a round.
-func roundOf(waiting []*bundle, sizeOf func(*bundle) int) int {
+func roundOf(waiting []*bundle) int {
 	size := 0
 	for i, b := range waiting {
-		if size += sizeOf(b); i == roundBundles || i > 0 && size > roundBytes {
+		if size += b.size(); i == roundBundles || i > 0 && size > roundBytes {
 			return i
 		}
 	}

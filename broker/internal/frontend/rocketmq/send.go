@@ -48,6 +48,9 @@ type sendRequest struct {
 
 var sendRequests = sync.Pool{New: func() any { return new(sendRequest) }}
 
+// loneBuilders are those of sendAlone. Their directories are large, so bundles do not keep them.
+var loneBuilders = sync.Pool{New: func() any { return new(batch.Builder) }}
+
 // forget lets go of the request, which the pool would otherwise keep in memory uncounted.
 func (s *sendRequest) forget() {
 	keys, headers := s.message.LookupKeys, s.message.Headers
@@ -97,10 +100,13 @@ func (a *Adapter) send(s *sendRequest, reply *remoting.Reply) error {
 			s.sent.Body, s.batched = items, true
 		}
 	}
+	if s.batched && len(s.sent.Body) > mergeBytes {
+		return a.sendAlone(s, reply)
+	}
 	var park parking
 	var err error
 	if s.batched {
-		err = s.checkBatch(a.Sender.MaxBody)
+		err = s.checkBatch(a.Sender.MaxBody, func(*batch.Message) {})
 	} else if err = s.message.Read(&s.sent, a.Sender.MaxBody); err == nil {
 		if park, err = a.parkingOf(s); err == nil && s.message.MayAsk {
 			err = s.message.MakeRequest(a.Sender.MaxBody, func(q record.Question) (replyto.Address, error) { return a.openRelay(s, reply, q) })
@@ -113,6 +119,30 @@ func (a *Adapter) send(s *sendRequest, reply *remoting.Reply) error {
 	}
 	if err == nil {
 		a.intake.add(s, *reply, park)
+	}
+	return err
+}
+
+// sendAlone takes a batch that is too large to share a bundle. So it is encoded as it is checked, outside the intake's lock.
+func (a *Adapter) sendAlone(s *sendRequest, reply *remoting.Reply) error {
+	// A message's unique key is stored twice, which its size in the request nearly makes up for.
+	expected := min(len(s.sent.Body)+len(s.sent.Body)/8, a.Sender.MaxBody+batch.Slack)
+	counted := max(bundleMemory(expected), len(s.Body))
+	if err := reply.Grow(counted - len(s.Body)); err != nil {
+		return err
+	}
+	builder := loneBuilders.Get().(*batch.Builder)
+	defer loneBuilders.Put(builder)
+	b := newBundle(s, parking{})
+	b.begin(builder, expected)
+	err := s.checkBatch(a.Sender.MaxBody, builder.Add)
+	if err == nil {
+		b.sealed = builder.Finish(batch.None)
+		err = reply.Grow(max(cap(b.sealed)-counted, 0))
+	}
+	if err == nil {
+		b.await(s, *reply)
+		a.intake.addSealed(b)
 	}
 	return err
 }
@@ -156,8 +186,8 @@ func (s *sendRequest) each(maxBody int, use func() error) (err error) {
 	return err
 }
 
-// checkBatch reads a batch once before any of it is copied, since it is stored whole or not at all.
-func (s *sendRequest) checkBatch(maxBody int) error {
+// checkBatch reads a batch before it enters the intake, since it is stored whole or not at all. It calls passed with each message.
+func (s *sendRequest) checkBatch(maxBody int, passed func(*batch.Message)) error {
 	s.count, s.size = 0, 0
 	err := s.each(maxBody, func() error {
 		s.count, s.size = s.count+1, s.size+s.message.Size
@@ -167,6 +197,7 @@ func (s *sendRequest) checkBatch(maxBody int) error {
 		case s.count > batch.MaxMessages || s.size+batchOverhead > maxBody+batch.Slack:
 			return errcode.New(errcode.TooLarge, "a batch holds %d messages and %d bytes at most", batch.MaxMessages, maxBody+batch.Slack)
 		}
+		passed(&s.message.Message)
 		return nil
 	})
 	if err == nil && s.count == 0 {

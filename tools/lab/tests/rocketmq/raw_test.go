@@ -43,7 +43,7 @@ func dialRaw(t testing.TB, address string, secure *tls.Config) *rawClient {
 		secure.ServerName = "127.0.0.1"
 		c.conn = tls.Client(conn, secure)
 	}
-	c.replies = bufio.NewReader(c.conn)
+	c.replies = bufio.NewReaderSize(c.conn, 64<<10)
 	return c
 }
 

@@ -29,6 +29,7 @@ import (
 const (
 	// maxPopMessages is RocketMQ's limit too.
 	maxPopMessages = 32
+	maxPopBytes    = 256 << 10
 	// shownRetries is the most that a popped message admits to. From 16 on, the Java client drops a message that fails,
 	// and the broker could not make it a dead letter.
 	shownRetries = defaultRetries - 1
@@ -116,7 +117,7 @@ func (s *Service) pop(ctx context.Context, r *remoting.Request) (remoting.Respon
 		return p.respond(&got)
 	}
 	reserved := 0
-	p.call.Bytes, p.call.Reserve = min(room, maxPullBytes), func(_ context.Context, size int) (err error) {
+	p.call.Bytes, p.call.Reserve = min(room, maxPopBytes), func(_ context.Context, size int) (err error) {
 		if err = r.Grow(max(size-reserved, 0)); err == nil {
 			reserved = max(size, reserved)
 		}

@@ -13,13 +13,16 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/state/topics"
 	"github.com/perigeemq/perigee/internal/remoting"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/rpc"
 )
 
 const (
-	maxPullMessages = 1024
-	// maxPullBytes ends a reply with the message that passes it.
-	maxPullBytes = 256 << 10
-	maxHold      = 30 * time.Second
+	maxPullMessages = 8192
+	// maxPullBytes ends a reply with the message that passes it. It leaves that one room in a buffer of 1 MiB.
+	maxPullBytes = 960 << 10
+	// ampleBytes ends a reply with the batch that passes it, so that the next pull need not begin within one.
+	ampleBytes = 512 << 10
+	maxHold    = 30 * time.Second
 	// glanceInterval is how often a held pull looks for news that nothing signals.
 	glanceInterval = 500 * time.Millisecond
 	// farPatience is how long a pull waits for its turn at a bucket.
@@ -75,7 +78,7 @@ type look struct {
 }
 
 func (l *look) response() remoting.Response {
-	return remoting.Response{Status: l.status, Body: l.body, Fields: []remoting.Field{
+	return remoting.Response{Status: l.status, Body: l.body, Pooled: true, Fields: []remoting.Field{
 		remoting.Int("nextBeginOffset", l.next), remoting.Int("minOffset", l.start), remoting.Int("maxOffset", l.end),
 		remoting.Int("suggestWhichBrokerId", 0),
 	}}
@@ -254,6 +257,7 @@ func (p *pull) build(far bool, read func() error) error {
 	if err := p.request.Conn.Congested(); err != nil {
 		return err
 	}
+	p.maxBytes = min(p.maxBytes, p.request.Conn.Share())
 	return read()
 }
 
@@ -263,9 +267,13 @@ func (p *pull) fill(l *look, h resolved) error {
 	stored := 0
 	next, err := p.reader.Scan(h.queue, uint64(p.offset), uint64(l.end), p.selector, func(m reading.Message) bool {
 		at.Offset, at.Handle, at.StoredAt = int64(m.Offset), int64(m.Ordinal), m.StoredAt
+		if l.body == nil {
+			each := int64(record.UsualSize(&at, m.View))
+			l.body = rpc.GetBuffer(int(min(each*min(int64(p.maxCount), l.end-at.Offset), max(each, int64(p.maxBytes)))))
+		}
 		l.body, l.count = record.Append(l.body, &at, m.View), l.count+1
 		stored += m.Size()
-		return !p.full(l)
+		return !p.full(l) && (len(l.body) < ampleBytes || !m.EndsBatch)
 	})
 	h.queue.CountOut(l.count, len(l.body))
 	p.Limiter.Consumed(clientOf(p.request), h.topic, stored)

@@ -105,9 +105,13 @@ func (in *Incoming) read(sent *Sent, maxBody int) error {
 func sentProperties(encoded []byte) iter.Seq2[string, string] {
 	return func(yield func(name, value string) bool) {
 		for rest := unsafe.String(unsafe.SliceData(encoded), len(encoded)); rest != ""; {
-			var property string
-			property, rest, _ = strings.Cut(rest, string(rune(valueEnd)))
-			if name, value, _ := strings.Cut(property, string(rune(nameEnd))); name != "" && value != "" && !yield(name, value) {
+			property := rest
+			if end := strings.IndexByte(rest, valueEnd); end >= 0 {
+				property, rest = rest[:end], rest[end+1:]
+			} else {
+				rest = ""
+			}
+			if end := strings.IndexByte(property, nameEnd); end > 0 && end+1 < len(property) && !yield(property[:end], property[end+1:]) {
 				return
 			}
 		}
@@ -116,7 +120,9 @@ func sentProperties(encoded []byte) iter.Seq2[string, string] {
 
 // Begin starts a message that was born at a time in Unix milliseconds. Take and then Finish follow.
 func (in *Incoming) Begin(bornAt int64, body []byte) {
-	*in = Incoming{Message: batch.Message{LookupKeys: in.LookupKeys[:0], Headers: in.Headers[:0], Time: bornAt, Body: body}}
+	keys, headers := in.LookupKeys[:0], in.Headers[:0]
+	*in = Incoming{} // in place: one that is built aside has to be copied
+	in.LookupKeys, in.Headers, in.Time, in.Body = keys, headers, bornAt, body
 }
 
 // maxKeys is how many of KEYS become look-up keys. The last place is the unique key's.
@@ -124,6 +130,17 @@ const maxKeys = batch.MaxLookupKeys - 1
 
 // Finish checks the message against every limit.
 func (in *Incoming) Finish(maxBody int) (err error) {
+	if in.keys != "" {
+		in.splitKeys()
+	}
+	if in.UniqueKey != "" {
+		in.LookupKeys = append(in.LookupKeys, in.UniqueKey)
+	}
+	in.Size, err = in.Check(maxBody)
+	return err
+}
+
+func (in *Incoming) splitKeys() {
 	whole := true
 	for key := range strings.SplitSeq(in.keys, " ") {
 		if len(key) > batch.MaxKey || key != "" && len(in.LookupKeys) == maxKeys {
@@ -135,11 +152,6 @@ func (in *Incoming) Finish(maxBody int) (err error) {
 	if !whole {
 		in.Headers = append(in.Headers, batch.Header{Name: filter.AllKeysHeader, Value: in.keys})
 	}
-	if in.UniqueKey != "" {
-		in.LookupKeys = append(in.LookupKeys, in.UniqueKey)
-	}
-	in.Size, err = in.Check(maxBody)
-	return err
 }
 
 // Take adds a property, whose name and value are not empty.

@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	defaultRegion = "DefaultRegion"
+	regionProperty = Region + string(rune(nameEnd)) + "DefaultRegion" + string(rune(valueEnd))
 	// omittedBytes is the most that the value of Omitted takes, and omittedName the most that is given of one name.
 	omittedBytes = 256
 	omittedName  = 48
@@ -90,7 +90,9 @@ type tail struct {
 	omitted    Omissions
 	// crowded is set if something was omitted for want of room.
 	crowded bool
-	flag    int64
+	// hasRegion is set if the message brings its own.
+	hasRegion bool
+	flag      int64
 	// replyTo is set for a request.
 	replyTo []byte
 }
@@ -115,7 +117,9 @@ func (t *tail) append(dst []byte) []byte {
 	for _, optional := range t.at.Optional {
 		out = t.offer(out, optional.Name, optional.Value)
 	}
-	out = t.offer(out, Region, defaultRegion)
+	if !t.hasRegion && len(out)+len(regionProperty) <= t.end {
+		out = append(out, regionProperty...)
+	}
 	out = out[:min(len(out), t.start+MaxProperties)]
 	be.PutUint16(out[t.start-2:], uint16(len(out)-t.start))
 	return out
@@ -124,7 +128,7 @@ func (t *tail) append(dst []byte) []byte {
 // appendOwn appends the topic, and the properties that are not optional as far as they fit in room.
 func (t *tail) appendOwn(dst []byte, room int) []byte {
 	dst = be.AppendUint16(append(append(dst, byte(len(t.topic))), t.topic...), 0)
-	t.start, t.end, t.omitted, t.crowded = len(dst), len(dst)+room, nil, false
+	t.start, t.end, t.omitted, t.crowded, t.hasRegion = len(dst), len(dst)+room, nil, false, false
 	if t.retryOf != "" {
 		dst = t.add(dst, []byte(RetryTopic), []byte(t.retryOf))
 	}
@@ -138,10 +142,7 @@ func (t *tail) appendOwn(dst []byte, room int) []byte {
 	if t.keys.Unique != nil && !t.overrides([]byte(UniqueKey)) {
 		dst = t.add(dst, []byte(UniqueKey), t.keys.Unique)
 	}
-	if len(m.Key) > 0 || m.HasLookupKeys() || m.HasHeaders() {
-		dst = t.addKeys(dst)
-	}
-	if !m.HasHeaders() {
+	if dst = t.addKeys(dst); !t.keys.OtherHeaders {
 		return dst
 	}
 	EachProperty(m, &t.omitted, func(name, value []byte) {
@@ -185,6 +186,7 @@ func (t *tail) add(dst, name, value []byte) []byte {
 	if !t.admits(len(dst), name, value) {
 		return dst
 	}
+	t.hasRegion = t.hasRegion || string(name) == Region
 	return append(append(append(append(dst, name...), nameEnd), value...), valueEnd)
 }
 

@@ -77,28 +77,50 @@ type StoreAddress struct {
 	Cluster string
 }
 
-func (a StoreAddress) isV6() bool { return a.Addr().Unmap().Is6() }
+func (a StoreAddress) isV6() bool { return a.Addr().Is6() && !a.Addr().Is4In6() }
 
 func (a StoreAddress) append(dst []byte) []byte {
-	ip := a.Addr().As16()
 	if a.isV6() {
+		ip := a.Addr().As16()
 		return be.AppendUint32(append(dst, ip[:]...), uint32(a.Port()))
 	}
-	return be.AppendUint32(append(dst, ip[12:]...), uint32(a.Port()))
+	var ip [4]byte
+	if a.Addr().IsValid() {
+		ip = a.Addr().As4()
+	}
+	return be.AppendUint32(be.AppendUint32(dst, be.Uint32(ip[:])), uint32(a.Port()))
 }
 
-// AppendID appends the id that clients call the offset id: the address and a handle, in hexadecimal.
-func (a StoreAddress) AppendID(dst []byte, handle int64) []byte {
-	const digits = "0123456789ABCDEF"
+// AppendIDs appends the offset ids of count messages, at least one, whose handles follow each other, between commas.
+// An id is the address and a handle, in hexadecimal.
+func (a StoreAddress) AppendIDs(dst []byte, first int64, count int) []byte {
 	var raw [28]byte
-	for _, b := range be.AppendUint64(a.append(raw[:0]), uint64(handle)) {
+	var id []byte
+	for handle := first; handle < first+int64(count); handle++ {
+		if handle > first {
+			dst = append(dst, ',')
+		}
+		start := len(dst)
+		if id == nil || byte(handle) == 0 {
+			dst = appendHex(dst, be.AppendUint64(a.append(raw[:0]), uint64(handle))...)
+		} else {
+			dst = appendHex(append(dst, id[:len(id)-2]...), byte(handle))
+		}
+		id = dst[start:]
+	}
+	return dst
+}
+
+func appendHex(dst []byte, raw ...byte) []byte {
+	const digits = "0123456789ABCDEF"
+	for _, b := range raw {
 		dst = append(dst, digits[b>>4], digits[b&15])
 	}
 	return dst
 }
 
-// ID is AppendID as a string.
-func (a StoreAddress) ID(handle int64) string { return string(a.AppendID(nil, handle)) }
+// ID returns the offset id of one message.
+func (a StoreAddress) ID(handle int64) string { return string(a.AppendIDs(nil, handle, 1)) }
 
 // Place is what a record says beside its message.
 type Place struct {
@@ -125,10 +147,12 @@ type Place struct {
 // throws and passes over the whole pull. One that it has inflated is an empty array.
 var emptyDeflated = []byte{0x78, 0x9c, 0x03, 0x00, 0x00, 0x00, 0x00, 0x01}
 
+// UsualSize returns a size that the record of a message seldom exceeds.
+func UsualSize(at *Place, m *batch.View) int { return 160 + len(at.Topic) + m.Size() }
+
 // Append appends the record of a message, which was read with its body. It cannot fail, since one bad record would
 // stop the queue's consumers for good: a key, tag or header that the format cannot hold is named in Omitted instead.
 func Append(dst []byte, at *Place, m *batch.View) []byte {
-	const flagAt = 16
 	body, sysFlag := m.Body, uint32(0)
 	if len(body) == 0 {
 		body, sysFlag = emptyDeflated, sysCompressed
@@ -137,15 +161,22 @@ func Append(dst []byte, at *Place, m *batch.View) []byte {
 		sysFlag |= sysStoreHostV6
 	}
 	start := len(dst)
-	if size := 256 + len(at.Topic) + len(body); size > cap(dst)-start {
+	if size := UsualSize(at, m); size > cap(dst)-start {
 		dst = slices.Grow(dst, max(size, start)) // append's own steps would copy a large reply five times over
 	}
-	for _, n := range [...]uint32{0, magic, crc32.ChecksumIEEE(body) & math.MaxInt32, uint32(at.Queue), 0} {
-		dst = be.AppendUint32(dst, n)
-	}
-	dst = be.AppendUint32(be.AppendUint64(be.AppendUint64(dst, uint64(at.Offset)), uint64(at.Handle)), sysFlag)
-	dst = StoreAddress{}.append(be.AppendUint64(dst, uint64(m.Time))) // the producer's address is not stored
-	dst = at.StoreAddress.append(be.AppendUint64(dst, uint64(at.StoredAt)))
+	// The size and the flag follow from the tail.
+	const flagAt, storeAddressAt = 16, 64
+	head := (*[storeAddressAt]byte)(dst[start : start+storeAddressAt])
+	be.PutUint32(head[4:], magic)
+	be.PutUint32(head[8:], crc32.ChecksumIEEE(body)&math.MaxInt32)
+	be.PutUint32(head[12:], uint32(at.Queue))
+	be.PutUint64(head[20:], uint64(at.Offset))
+	be.PutUint64(head[28:], uint64(at.Handle))
+	be.PutUint32(head[36:], sysFlag)
+	be.PutUint64(head[40:], uint64(m.Time))
+	be.PutUint64(head[48:], 0) // the producer's address is not stored
+	be.PutUint64(head[56:], uint64(at.StoredAt))
+	dst = at.StoreAddress.append(dst[:start+storeAddressAt])
 	dst = be.AppendUint64(be.AppendUint32(dst, uint32(at.ReconsumeTimes)), 0)
 	dst = append(be.AppendUint32(dst, uint32(len(body))), body...)
 

@@ -5,6 +5,7 @@ import (
 	"compress/zlib"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"io"
 	"net/netip"
 	"runtime"
@@ -69,6 +70,23 @@ func TestGoldenRecord(t *testing.T) {
 	}
 	if id := (StoreAddress{AddrPort: netip.MustParseAddrPort("[::1]:1")}).ID(0); len(id) != 56 {
 		t.Errorf("the id with IPv6 is %s", id)
+	}
+}
+
+func TestEachMessageOfABatchHasItsOwnID(t *testing.T) {
+	const first, count = 1<<32 - 300, 600
+	var want []string
+	for i := range int64(count) {
+		want = append(want, fmt.Sprintf("0A00000100000102%016X", first+i))
+	}
+	if got := string(place.StoreAddress.AppendIDs([]byte("x"), first, count)); got != "x"+strings.Join(want, ",") {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestAMessageKeepsItsOwnRegion(t *testing.T) {
+	if _, got := recordOf(t, &batch.Message{Headers: []batch.Header{{Name: Region, Value: "north"}}}); got != separated("MSG_REGION=north;") {
+		t.Errorf("got %q", got)
 	}
 }
 
