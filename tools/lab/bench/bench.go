@@ -27,7 +27,7 @@ type Config struct {
 	Volume int64
 	// Touch has the memory that a sender is about to fill used first, by host.Touch.
 	Touch bool
-	// Cap is when a sender stops short of a burst.
+	// Cap, unless zero, is when a sender stops short of a burst.
 	Cap time.Duration
 	// Duration is the length of the workloads that go by time.
 	Duration time.Duration
@@ -39,6 +39,8 @@ type Config struct {
 	Profiles string
 	// Progress must be safe for concurrent use.
 	Progress io.Writer
+	// Save, if set, is given the results so far after each turn that adds to them.
+	Save func(*report.Invocation) error
 }
 
 // Entrant is a system, and the workloads that it runs if they suit it.
@@ -66,27 +68,23 @@ func Run(ctx context.Context, config Config) *report.Invocation {
 		starts = append(starts, start)
 	}
 	for _, replicas := range config.Replicas {
-		for _, sync := range []bool{false, true} {
-			st := &stage{Config: config, in: in}
-			for i, e := range config.Entrants {
-				s := &session{stage: st, system: e.System, start: starts[i], setup: systems.Setup{Replicas: replicas, Sync: sync}}
-				for _, w := range e.Workloads {
-					if w.suits(e.Name, s.setup) {
-						s.left = append(s.left, w.Name)
-					}
-				}
-				if len(s.left) > 0 {
-					st.sessions = append(st.sessions, s)
+		st := &stage{Config: config, in: in}
+		for i, e := range config.Entrants {
+			s := &session{stage: st, system: e.System, start: starts[i], setup: systems.Setup{Replicas: replicas}}
+			for _, w := range e.Workloads {
+				if w.suits(e.Name, replicas) {
+					s.left = append(s.left, w.Name)
 				}
 			}
-			st.run(ctx)
+			st.sessions = append(st.sessions, s)
 		}
+		st.run(ctx)
 	}
 	in.Seconds = time.Since(in.Started).Seconds()
 	return in
 }
 
-// stage is the clusters that have the same setup. They exist together, and one at a time is at work.
+// stage is the clusters that have as many replicas. They exist together, and one at a time is at work.
 type stage struct {
 	Config
 	in       *report.Invocation
@@ -94,20 +92,32 @@ type stage struct {
 }
 
 func (st *stage) run(ctx context.Context) {
-	// They start together, since a start is partly waiting.
-	var opening sync.WaitGroup
 	for _, s := range st.sessions {
 		defer s.stop()
-		opening.Go(func() { s.open(ctx) })
-	}
-	opening.Wait()
-	for _, s := range st.sessions {
-		s.pause()
 	}
 	for _, w := range Workloads() {
 		sessions := slices.DeleteFunc(slices.Clone(st.sessions), func(s *session) bool { return !slices.Contains(s.left, w.Name) })
-		if len(sessions) > 0 && ctx.Err() == nil {
-			st.measure(ctx, w, sessions)
+		if len(sessions) == 0 || ctx.Err() != nil {
+			continue
+		}
+		// They start together, since a start is partly waiting.
+		var opening sync.WaitGroup
+		for _, s := range sessions {
+			opening.Go(func() { s.prepare(ctx, w.sync) })
+		}
+		opening.Wait()
+		for _, s := range sessions {
+			s.pause()
+		}
+		st.measure(ctx, w, sessions)
+	}
+}
+
+// save keeps a later failure or interruption from losing what has been measured.
+func (st *stage) save() {
+	if st.in.Seconds = time.Since(st.in.Started).Seconds(); st.Save != nil {
+		if err := st.Save(st.in); err != nil {
+			fmt.Fprintf(st.Progress, "cannot save the results so far: %v\n", err)
 		}
 	}
 }
@@ -144,7 +154,10 @@ func (st *stage) measure(ctx context.Context, w Workload, sessions []*session) {
 	first := rand.IntN(len(turns))
 	for i := range st.Runs {
 		at := (first + i) % len(turns)
-		take(slices.Concat(turns[at:], turns[:at]), func(t turn) error { return t.record(ctx, t.part, i+1) })
+		take(slices.Concat(turns[at:], turns[:at]), func(t turn) error {
+			last := i+1 == st.Runs && len(t.left) == 1 && len(w.parts) == 1
+			return t.record(ctx, t.part, i+1, last)
+		})
 	}
 	for _, s := range sessions {
 		if s.finish(w); len(s.left) == 0 {

@@ -30,7 +30,7 @@ func tiny(t *testing.T, chosen []systems.System, workloads ...string) Config {
 	}
 	return Config{
 		Entrants: entrants,
-		Replicas: []int{1}, Runs: 1, Volume: 1 << 20, Cap: time.Minute, Duration: 100 * time.Millisecond,
+		Replicas: []int{1}, Runs: 1, Volume: 1 << 20, Duration: 100 * time.Millisecond,
 		Cache: cache, Dir: t.TempDir(), Progress: t.Output(),
 	}
 }
@@ -98,6 +98,11 @@ type recorder struct {
 func (r recorder) Pause()  { delete(r.running, r.name) }
 func (r recorder) Resume() { r.running[r.name] = true }
 
+func (r recorder) Close() {
+	r.Pause()
+	r.Cluster.Close()
+}
+
 func (r recorder) Send(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
 	*r.sends = append(*r.sends, strings.Join(slices.Sorted(maps.Keys(r.running)), "+"))
 	return r.Cluster.Send(ctx, job)
@@ -150,6 +155,41 @@ func TestACheatGetsNoFigure(t *testing.T) {
 	} {
 		system := wrappedNATS("cheat", func(c systems.Cluster) systems.Cluster { return cheat{c, change} })
 		requireFailed(t, Run(t.Context(), tiny(t, []systems.System{system}, "burst-128")), reason)
+	}
+}
+
+// reverser is a cluster that sends a job's second half before its first.
+type reverser struct{ systems.Cluster }
+
+func (c reverser) Send(ctx context.Context, job traffic.Job) (traffic.Outcome, error) {
+	first, second := job, job
+	first.Messages /= 2
+	second.First, second.Messages = first.Messages, job.Messages-first.Messages
+	_, err1 := c.Cluster.Send(ctx, second)
+	outcome, err2 := c.Cluster.Send(ctx, first)
+	outcome.Messages = job.Messages
+	return outcome, errors.Join(err1, err2)
+}
+
+func TestASystemThatReordersGetsNoFigure(t *testing.T) {
+	system := wrappedNATS("reverser", func(c systems.Cluster) systems.Cluster { return reverser{c} })
+	requireFailed(t, Run(t.Context(), tiny(t, []systems.System{system}, "burst-128")), "8 of 8 queues gave their messages in another order")
+}
+
+func TestResultsAreSavedAfterEachRun(t *testing.T) {
+	config := tiny(t, []systems.System{systems.Perigee(false)}, "sync", "queues-2k")
+	var saved []int
+	config.Save = func(in *report.Invocation) error {
+		saved = append(saved, len(in.Series))
+		return nil
+	}
+	for _, s := range Run(t.Context(), config).Series {
+		if len(s.Runs) != 1 || s.Runs[0].Messages != 1024 {
+			t.Errorf("got %+v", s)
+		}
+	}
+	if !slices.Equal(saved, []int{1, 2}) {
+		t.Errorf("the saves had %v series", saved)
 	}
 }
 

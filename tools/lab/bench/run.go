@@ -25,7 +25,9 @@ const (
 type run struct {
 	*session
 	// number counts from 1, and is 0 for a warm-up.
-	number            int
+	number int
+	// last says that the cluster has no more to do.
+	last              bool
 	volume            int64
 	timeCap, duration time.Duration
 	// toWrite is about how much the replicas will store in the next timing.

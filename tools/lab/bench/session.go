@@ -21,7 +21,9 @@ const (
 	settleLimit    = 5 * time.Second
 	// JVMs are warm once their compilers take less than warmShare of their CPU time in a round.
 	warmShare = 0.05
-	warmRound = time.Second
+	warmRound = 2 * time.Second
+	// compiledWarmUp is the longest that a system without a JVM sends unrecorded.
+	compiledWarmUp = 300 * time.Millisecond
 )
 
 // session is one system's part in a stage. Between its turns its cluster is empty, idle, and paused if it can be.
@@ -40,7 +42,22 @@ type session struct {
 	topics int
 }
 
+// prepare gives the session a cluster that acknowledges from disk, or one that does not.
+func (s *session) prepare(ctx context.Context, sync bool) {
+	if switcher, ok := s.cluster.(systems.Switcher); ok {
+		switcher.SetSync(sync)
+	} else if sync != s.setup.Sync {
+		s.stop()
+	}
+	s.setup.Sync = sync
+	s.open(ctx)
+}
+
+// open starts a cluster, unless there is one or none can be had.
 func (s *session) open(ctx context.Context) {
+	if s.cluster != nil || s.cannotStart != nil {
+		return
+	}
 	if s.setup.Dir, s.cannotStart = os.MkdirTemp(s.Dir, s.system.Name+"-data"); s.cannotStart != nil {
 		return
 	}
@@ -63,13 +80,10 @@ func (s *session) pause() {
 	}
 }
 
-// takeTurn calls do with a running cluster, which do must leave clear. The system then pays for what it has
+// takeTurn calls do with a running cluster, which do must leave clear or stop. The system then pays for what it has
 // left the machine to do.
 func (s *session) takeTurn(ctx context.Context, do func() error) error {
-	if s.cluster == nil && s.cannotStart == nil {
-		s.open(ctx)
-	}
-	if s.cannotStart != nil {
+	if s.open(ctx); s.cannotStart != nil {
 		return s.cannotStart
 	}
 	if p, ok := s.cluster.(systems.Pauser); ok {
@@ -77,6 +91,9 @@ func (s *session) takeTurn(ctx context.Context, do func() error) error {
 	}
 	if err := do(); err != nil {
 		return err
+	}
+	if s.cluster == nil {
+		return host.Sync(s.Dir)
 	}
 	defer s.pause()
 	return s.settle(ctx)
@@ -128,6 +145,7 @@ func (s *session) fail(w Workload, err error) {
 			series.Runs, series.Error = nil, err.Error()
 		}
 	}
+	s.save()
 	s.finish(w)
 	s.keepLogs()
 	s.stop()
@@ -159,9 +177,10 @@ func (s *session) keepLogs() {
 	}
 }
 
-func (s *session) record(ctx context.Context, p part, number int) error {
+// record does a run that counts. After the last it ends the cluster, which is quicker than clearing it.
+func (s *session) record(ctx context.Context, p part, number int, last bool) error {
 	began := time.Now()
-	r := &run{volume: s.Volume, timeCap: s.Cap, duration: s.Duration, number: number}
+	r := &run{volume: s.Volume, timeCap: s.Cap, duration: s.Duration, number: number, last: last}
 	if err := s.once(ctx, p.run, r); err != nil {
 		return err
 	}
@@ -174,13 +193,14 @@ func (s *session) record(ctx context.Context, p part, number int) error {
 		}
 	}
 	s.logf("run %d took %.1f s%s", number, time.Since(began).Seconds(), summary)
+	s.save()
 	return nil
 }
 
 // warmUp does unrecorded runs. A compiled system gets one short one.
 func (s *session) warmUp(ctx context.Context, p part) (err error) {
 	if !s.system.JIT {
-		err = s.once(ctx, p.run, &run{volume: s.Volume / 16, timeCap: s.Cap / 16, duration: s.Duration / 16})
+		err = s.once(ctx, p.run, &run{volume: s.Volume / 16, timeCap: compiledWarmUp, duration: s.Duration / 16})
 	} else {
 		// A burst is too few requests to get the code around each request compiled.
 		if !s.opened {
@@ -221,11 +241,16 @@ func (s *session) warmJVMs(ctx context.Context, what string, work func(context.C
 	}
 }
 
-// once does a run, and leaves the cluster empty.
+// once does a run, and leaves the cluster empty or stopped.
 func (s *session) once(ctx context.Context, work func(context.Context, *run) error, r *run) error {
 	r.session, r.samples = s, make(map[report.Row]report.Sample)
 	if err := work(ctx, r); err != nil {
 		return err
+	}
+	// Clearing fresh servers is ending them, and also finds one that has crashed.
+	if r.last && !s.system.Fresh {
+		s.stop()
+		return nil
 	}
 	return s.cluster.Clear(ctx)
 }

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/tools/lab/bench/report"
-	"github.com/perigeemq/perigee/tools/lab/bench/systems"
 	"github.com/perigeemq/perigee/tools/lab/bench/traffic"
 )
 
@@ -15,6 +14,7 @@ const (
 	small, large = 128, 1024
 	queues       = 8
 	keyedQueues  = 64
+	manyQueues   = 2000
 	callerCount  = 256
 	// interval is between messages that are timed one by one: 10,000 a second.
 	interval = 100 * time.Microsecond
@@ -38,8 +38,8 @@ type part struct {
 	rows []report.Row
 }
 
-func (w Workload) suits(system string, setup systems.Setup) bool {
-	return (w.only == nil || slices.Contains(w.only, system)) && w.sync == setup.Sync && (!w.oneReplica || setup.Replicas == 1)
+func (w Workload) suits(system string, replicas int) bool {
+	return (w.only == nil || slices.Contains(w.only, system)) && (!w.oneReplica || replicas == 1)
 }
 
 // Workloads returns all, in the order in which they run.
@@ -68,6 +68,7 @@ func Workloads() []Workload {
 		{Name: "queues-10k", Summary: "10,000 active queues, in turn with 8 (Perigee)", only: perigee, parts: []part{keyed(large, queues, report.Queues8), keyed(large, 10_000, report.Queues10K)}},
 		{Name: "sync", Summary: "batched send, acknowledged from disk", sync: true, parts: one(syncBurst, report.Sync)},
 		{Name: "lone-sync", Summary: "the bytes that reach the disk for one synced send of 128 B (Perigee)", sync: true, only: perigee, parts: one(loneSync, report.WrittenSync)},
+		{Name: "queues-2k", Summary: "2,000 active queues (Perigee and Kafka)", only: append([]string{"kafka"}, perigee...), parts: one(activeQueues, report.Queues2K)},
 		{Name: "queues-50k", Summary: "50,000 active queues (Perigee)", Long: true, only: perigee, parts: []part{keyed(large, 50_000, report.Queues50K)}},
 		{Name: "sustained", Summary: "10 bursts without a pause, beside the disk's own rate (Perigee)", Long: true, only: perigee, parts: one(sustained, report.Disk, report.Burst, report.Sustained)},
 		{Name: "cold", Summary: "sends beside a reader of an evicted backlog (Perigee)", Long: true, only: perigee, parts: one(cold, report.Quiet, report.BesideCold, report.ColdRead)},
@@ -101,6 +102,31 @@ func keyed(size, queues int, row report.Row) part {
 		job.Keyed = true
 		return r.sendAndCheck(ctx, row, job, r.cluster.Send)
 	}}
+}
+
+// activeQueues sends an eighth of a burst first, so that no queue's first write is timed.
+func activeQueues(ctx context.Context, r *run) error {
+	count := manyQueues
+	if r.number == 0 {
+		count = keyedQueues // Kafka would spend a warm-up on making partitions and deleting them
+	}
+	timed, err := r.job(ctx, large, count, traffic.Bulk)
+	if err != nil {
+		return err
+	}
+	timed.Keyed = true
+	all := timed
+	all.Messages /= 8
+	leadIn, err := r.cluster.Send(ctx, all)
+	if err != nil {
+		return err
+	}
+	timed.First = leadIn.Messages
+	if timed, err = r.send(ctx, report.Queues2K, timed, r.cluster.Send); err != nil {
+		return err
+	}
+	all.Messages = timed.First + timed.Messages
+	return r.verify(ctx, all)
 }
 
 func syncBurst(ctx context.Context, r *run) error {

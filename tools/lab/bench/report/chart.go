@@ -23,7 +23,7 @@ const chartStyle = `text{font:12px "DejaVu Sans",Helvetica,Arial,sans-serif;fill
 
 // Chart renders the rows on which systems compete as SVG: a panel for each, and a column for each number of replicas.
 func (r Results) Chart() string {
-	all, replicas := slices.DeleteFunc(r.keys(), func(k Key) bool { return !k.Row.info().charted }), r.replicas()
+	all, replicas := slices.DeleteFunc(r.keys(), func(k Key) bool { return !k.charted() }), r.replicas()
 	var c canvas
 	y := margin
 	for _, info := range rows {
@@ -39,12 +39,16 @@ func (r Results) Chart() string {
 			y += height
 		}
 	}
-	notes := []string{"Bars are medians, and lines the range. Each panel has its own scale. For times, shorter is better. * stopped at the time cap."}
+	notes := []string{"Bars are medians, and lines the range. Each panel has its own scale. For times, shorter is better."}
+	if slices.ContainsFunc(all, r.capped) {
+		notes[0] += " * stopped at the time cap."
+	}
 	if len(r.Invocations) > 1 {
 		notes = append(notes, fmt.Sprintf("From %d invocations. Where several measured a bar, it is the median of their medians.", len(r.Invocations)))
 	}
 	for _, in := range r.Invocations {
-		if note := fmt.Sprintf("Bursts of %s on %s.", units.Size(in.Volume), in.Machine); !slices.Contains(notes, note) {
+		note := fmt.Sprintf("Bursts of %s on %s.", units.Size(in.Volume), in.Machine)
+		if !slices.Contains(notes, note) && slices.ContainsFunc(in.Series, func(s *Series) bool { return s.charted() }) {
 			notes = append(notes, note)
 		}
 	}
@@ -59,6 +63,11 @@ func (r Results) Chart() string {
 <rect width="%[1]d" height="%[2]d" fill="#fff"/>
 %[4]s</svg>
 `, width, height, chartStyle, c.String())
+}
+
+// charted leaves out the systems that are only compared under the same client.
+func (k Key) charted() bool {
+	return k.Row.info().charted && !slices.Contains([]string{perigeeRemoting, perigeeGRPC, rocketMQProxy}, k.System)
 }
 
 type canvas struct{ strings.Builder }

@@ -36,8 +36,13 @@ func (r Results) Documents(checkout fs.FS) (map[string]string, error) {
 	return files, nil
 }
 
-// Publish writes the Documents of a checkout, and returns their paths in it.
+// Publish writes the Documents of a checkout, and returns their paths in it. It refuses a burst that was cut short.
 func (r Results) Publish(checkout string) (paths []string, err error) {
+	for _, key := range r.keys() {
+		if r.capped(key) {
+			return nil, fmt.Errorf("%s with %s was capped in %s; measure it again without --cap", key.System, replicaCount(key.Replicas), key.Row)
+		}
+	}
 	files, err := r.Documents(os.DirFS(checkout))
 	for path, content := range files {
 		err = errors.Join(err, os.WriteFile(filepath.Join(checkout, path), []byte(content), 0o644))

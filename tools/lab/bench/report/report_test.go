@@ -5,11 +5,13 @@ import (
 	"encoding/xml"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
+	"testing/fstest"
 	"time"
 )
 
@@ -148,5 +150,30 @@ func TestAFailedPeerHasAReasonAndNoFigure(t *testing.T) {
 	}
 	if err := xml.Unmarshal([]byte(results.Chart()), new(struct{})); err != nil {
 		t.Errorf("the chart is not XML: %v", err)
+	}
+}
+
+func TestOnlyWholeBurstsArePublished(t *testing.T) {
+	checkout := t.TempDir()
+	if err := os.CopyFS(checkout, fstest.MapFS{"README.md": {}, "docs/performance.md": {}}); err != nil {
+		t.Fatal(err)
+	}
+	s := series(Send128, 3, kafka, 100, 100)
+	results := Results{Invocations: []*Invocation{{Series: []*Series{s}}}}
+	for _, capped := range []bool{true, false} {
+		s.Runs[1].Capped = capped
+		_, err := results.Publish(checkout)
+		_, missing := os.Stat(filepath.Join(checkout, Published))
+		if (err != nil) != capped || (missing != nil) != capped {
+			t.Errorf("with capped %t, Publish returned %v and Stat %v", capped, err, missing)
+		}
+	}
+}
+
+func TestOneClientOnBothServersHasATable(t *testing.T) {
+	in := &Invocation{Series: []*Series{series(Consume1K, 3, perigeeGRPC, 300), series(Consume1K, 3, rocketMQProxy, 100), series(Consume1K, 3, perigee, 900)}}
+	got, err := Results{Invocations: []*Invocation{in}}.Fill("<!-- bench:grpc --><!-- /bench -->")
+	if err != nil || !strings.Contains(got, "| Consume a backlog, 1 KiB | 3 | 300 | 100 | 3.00× |") {
+		t.Errorf("got %q (%v)", got, err)
 	}
 }

@@ -112,14 +112,18 @@ func (r Results) JSON() (string, error) {
 	return strings.NewReplacer(`{"started"`, "\n\n"+`{"started"`, `{"name"`, "\n"+`{"name"`, `{"row"`, "\n"+`{"row"`).Replace(string(text)) + "\n", err
 }
 
-// Save writes base.json, base.md and base.svg.
+// Save writes base.json, base.md and base.svg. Each is replaced whole or not at all.
 func (r Results) Save(base string) error {
 	text, err := r.JSON()
 	if err != nil {
 		return err
 	}
 	for extension, content := range map[string]string{".json": text, ".md": r.Markdown(), ".svg": r.Chart()} {
-		if err := os.WriteFile(base+extension, []byte(content), 0o644); err != nil {
+		path := base + extension
+		if err := os.WriteFile(path+".new", []byte(content), 0o644); err != nil {
+			return err
+		}
+		if err := os.Rename(path+".new", path); err != nil {
 			return err
 		}
 	}

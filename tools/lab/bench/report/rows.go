@@ -27,6 +27,7 @@ const (
 	Written1K   Row = "written-1k"
 	WrittenSync Row = "written-sync"
 	Queues8     Row = "queues-8"
+	Queues2K    Row = "queues-2k"
 	Queues10K   Row = "queues-10k"
 	Queues50K   Row = "queues-50k"
 	Disk        Row = "disk"
@@ -63,12 +64,17 @@ const (
 	kafka        = "kafka"
 	rocketMQ     = "rocketmq"
 	rocketMQSolo = "rocketmq-solo"
+	rabbitMQ     = "rabbitmq"
+	// perigeeRemoting is Perigee under the client of rocketMQSolo, and perigeeGRPC under that of rocketMQProxy.
+	perigeeRemoting = "perigee-remoting"
+	perigeeGRPC     = "perigee-grpc"
+	rocketMQProxy   = "rocketmq-proxy"
 )
 
 // otherWay names a second way to run a peer. Where both ran, the better counts.
 var otherWay = map[string]string{nats: natsSplit, rocketMQ: rocketMQSolo}
 
-var systemOrder = []string{perigee, release, perigeeRemoting, kafka, rocketMQ, rocketMQSolo, nats, natsSplit, "nats-async"}
+var systemOrder = []string{perigee, release, perigeeRemoting, perigeeGRPC, kafka, rocketMQ, rocketMQSolo, rocketMQProxy, rabbitMQ, nats, natsSplit, "nats-async"}
 
 type rowInfo struct {
 	row     Row
@@ -104,6 +110,7 @@ var rows = []rowInfo{
 	{Written1K, "To disk for each byte stored, 1 KiB", amplification, false},
 	{WrittenSync, "To disk for one synced send of 128 B", []metric{writtenEach}, false},
 	{Queues8, "8 active queues", rates, false},
+	{Queues2K, "2,000 active queues", rates, true},
 	{Queues10K, "10,000 active queues", rates, false},
 	{Queues50K, "50,000 active queues", rates, false},
 	{Workers100, "100 workers on one queue", costs, false},
@@ -161,6 +168,8 @@ var (
 	anonymous = metric{"memory", "MiB", true, func(s Sample) float64 { return float64(s.AnonymousBytes) / mib }}
 	serverCPU = metric{"server CPU", "µs", true, func(s Sample) float64 { return per(s.ServerCPUSeconds*1e6, float64(s.Messages)) }}
 	clientCPU = metric{"client CPU", "µs", true, func(s Sample) float64 { return per(s.ClientCPUSeconds*1e6, float64(s.Messages)) }}
+
+	compiling = metric{"compiling", "%", true, func(s Sample) float64 { return 100 * per(s.CompilerCPUSeconds, s.ServerCPUSeconds+s.ClientCPUSeconds) }}
 
 	written     = metric{"", "B", true, func(s Sample) float64 { return per(float64(s.DeviceBytes), float64(s.Messages)*float64(s.Size)) }}
 	writtenEach = metric{"", "KiB", true, func(s Sample) float64 { return per(float64(s.DeviceBytes)/1024, float64(s.Messages)) }}

@@ -112,9 +112,7 @@ func (r Results) noteList() string {
 func (r Results) disturbances(system string) (parts []string) {
 	for _, m := range []metric{
 		{"the systems that waited took %s%% of a core", "", true, func(s Sample) float64 { return 100 * per(s.WaitingCPUSeconds, s.Seconds) }},
-		{"compiling was %s%% of its CPU time", "", true, func(s Sample) float64 {
-			return 100 * per(s.CompilerCPUSeconds, s.ServerCPUSeconds+s.ClientCPUSeconds)
-		}},
+		{"compiling was %s%% of its CPU time", "", true, compiling.of},
 		{"the pacer's median delay was %s µs", "", true, func(s Sample) float64 { return s.LateSeconds * 1e6 }},
 	} {
 		worst := 0.0
@@ -137,8 +135,11 @@ func (r Results) notes() (notes []string) {
 		}
 	}
 	for i, in := range r.Invocations {
-		add("Invocation %d: %s, %.0f s, on %s. A burst is %s; a capped sender stopped after %g s.",
-			i+1, in.Started.UTC().Format("2006-01-02 15:04 MST"), in.Seconds, in.Machine, units.Size(in.Volume), in.CapSeconds)
+		add("Invocation %d: %s, %.0f s, on %s. A burst is %s.",
+			i+1, in.Started.UTC().Format("2006-01-02 15:04 MST"), in.Seconds, in.Machine, units.Size(in.Volume))
+		if in.CapSeconds > 0 {
+			add("In invocation %d a capped sender stopped after %g s.", i+1, in.CapSeconds)
+		}
 		if !in.Touched {
 			add("Invocation %d did not touch free memory before its timings.", i+1)
 		}

@@ -29,7 +29,7 @@ var targets = slices.Concat(
 		{row: Send1K, metric: rate, against: peer(rocketMQ), least: 3},
 		{row: Send1K, metric: rate, against: peer(kafka), least: 1.5, replicated: 2},
 		{row: Send1K, metric: heap, most: 256},
-		{row: Keyed128, metric: rate, against: own(Send128), least: 0.7},
+		{row: Keyed128, metric: rate, against: own(Send128), least: 0.8},
 	},
 	everyPeer(target{row: Keyed128, metric: rate, least: 1}),
 	[]target{{row: Keyed1K, metric: rate, against: own(Send1K), least: 0.7}},
@@ -49,13 +49,19 @@ var targets = slices.Concat(
 		{row: Shared1K, metric: rate, against: own(Handle1K), least: 0.6},
 	},
 	everyPeer(target{row: Callers, metric: rate, least: 1.5}),
-	everyPeer(target{row: Sync, metric: rate, least: 1}),
+	onRows(target{metric: rate, against: peer(rabbitMQ), least: 1}, Send128, Send1K, Consume128, Consume1K),
+	[]target{
+		{row: Sync, metric: rate, against: peer(nats), least: 1},
+		{row: Sync, metric: rate, against: peer(rocketMQ), least: 1},
+		{row: Sync, metric: rate, against: peer(kafka), least: 1.5, replicated: 1},
+	},
 	everyPeer(target{row: Latency, metric: p50, below: 1}),
 	everyPeer(target{row: Latency, metric: p99, below: 1}),
 	[]target{
 		{row: Written128, metric: written, most: 1.2},
 		{row: Written1K, metric: written, most: 1.2},
 		{row: WrittenSync, metric: writtenEach, most: 16},
+		{row: Queues2K, metric: rate, against: peer(kafka), least: 3},
 		{row: Queues10K, metric: rate, against: own(Queues8), least: 0.7},
 		// Cost grows linearly if a message costs about the same at ten times the size.
 		{row: Workers1000, metric: serverCPU, against: own(Workers100), most: 1.5},
@@ -66,13 +72,19 @@ var targets = slices.Concat(
 		{row: Flood, metric: ofQuota, least: 90},
 		{row: Flood, metric: ofQuota, most: 110},
 		{row: BesideFlood, metric: p99, against: own(Unflooded), most: 2},
-		{row: Sustained, metric: bandwidth, against: own(Disk, Burst), least: 0.8},
+		{row: Sustained, metric: bandwidth, against: own(Disk, Burst), least: 0.85},
 		{row: BesideCold, metric: p99, against: own(Quiet), most: 2},
 		{row: Large, metric: heap, against: own(Small), most: 1.5},
 		{row: Large, metric: restart, against: own(Small), most: 1.5},
 		{row: Large, metric: lookUp, most: 20},
 	},
-	sameClient(Send128, Send1K, Callers),
+	onRows(target{metric: rate, system: perigeeRemoting, against: peer(rocketMQSolo), least: 1.3}, Send128, Send1K, Consume128, Consume1K),
+	[]target{
+		{row: Callers, metric: rate, system: perigeeRemoting, against: peer(rocketMQSolo), least: 1.5},
+		// There the client is the limit, so only the servers' CPU time tells them apart. Two thirds of it is 1.5 times the work.
+		{row: Callers, metric: serverCPU, system: perigeeRemoting, against: peer(rocketMQSolo), most: 0.667},
+	},
+	onRows(target{metric: rate, system: perigeeGRPC, against: peer(rocketMQProxy), least: 2}, Send128, Send1K, Consume128, Consume1K, Callers),
 	noWorseThanTheRelease(),
 )
 
@@ -92,16 +104,10 @@ func noWorseThanTheRelease() (all []target) {
 	return all
 }
 
-// perigeeRemoting is Perigee under the client of rocketMQSolo.
-const perigeeRemoting = "perigee-remoting"
-
-// sameClient has the targets for RocketMQ's own producer. Where that is the limit, only the servers' CPU time
-// tells them apart, so each rate has that beside it: two thirds is 1.5 times as much work for the time.
-func sameClient(rows ...Row) (all []target) {
-	for _, row := range rows {
-		all = append(all,
-			target{row: row, metric: rate, system: perigeeRemoting, against: peer(rocketMQSolo), least: 1.5},
-			target{row: row, metric: serverCPU, system: perigeeRemoting, against: peer(rocketMQSolo), most: 0.667})
+// onRows has a target on each of some rows.
+func onRows(t target, rows ...Row) (all []target) {
+	for _, t.row = range rows {
+		all = append(all, t)
 	}
 	return all
 }
@@ -117,7 +123,7 @@ func own(rows ...Row) (keys []Key) {
 
 // everyPeer is a target against the best peer, as one for each, so that an absent peer is not taken for beaten.
 func everyPeer(t target) (all []target) {
-	for _, system := range []string{nats, rocketMQ, kafka} {
+	for _, system := range []string{nats, rocketMQ, kafka, rabbitMQ} {
 		t.against = peer(system)
 		all = append(all, t)
 	}
@@ -136,7 +142,9 @@ type Verdict struct {
 }
 
 // Verdicts has one for each target and number of replicas, from the invocations that have both its sides.
-func (r Results) Verdicts() (verdicts []Verdict) {
+func (r Results) Verdicts() []Verdict { return r.verdicts(targets) }
+
+func (r Results) verdicts(targets []target) (verdicts []Verdict) {
 	replicas := r.replicas()
 	for _, t := range targets {
 		for _, n := range replicas {

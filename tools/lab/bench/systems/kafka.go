@@ -99,9 +99,6 @@ func (c *kafkaCluster) start(ctx context.Context, java, classPath string) error 
 		config := kafkaSettings + fmt.Sprintf(
 			"node.id=%d\nlog.dirs=%s\ncontroller.quorum.voters=%s\nlisteners=PLAINTEXT://%s,CONTROLLER://%s\nmin.insync.replicas=%d\n",
 			i, base(i), strings.Join(voters, ","), brokers[i], controllers[i], n/2+1)
-		if c.setup.Sync {
-			config += "log.flush.interval.messages=1\n"
-		}
 		formatting.Go(func() error {
 			if err := os.WriteFile(base(i)+".properties", []byte(config), 0o644); err != nil {
 				return err
@@ -133,6 +130,7 @@ func (c *kafkaCluster) start(ctx context.Context, java, classPath string) error 
 		return err
 	}
 	c.admin = kadm.NewClient(conn)
+	c.admin.SetTimeoutMillis(int32(patience.Milliseconds()))
 	return nil
 }
 
@@ -147,7 +145,11 @@ func (c *kafkaCluster) Create(ctx context.Context, topic traffic.Topic) error {
 	if err != nil {
 		return err
 	}
-	if _, err := c.admin.CreateTopic(ctx, int32(topic.Queues), int16(c.setup.Replicas), nil, topic.Name); err != nil {
+	var settings map[string]*string
+	if c.setup.Sync {
+		settings = map[string]*string{"flush.messages": new("1")}
+	}
+	if _, err := c.admin.CreateTopic(ctx, int32(topic.Queues), int16(c.setup.Replicas), settings, topic.Name); err != nil {
 		return err
 	}
 	c.topics = append(c.topics, topic.Name)
@@ -191,6 +193,8 @@ func (c *kafkaCluster) Clear(ctx context.Context) error {
 }
 
 func (c *kafkaCluster) Pids() (servers []int, client int) { return c.servers.Pids(), os.Getpid() }
+
+func (c *kafkaCluster) SetSync(sync bool) { c.setup.Sync = sync }
 
 func (c *kafkaCluster) Pause()  { c.servers.Pause() }
 func (c *kafkaCluster) Resume() { c.servers.Resume() }

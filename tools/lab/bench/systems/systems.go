@@ -62,6 +62,12 @@ type Pauser interface {
 	Resume()
 }
 
+// Switcher is a Cluster that needs no restart to change Setup.Sync, so that its JVMs stay warm.
+type Switcher interface {
+	// SetSync holds for the topics that are made from now on.
+	SetSync(sync bool)
+}
+
 // Sharer is a Cluster that has work queues.
 type Sharer interface {
 	// Share is traffic.Handler's Handle for a topic that is a WorkQueue.
@@ -72,7 +78,7 @@ type Sharer interface {
 
 // Peers returns the systems other than Perigee.
 func Peers() []System {
-	return []System{NATS(OneStream), NATS(SplitStreams), NATS(AsyncPersist), Kafka(), RocketMQ(true), RocketMQ(false)}
+	return []System{NATS(OneStream), NATS(SplitStreams), NATS(AsyncPersist), Kafka(), RabbitMQ(), RocketMQ(true), RocketMQ(false)}
 }
 
 const majorityInCache = "a majority has it in the page cache"
@@ -80,16 +86,16 @@ const majorityInCache = "a majority has it in the page cache"
 // patience bounds a start, or a change to a topic.
 const patience = 3 * time.Minute
 
-// await calls check until it returns nil.
+// await calls check until it returns nil, and less often the longer that takes.
 func await(ctx context.Context, what string, check func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	for {
+	for began := time.Now(); ; {
 		err := check(ctx)
 		if err == nil {
 			return nil
 		}
-		if sleep.For(ctx, 10*time.Millisecond) != nil {
+		if sleep.For(ctx, max(10*time.Millisecond, time.Since(began)/32)) != nil {
 			return fmt.Errorf("waiting for %s: %w: %w", what, ctx.Err(), err)
 		}
 	}

@@ -1,4 +1,4 @@
-// Command bench measures Perigee beside NATS JetStream, Kafka and RocketMQ. docs/benchmark.md has the method.
+// Command bench measures Perigee beside NATS JetStream, Kafka, RocketMQ and RabbitMQ. docs/benchmark.md has the method.
 package main
 
 import (
@@ -30,26 +30,27 @@ type options struct {
 	volume, out        string
 	release, checkout  string
 	merge              []string
-	publish            bool
+	publish, install   bool
 }
 
 func main() {
 	var o options
 	pflag.CommandLine.SortFlags = false
-	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "perigee-release", "nats", "kafka", "rocketmq"},
-		"systems to measure; there are also nats-split, nats-async, rocketmq-solo and perigee-remoting. kafka=burst+callers runs those in place of --workloads")
+	pflag.StringSliceVar(&o.systems, "systems", []string{"perigee", "perigee-release", "nats", "kafka", "rocketmq", "rabbitmq"},
+		"systems from above; kafka=burst+callers runs those in place of --workloads")
 	pflag.StringVar(&o.release, "release", release.Commit, "the commit that is measured as perigee-release")
 	pflag.StringSliceVar(&o.workloads, "workloads", []string{"short"}, "names from above, or their starts (burst is both sizes), or short, long or all")
 	pflag.IntSliceVar(&o.config.Replicas, "replicas", []int{1, 3}, "sizes of cluster: 1, 3 or 5")
 	pflag.IntVar(&o.config.Runs, "runs", 3, "recorded runs of each workload, from 1 to 100")
 	pflag.StringVar(&o.volume, "volume", "1GiB", "bodies in a burst, from 1MiB to 16GiB")
-	pflag.DurationVar(&o.config.Cap, "cap", 10*time.Second, "when a sender stops short of its burst")
+	pflag.DurationVar(&o.config.Cap, "cap", 0, "when a sender stops short of its burst; 0 is never, which --publish requires")
 	pflag.DurationVar(&o.config.Duration, "duration", 5*time.Second, "length of a run of callers and of latency, at most 10m")
-	pflag.DurationVar(&o.config.WarmUp, "warm-up", 5*time.Second, "the longest that a JVM runs a workload unrecorded; 0 warms nothing")
+	pflag.DurationVar(&o.config.WarmUp, "warm-up", 15*time.Second, "the longest that a JVM runs a workload unrecorded; 0 warms nothing")
 	pflag.BoolVar(&o.config.Touch, "touch-memory", true, "use free memory just before each timing, which a virtual machine may have given back to its host")
 	pflag.StringVar(&o.config.Dir, "dir", "", "directory on the disk to measure (default .bin/bench in the checkout)")
 	pflag.StringVar(&o.out, "out", "", "write OUT.json, OUT.md and OUT.svg (default: named by the time, in .bin/bench)")
 	pflag.StringVar(&o.config.Profiles, "profiles", "", "write CPU profiles of Perigee's client and brokers to this directory")
+	pflag.BoolVar(&o.install, "install", false, "measure nothing; install and build the systems")
 	pflag.StringSliceVar(&o.merge, "merge", nil, "measure nothing; render these JSON files as one")
 	pflag.BoolVar(&o.publish, "publish", false, "with --merge, rewrite docs/benchmark.json, docs/benchmark.svg and the marked tables in README.md and docs/performance.md")
 	pflag.Usage = func() {
@@ -60,7 +61,11 @@ func main() {
 			}
 			fmt.Fprintf(os.Stderr, "  %-12s %s\n", w.Name, w.Summary)
 		}
-		fmt.Fprintf(os.Stderr, "\nFlags:\n%s", pflag.CommandLine.FlagUsages())
+		fmt.Fprint(os.Stderr, "\nThe systems:")
+		for _, s := range o.known() {
+			fmt.Fprint(os.Stderr, " ", s.Name)
+		}
+		fmt.Fprintf(os.Stderr, "\n\nFlags:\n%s", pflag.CommandLine.FlagUsages())
 	}
 	pflag.Parse()
 
@@ -87,7 +92,13 @@ func (o *options) run(ctx context.Context) error {
 		}
 		return o.show(results)
 	}
+	if o.install {
+		return o.installAll(ctx)
+	}
 	o.config.Progress = os.Stderr
+	o.config.Save = func(in *report.Invocation) error {
+		return report.Results{Invocations: []*report.Invocation{in}}.Save(o.out)
+	}
 	in := bench.Run(ctx, o.config)
 	if len(in.Series) == 0 {
 		return errors.Join(ctx.Err(), errors.New("nothing was measured; see which systems and replicas each workload is for"))
@@ -97,6 +108,15 @@ func (o *options) run(ctx context.Context) error {
 	}
 	if slices.ContainsFunc(in.Series, func(s *report.Series) bool { return s.Error != "" }) {
 		return errors.New("some runs failed")
+	}
+	return nil
+}
+
+func (o *options) installAll(ctx context.Context) error {
+	for _, e := range o.config.Entrants {
+		if _, err := e.Install(ctx, o.config.Cache); err != nil {
+			return fmt.Errorf("cannot install %s: %w", e.Name, err)
+		}
 	}
 	return nil
 }
@@ -137,17 +157,23 @@ func (o *options) check() (err error) {
 		return fmt.Errorf("--runs is %d; use from 1 to 100", c.Runs)
 	case slices.ContainsFunc(c.Replicas, func(n int) bool { return n != 1 && n != 3 && n != 5 }):
 		return fmt.Errorf("--replicas is %v; use 1, 3 or 5", c.Replicas)
-	case c.Cap < time.Millisecond || c.Duration < time.Millisecond || c.Duration > 10*time.Minute:
-		return errors.New("--cap and --duration must be 1ms or more, and --duration 10m at most")
+	case c.Cap != 0 && c.Cap < time.Millisecond:
+		return errors.New("--cap must be 0, or 1ms or more")
+	case c.Duration < time.Millisecond || c.Duration > 10*time.Minute:
+		return errors.New("--duration must be from 1ms to 10m")
 	case c.WarmUp < 0 || c.WarmUp > 10*time.Minute:
 		return errors.New("--warm-up must be from 0 to 10m")
 	}
 	return nil
 }
 
+func (o *options) known() []systems.System {
+	return append([]systems.System{systems.Perigee(o.config.Profiles != ""), systems.PerigeeRelease(o.release), systems.PerigeeRemoting()}, systems.Peers()...)
+}
+
 // choose makes the entrants. A system that is named twice runs the workloads of both.
 func (o *options) choose() error {
-	known := append([]systems.System{systems.Perigee(o.config.Profiles != ""), systems.PerigeeRelease(o.release), systems.PerigeeRemoting()}, systems.Peers()...)
+	known := o.known()
 	if _, err := workloadsNamed(o.workloads); err != nil {
 		return err
 	}
