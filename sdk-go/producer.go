@@ -104,7 +104,6 @@ type SendResult = producer.Result
 //
 // A message that fails was not stored, unless its error matches ErrOutcomeUnknown.
 type Producer struct {
-	client    *Client
 	core      *producer.Producer
 	parking   *parking.Sender
 	requester *requests.Requester
@@ -124,12 +123,9 @@ func (c *Client) NewProducer(config ProducerConfig) (*Producer, error) {
 		return nil, ErrClosed
 	default:
 	}
-	parked, err := parking.NewSender(c.cluster, resolved)
-	if err != nil {
-		return nil, err
-	}
 	return &Producer{
-		client: c, core: producer.New(c.cluster, resolved), parking: parked, requester: requests.NewRequester(c.cluster, parked.Stub()), hooks: config.Hooks,
+		core: producer.New(c.cluster, resolved), parking: parking.NewSender(c.cluster, resolved),
+		requester: requests.NewRequester(c.cluster), hooks: config.Hooks,
 	}, nil
 }
 

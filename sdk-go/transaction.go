@@ -104,9 +104,9 @@ func (c *Client) NewTransactionProducer(config TransactionConfig) (*TransactionP
 		return nil, ErrClosed
 	default:
 	}
-	p := &TransactionProducer{config: config, logger: c.cluster.Logger, stopped: make(chan struct{}), running: make(map[TransactionID]bool)}
-	if p.parking, err = parking.NewSender(c.cluster, resolved); err != nil {
-		return nil, err
+	p := &TransactionProducer{
+		config: config, logger: c.cluster.Logger, parking: parking.NewSender(c.cluster, resolved),
+		stopped: make(chan struct{}), running: make(map[TransactionID]bool),
 	}
 	var ctx context.Context
 	ctx, p.stop = context.WithCancel(context.Background())

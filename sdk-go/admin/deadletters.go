@@ -3,7 +3,6 @@ package admin
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"time"
 
@@ -101,10 +100,6 @@ func (c *Client) DeadLetters(ctx context.Context, query DeadLetterQuery) (page D
 			return page, err
 		}
 	}
-	stub, err := parking.NewStub(c.cluster)
-	if err != nil {
-		return page, err
-	}
 	for _, g := range groups {
 		// A group that is not on this page is asked only for its total.
 		onPage := !page.More && (after.Group == nil || g.Name >= after.Group.Name)
@@ -114,11 +109,11 @@ func (c *Client) DeadLetters(ctx context.Context, query DeadLetterQuery) (page D
 		} else if g == after.Group {
 			request.First = after.ID.Number + 1
 		}
-		response, err := cluster.Call(ctx, g, stub.ListDeadLetters, &request)
+		response, err := cluster.Call(ctx, g, c.cluster.Schedule.ListDeadLetters, &request)
 		// All of a page may have been settled while the broker read it.
 		for err == nil && len(response.Letters) == 0 && response.Next != nil && *response.Next > request.First {
 			request.First = *response.Next
-			response, err = cluster.Call(ctx, g, stub.ListDeadLetters, &request)
+			response, err = cluster.Call(ctx, g, c.cluster.Schedule.ListDeadLetters, &request)
 		}
 		if err == nil {
 			err = page.add(response, g, &request, limit)
@@ -198,8 +193,6 @@ func (c *Client) DropDeadLetters(ctx context.Context, box DeadLetterBox, ids []D
 
 func (c *Client) settleLetters(ctx context.Context, box DeadLetterBox, ids []DeadLetterID, resend bool) ([]DeadLetterResult, error) {
 	wireBox, err := box.toWire()
-	stub, stubErr := parking.NewStub(c.cluster)
-	err = errors.Join(err, stubErr)
 	results, places := make([]DeadLetterResult, len(ids)), make([]parking.Place, len(ids))
 	byGroup := make(map[*cluster.Group][]int)
 	for i, id := range ids {
@@ -218,7 +211,7 @@ func (c *Client) settleLetters(ctx context.Context, box DeadLetterBox, ids []Dea
 				for _, i := range chunk {
 					request.Ids = append(request.Ids, places[i].ID)
 				}
-				response, failure = cluster.Call(ctx, g, stub.SettleDeadLetters, request)
+				response, failure = cluster.Call(ctx, g, c.cluster.Schedule.SettleDeadLetters, request)
 			}
 			for _, i := range chunk {
 				results[i].Err = failure

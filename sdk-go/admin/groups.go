@@ -178,10 +178,6 @@ func (d *GroupDescription) InFlight() (messages int64) {
 	return messages
 }
 
-func (c *Client) groups() (groups.Client, error) {
-	return groups.NewClient("groups", c.cluster.Options()...)
-}
-
 // groupService is the way to the consumer groups of a cluster.
 type groupService struct {
 	groups.Client
@@ -201,12 +197,11 @@ func (c *Client) groupService(ctx context.Context) (*groupService, error) {
 		}
 	}
 	slices.Sort(hosts)
-	s := &groupService{clusterID: info.ID}
+	s := &groupService{Client: c.cluster.Groups, clusterID: info.ID}
 	for _, name := range slices.Compact(hosts) {
 		s.hosts = append(s.hosts, c.cluster.Group(name))
 	}
-	s.Client, err = c.groups()
-	return s, err
+	return s, nil
 }
 
 // gather makes a call about a consumer group on each of hosts. It returns the replies, and the failures

@@ -67,10 +67,6 @@ func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, er
 	if err := c.checkFollowed(ctx, spec, route.Topic); err != nil {
 		return nil, err
 	}
-	stub, err := c.groups()
-	if err != nil {
-		return nil, err
-	}
 	place, err := position.Resolve(ctx, c.cluster, route, spec.To)
 	if err != nil {
 		return nil, err
@@ -82,7 +78,7 @@ func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, er
 	hosts := position.Address(route, request)
 	seek := func() ([]*wire.SeekGroupResponse, error) {
 		replies, errs := inParallel(hosts, func(g *cluster.Group) (*wire.SeekGroupResponse, error) {
-			reply, err := cluster.Call(ctx, g, stub.SeekGroup, request)
+			reply, err := cluster.Call(ctx, g, c.cluster.Groups.SeekGroup, request)
 			if errors.Is(err, errcode.GroupNotFound) && spec.DryRun && route.Topic.Layout.Epoch > 1 {
 				return nil, nil
 			}
@@ -110,7 +106,7 @@ func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, er
 			keepProgress(request.Bounds, movesOf(replies))
 		}
 		request.DryRun = false
-		if err := position.Number(ctx, stub, hosts, request); err != nil {
+		if err := position.Number(ctx, c.cluster.Groups, hosts, request); err != nil {
 			return nil, err
 		}
 		if replies, err = seek(); err != nil {
@@ -182,13 +178,9 @@ func (c *Client) Skip(ctx context.Context, spec SkipSpec) (Skipped, error) {
 	if spec.Queue < 0 || spec.Queue > math.MaxInt32 || route.HostOf(int32(spec.Queue)) == nil {
 		return Skipped{}, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %s`", spec.Topic, spec.Queue, names.Quote(spec.Topic))
 	}
-	stub, err := c.groups()
-	if err != nil {
-		return Skipped{}, err
-	}
 	// Without an offset, a repeat could take the next message that fails.
 	policy := cluster.Policy{Once: spec.Offset == nil, Partial: true}
-	reply, err := cluster.CallWith(ctx, route.HostOf(int32(spec.Queue)), policy, stub.SkipMessage, &wire.SkipMessageRequest{
+	reply, err := cluster.CallWith(ctx, route.HostOf(int32(spec.Queue)), policy, c.cluster.Groups.SkipMessage, &wire.SkipMessageRequest{
 		Group: ref, Queue: &wire.QueueRef{TopicID: route.Topic.ID, Queue: int32(spec.Queue)}, Reader: spec.Reader, Offset: spec.Offset,
 		OnlyFailing: &spec.OnlyFailing,
 	})

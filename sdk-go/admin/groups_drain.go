@@ -45,13 +45,9 @@ func (c *Client) Drains(ctx context.Context, topic string) (DrainList, error) {
 	if err != nil {
 		return DrainList{}, err
 	}
-	stub, err := c.groups()
-	if err != nil {
-		return DrainList{}, err
-	}
 	request := &wire.DescribeDrainRequest{ClusterID: route.ClusterID, TopicID: route.Topic.ID, Epoch: route.Topic.Layout.Epoch}
 	shares, err := gather(route.Hosts(), func(g *cluster.Group) (*wire.DescribeDrainResponse, error) {
-		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, stub.DescribeDrain, request)
+		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, c.cluster.Groups.DescribeDrain, request)
 	})
 	if len(shares) == 0 {
 		return DrainList{}, err
@@ -97,13 +93,11 @@ func (c *Client) ReleaseGroup(ctx context.Context, group, topic string) error {
 	if err != nil {
 		return err
 	}
-	stub, err := c.groups()
-	if err != nil {
-		return err
-	}
 	request := &wire.ReleaseGroupRequest{Group: ref, TopicID: route.Topic.ID, Epoch: route.Topic.Layout.Epoch}
 	release := func() error {
-		_, errs := inParallel(route.Hosts(), func(g *cluster.Group) (*wire.Empty, error) { return cluster.Call(ctx, g, stub.ReleaseGroup, request) })
+		_, errs := inParallel(route.Hosts(), func(g *cluster.Group) (*wire.Empty, error) {
+			return cluster.Call(ctx, g, c.cluster.Groups.ReleaseGroup, request)
+		})
 		return cmp.Or(errs...)
 	}
 	if err = release(); errors.Is(err, errcode.GroupNotFound) {

@@ -83,13 +83,9 @@ func (c *Client) setGroupHere(ctx context.Context, name string, change GroupChan
 	if err != nil {
 		return GroupSettings{}, err
 	}
-	stub, err := c.sharedGroups()
-	if err != nil {
-		return GroupSettings{}, err
-	}
 	const tries = 10 // each failure means that another operator's change has gone through
 	for try := 1; ; try++ {
-		settings, err := s.set(ctx, stub, name, change)
+		settings, err := s.set(ctx, c.cluster.Shared, name, change)
 		if err == nil {
 			return settingsFrom(settings), nil
 		}
@@ -97,10 +93,6 @@ func (c *Client) setGroupHere(ctx context.Context, name string, change GroupChan
 			return GroupSettings{}, err
 		}
 	}
-}
-
-func (c *Client) sharedGroups() (shared.Client, error) {
-	return shared.NewClient("shared", c.cluster.Options()...)
 }
 
 func (s *groupService) set(ctx context.Context, stub shared.Client, name string, change GroupChange) (*wire.GroupSettings, error) {

@@ -143,17 +143,13 @@ func (c *Client) CarryGroup(ctx context.Context, topic Topic, group GroupDescrip
 	if err != nil {
 		return err
 	}
-	stub, err := c.groups()
-	if err != nil {
-		return err
-	}
 	starts, sealed := make(map[string]int64), closedAt(topic).UnixMilli()
 	for _, f := range group.Filters {
 		if f.Topic != topic.Name {
 			continue
 		}
 		replies, err := gather(route.Hosts(), func(g *cluster.Group) (*wire.GroupStarts, error) {
-			return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, stub.GetGroupStarts, &wire.GroupStartsRequest{Group: ref, Reader: f.Reader})
+			return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, c.cluster.Groups.GetGroupStarts, &wire.GroupStartsRequest{Group: ref, Reader: f.Reader})
 		})
 		var times []int64
 		for _, reply := range replies {
@@ -177,18 +173,10 @@ func (c *Client) adopt(ctx context.Context, topic string, group GroupDescription
 	if err != nil {
 		return err
 	}
-	stub, err := c.groups()
-	if err != nil {
-		return err
-	}
-	sharing, err := c.sharedGroups()
-	if err != nil {
-		return err
-	}
 	// Broker groups learn of subscriptions from each other, so all are asked before any is changed.
 	hosts := route.Hosts()
 	before, failures := inParallel(hosts, func(g *cluster.Group) (*wire.GroupDescription, error) {
-		return cluster.Call(ctx, g, stub.DescribeGroup, &wire.GroupRef{ClusterID: ref.ClusterID, Group: ref.Group, TopicID: &route.Topic.ID})
+		return cluster.Call(ctx, g, c.cluster.Groups.DescribeGroup, &wire.GroupRef{ClusterID: ref.ClusterID, Group: ref.Group, TopicID: &route.Topic.ID})
 	})
 	_, errs := inParallel(hosts, func(g *cluster.Group) (none struct{}, _ error) {
 		i := slices.Index(hosts, g)
@@ -222,9 +210,9 @@ func (c *Client) adopt(ctx context.Context, topic string, group GroupDescription
 			}
 			if group.Shared { // which can be subscribed without a member
 				member.Instance, join.Name, join.OffsetsUser = 0, "", nil
-				_, err = cluster.Call(ctx, g, sharing.JoinShared, &wire.JoinSharedRequest{Join: join})
-			} else if _, err = cluster.Call(ctx, g, stub.JoinGroup, join); err == nil {
-				_, err = cluster.Call(ctx, g, stub.LeaveGroup, member)
+				_, err = cluster.Call(ctx, g, c.cluster.Shared.JoinShared, &wire.JoinSharedRequest{Join: join})
+			} else if _, err = cluster.Call(ctx, g, c.cluster.Groups.JoinGroup, join); err == nil {
+				_, err = cluster.Call(ctx, g, c.cluster.Groups.LeaveGroup, member)
 			}
 			if err != nil {
 				return none, err
@@ -233,13 +221,13 @@ func (c *Client) adopt(ctx context.Context, topic string, group GroupDescription
 		}
 		if group.stored != nil && here.Settings == nil && len(subscribed) > 0 {
 			// A conflict means that it has got settings meanwhile.
-			_, err := cluster.Call(ctx, g, sharing.SetGroup, &wire.SetGroupRequest{Group: ref, Settings: group.stored})
+			_, err := cluster.Call(ctx, g, c.cluster.Shared.SetGroup, &wire.SetGroupRequest{Group: ref, Settings: group.stored})
 			if err != nil && !errors.Is(err, errcode.ChangeConflict) {
 				return none, err
 			}
 		}
 		if isNew && group.Paused && len(subscribed) > 0 {
-			_, err = cluster.Call(ctx, g, stub.PauseGroup, &wire.PauseGroupRequest{Group: ref, Paused: true})
+			_, err = cluster.Call(ctx, g, c.cluster.Groups.PauseGroup, &wire.PauseGroupRequest{Group: ref, Paused: true})
 			return none, err
 		}
 		return none, nil

@@ -7,7 +7,6 @@ import (
 
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
-	"github.com/perigeemq/perigee/sdk-go/internal/parking"
 )
 
 // ParkedCount is how many messages of a topic wait outside its queues on one broker group.
@@ -34,16 +33,12 @@ func (c *Client) countParked(ctx context.Context, topic Topic, groups []string, 
 	if err != nil {
 		return nil, err
 	}
-	stub, err := parking.NewStub(c.cluster)
-	if err != nil {
-		return nil, err
-	}
 	if len(groups) == 0 {
 		groups = topic.Hosts()
 	}
 	request := &wire.CountParkedRequest{ClusterID: info.ID, TopicID: topic.Generation}
 	counts, errs := inParallel(groups, func(group string) (ParkedCount, error) {
-		n, err := cluster.CallWith(ctx, c.cluster.Group(group), policy, stub.CountParked, request)
+		n, err := cluster.CallWith(ctx, c.cluster.Group(group), policy, c.cluster.Schedule.CountParked, request)
 		if err != nil {
 			return ParkedCount{Group: group}, fmt.Errorf("count what is parked on broker group %s: %w", group, err)
 		}

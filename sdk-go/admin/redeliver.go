@@ -9,7 +9,6 @@ import (
 	"github.com/perigeemq/perigee/proto/wire"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
-	"github.com/perigeemq/perigee/sdk-go/internal/parking"
 )
 
 // Redeliver delivers a stored message once more to one consumer group that reads its topic. It arrives as a
@@ -29,11 +28,7 @@ func (c *Client) Redeliver(ctx context.Context, group, topic string, id perigee.
 	}
 	m := found.Messages[0]
 	host := route.HostOf(int32(m.Queue))
-	groups, err := c.groups()
-	if err != nil {
-		return err
-	}
-	d, err := cluster.Call(ctx, host, groups.DescribeGroup, ref)
+	d, err := cluster.Call(ctx, host, c.cluster.Groups.DescribeGroup, ref)
 	switch {
 	case err != nil:
 		return err
@@ -42,11 +37,7 @@ func (c *Client) Redeliver(ctx context.Context, group, topic string, id perigee.
 	case !slices.ContainsFunc(d.Subscriptions, func(s *wire.GroupSubscription) bool { return s.Topic == topic }):
 		return errcode.New(errcode.GroupNotFound, "group %s does not read topic %q", group, topic)
 	}
-	schedule, err := parking.NewStub(c.cluster)
-	if err != nil {
-		return err
-	}
-	reply, err := cluster.Call(ctx, host, schedule.HandBack, &wire.HandBackRequest{
+	reply, err := cluster.Call(ctx, host, c.cluster.Schedule.HandBack, &wire.HandBackRequest{
 		ClusterID: route.ClusterID, Group: group, Token: chance.ID(), Operator: true,
 		Messages: []*wire.FailedMessage{{TopicID: route.Topic.ID, Queue: int32(m.Queue), Offset: m.Offset, Epoch: int64(id.Epoch)}},
 	})

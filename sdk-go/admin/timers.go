@@ -7,35 +7,20 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/internal/parking"
 )
 
-func (c *Client) timers() (parking.Timers, error) {
-	stub, err := parking.NewStub(c.cluster)
-	return parking.Timers{Cluster: c.cluster, Stub: stub, Operator: true}, err
-}
+func (c *Client) timers() parking.Timers { return parking.Timers{Cluster: c.cluster, Operator: true} }
 
 // Timers is that of perigee.Producer.
 func (c *Client) Timers(ctx context.Context, query perigee.TimerQuery) (perigee.TimerPage, error) {
-	timers, err := c.timers()
-	if err != nil {
-		return perigee.TimerPage{}, err
-	}
-	return timers.List(ctx, query)
+	return c.timers().List(ctx, query)
 }
 
 // CancelTimers is that of perigee.Producer.
 func (c *Client) CancelTimers(ctx context.Context, topic, key string) (cancelled int, err error) {
-	timers, err := c.timers()
-	if err != nil {
-		return 0, err
-	}
-	return timers.CancelKey(ctx, topic, key)
+	return c.timers().CancelKey(ctx, topic, key)
 }
 
 // CancelTimer withdraws one timer of a topic, and returns 1, or 0 if it had been cancelled before. The error matches
 // perigee.ErrAlreadyDecided if it has fired, and perigee.ErrMessageNotFound if the topic has no such timer.
 func (c *Client) CancelTimer(ctx context.Context, topic string, id perigee.TimerID) (cancelled int, err error) {
-	timers, err := c.timers()
-	if err != nil {
-		return 0, err
-	}
-	return timers.CancelID(ctx, topic, id.ID)
+	return c.timers().CancelID(ctx, topic, id.ID)
 }

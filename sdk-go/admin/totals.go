@@ -11,7 +11,6 @@ import (
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
-	"github.com/perigeemq/perigee/sdk-go/internal/parking"
 )
 
 // countsAtOnce bounds the calls that CountDeadLetters has in flight to one broker group.
@@ -61,13 +60,9 @@ func (c *Client) DeadLetterBoxes(ctx context.Context) (boxes []BoxTotal, err err
 	if err != nil {
 		return nil, err
 	}
-	stub, err := parking.NewStub(c.cluster)
-	if err != nil {
-		return nil, err
-	}
 	request := &wire.CountParkedRequest{ClusterID: info.ID, Boxes: true}
 	shares, errs := inParallel(hosts, func(host string) ([]*wire.BoxTotal, error) {
-		reply, err := cluster.CallWith(ctx, c.cluster.Group(host), cluster.Policy{Patience: describePatience}, stub.CountParked, request)
+		reply, err := cluster.CallWith(ctx, c.cluster.Group(host), cluster.Policy{Patience: describePatience}, c.cluster.Schedule.CountParked, request)
 		if errors.Is(err, errcode.TopicNotFound) {
 			err = errcode.New(errcode.Unsupported, "it cannot list its dead letters until it is upgraded")
 		}
@@ -96,10 +91,6 @@ func (c *Client) CountDeadLetters(ctx context.Context, boxes []DeadLetterBox) ([
 	if err != nil {
 		return counts, err
 	}
-	stub, err := parking.NewStub(c.cluster)
-	if err != nil {
-		return counts, err
-	}
 	shares, errs := inParallel(survey.Cluster.Groups, func(g *wire.BrokerGroup) (share []int64, err error) {
 		for chunk := range slices.Chunk(boxes, countsAtOnce) {
 			totals, errs := inParallel(chunk, func(box DeadLetterBox) (int64, error) {
@@ -108,7 +99,7 @@ func (c *Client) CountDeadLetters(ctx context.Context, boxes []DeadLetterBox) ([
 					return 0, err
 				}
 				request := &wire.ListDeadLettersRequest{ClusterID: survey.Cluster.ID, Box: wireBox, First: math.MaxInt64, Limit: 1}
-				reply, err := cluster.CallWith(ctx, c.cluster.Group(g.Name), cluster.Policy{Patience: describePatience}, stub.ListDeadLetters, request)
+				reply, err := cluster.CallWith(ctx, c.cluster.Group(g.Name), cluster.Policy{Patience: describePatience}, c.cluster.Schedule.ListDeadLetters, request)
 				if err != nil {
 					return 0, err
 				}

@@ -155,12 +155,8 @@ func (c *Client) trace(ctx context.Context, topic string, id perigee.MessageID, 
 	if i < 0 || id.Cluster != uint32(route.ClusterID) || int64(id.Ordinal) < 0 {
 		return Trace{}, errcode.New(errcode.MessageNotFound, "topic %q retains no message with the id %s", topic, id)
 	}
-	stub, err := c.groups()
-	if err != nil {
-		return Trace{}, err
-	}
 	request := wire.TraceMessageRequest{ClusterID: route.ClusterID, TopicID: route.Topic.ID, ID: id.String(), Group: group}
-	reply, err := cluster.CallWith(ctx, hosts[i], findPolicy, stub.TraceMessage, &request)
+	reply, err := cluster.CallWith(ctx, hosts[i], findPolicy, c.cluster.Groups.TraceMessage, &request)
 	if err != nil {
 		return Trace{}, err
 	}
@@ -204,13 +200,9 @@ const maxTraceHops = 8
 
 // traceCopies asks hosts, and the clusters that the topic has migrated to, for the retries and dead letters of a message.
 func (c *Client) traceCopies(ctx context.Context, route *cluster.Route, hosts []*cluster.Group, request wire.TraceMessageRequest, hops int) (copies []*wire.GroupTrace, err error) {
-	stub, err := c.groups()
-	if err != nil {
-		return nil, err
-	}
 	request.ClusterID, request.TopicID = route.ClusterID, route.Topic.ID
 	replies, errs := inParallel(hosts, func(g *cluster.Group) (*wire.TraceMessageResponse, error) {
-		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, stub.TraceMessage, &request)
+		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, c.cluster.Groups.TraceMessage, &request)
 	})
 	for i, reply := range replies {
 		if errs[i] != nil {

@@ -11,6 +11,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -19,7 +20,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cloudwego/kitex/client"
 	"golang.org/x/sync/singleflight"
 
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -27,7 +27,9 @@ import (
 	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/proto/wire/broker"
+	"github.com/perigeemq/perigee/proto/wire/groups"
 	"github.com/perigeemq/perigee/proto/wire/nameserver"
+	"github.com/perigeemq/perigee/proto/wire/schedule"
 	"github.com/perigeemq/perigee/proto/wire/shared"
 	"github.com/perigeemq/perigee/proto/wire/storage"
 )
@@ -74,11 +76,13 @@ func (c *Config) getenv(name string) string {
 
 // Cluster is the route cache and the connections of one client.
 type Cluster struct {
-	// Broker, Shared and Storage are stubs for Call, Try and rpc.Call.
-	Broker  broker.Client
-	Shared  shared.Client
-	Storage storage.Client
-	Logger  *slog.Logger
+	// These are the stubs for Call, Try and rpc.Call. Each serves every address.
+	Broker   broker.Client
+	Groups   groups.Client
+	Schedule schedule.Client
+	Shared   shared.Client
+	Storage  storage.Client
+	Logger   *slog.Logger
 
 	identity
 	login      *login
@@ -180,25 +184,23 @@ func newCluster(nameServers []string, id identity, l *login, logger *slog.Logger
 	if c.Logger == nil {
 		c.Logger = slog.New(slog.DiscardHandler)
 	}
-	err := c.SetNameServers(nameServers)
-	if err != nil {
-		return nil, err
-	}
-	if c.prober, err = broker.NewClient("broker", c.Options()...); err != nil {
-		return nil, err
-	}
-	if c.Storage, err = storage.NewClient("storage", c.Options()...); err != nil {
-		return nil, err
-	}
-	if c.Shared, err = shared.NewClient("shared", c.Options()...); err != nil {
-		return nil, err
-	}
-	c.Broker = wholeStatus{c.prober}
-	if c.nameServer, err = nameserver.NewClient("nameserver", c.Options()...); err != nil {
+	if err := cmp.Or(c.SetNameServers(nameServers), c.makeStubs()); err != nil {
 		return nil, err
 	}
 	c.life, c.end = context.WithCancel(context.Background())
 	return c, nil
+}
+
+func (c *Cluster) makeStubs() error {
+	var errs [6]error
+	c.prober, errs[0] = broker.NewClient("broker", c.pool.Options()...)
+	c.Groups, errs[1] = groups.NewClient("groups", c.pool.Options()...)
+	c.Schedule, errs[2] = schedule.NewClient("schedule", c.pool.Options()...)
+	c.Shared, errs[3] = shared.NewClient("shared", c.pool.Options()...)
+	c.Storage, errs[4] = storage.NewClient("storage", c.pool.Options()...)
+	c.nameServer, errs[5] = nameserver.NewClient("nameserver", c.pool.Options()...)
+	c.Broker = wholeStatus{c.prober}
+	return errors.Join(errs[:]...)
 }
 
 func (c *Cluster) start() {
@@ -220,10 +222,6 @@ func (c *Cluster) Close() error {
 
 // Done is closed by Close.
 func (c *Cluster) Done() <-chan struct{} { return c.life.Done() }
-
-// Options returns the options for the generated stub of another service, which then shares the
-// connections. One stub serves every address.
-func (c *Cluster) Options() []client.Option { return c.pool.Options() }
 
 // spawn runs fn, which must return soon after c.life ends, unless the cluster is closed.
 func (c *Cluster) spawn(fn func()) bool {

@@ -105,7 +105,7 @@ func (m *member) commitSome(ctx context.Context, due []*holding) ([]*holding, er
 	if len(sent) == 0 {
 		return due, nil
 	}
-	reply, err := cluster.Call(ctx, m.group, c.groups.CommitOffsets, request)
+	reply, err := cluster.Call(ctx, m.group, c.cluster.Groups.CommitOffsets, request)
 	if err != nil {
 		return nil, err
 	}

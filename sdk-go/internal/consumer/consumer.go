@@ -23,7 +23,6 @@ import (
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/routing"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/groups"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/handling"
 	"github.com/perigeemq/perigee/sdk-go/internal/position"
@@ -133,7 +132,6 @@ type Consumer struct {
 
 	config  Config
 	cluster *cluster.Cluster
-	groups  groups.Client
 	// alerts is for what costs or holds up messages, which must be seen even if the client has no logger.
 	alerts     *slog.Logger
 	dispatcher *dispatcher // nil for a polling consumer
@@ -179,24 +177,17 @@ func now() time.Duration { return handling.Now() }
 
 // New starts a polling consumer. It returns once the start positions are fixed.
 func New(ctx context.Context, cl *cluster.Cluster, config Config) (*Consumer, error) {
-	c, err := newConsumer(cl, config)
-	if err != nil {
-		return nil, err
-	}
+	c := newConsumer(cl, config)
 	return c, c.start(ctx)
 }
 
-func newConsumer(cl *cluster.Cluster, config Config) (*Consumer, error) {
-	stub, err := groups.NewClient("groups", cl.Options()...)
-	if err != nil {
-		return nil, err
-	}
-	c := &Consumer{config: config, cluster: cl, groups: stub, alerts: alertsOf(cl, config.Group), review: make(chan struct{}, 1), instances: make(map[*cluster.Cluster]int64)}
+func newConsumer(cl *cluster.Cluster, config Config) *Consumer {
+	c := &Consumer{config: config, cluster: cl, alerts: alertsOf(cl, config.Group), review: make(chan struct{}, 1), instances: make(map[*cluster.Cluster]int64)}
 	c.life, c.end = context.WithCancel(context.Background())
 	c.leaving = make(map[*cluster.Group]<-chan struct{})
 	c.failures = make(map[*stream]error)
 	c.poller.wake = make(chan struct{}, 1)
-	return c, nil
+	return c
 }
 
 func (c *Consumer) start(ctx context.Context) error {

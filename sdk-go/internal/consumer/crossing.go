@@ -79,7 +79,7 @@ func (c *Consumer) drained(route *cluster.Route, counts func(reader string) bool
 	committed := map[string]map[int32]int64{c.reader(): {}} // by reader and queue
 	for _, g := range route.Hosts() {
 		ref := &wire.GroupRef{ClusterID: route.ClusterID, Group: c.config.Group, TopicID: &route.Topic.ID}
-		d, err := cluster.Try(c.life, g, cluster.Policy{}, c.groups.DescribeGroup, ref)
+		d, err := cluster.Try(c.life, g, cluster.Policy{}, c.cluster.Groups.DescribeGroup, ref)
 		if err != nil {
 			return false
 		}

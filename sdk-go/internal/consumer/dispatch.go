@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/perigeemq/perigee/proto/wire/schedule"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/handling"
 )
@@ -17,7 +16,6 @@ type dispatcher struct {
 	handling.Config
 	pool     *handling.Pool[task]
 	consumer *Consumer
-	schedule schedule.Client
 	// doubt is for Close to return, if a hand-back has stayed unanswered.
 	doubt error
 	// solitude is nil unless a suspect has the handler to itself.
@@ -32,18 +30,12 @@ type call = handling.Call[task]
 
 // Handle starts a consumer that passes each message to a handler.
 func Handle(ctx context.Context, cl *cluster.Cluster, config Config, handler handling.Config) (*Consumer, error) {
-	c, err := newConsumer(cl, config)
-	if err != nil {
-		return nil, err
-	}
+	c := newConsumer(cl, config)
 	d := &dispatcher{Config: handler, consumer: c}
 	d.pool = handling.NewPool(ctx, handler, &c.mu, d, c.alerts)
 	d.pool.OnTick = func(now time.Duration) {
 		d.reviewSolitude(now)
 		d.relieve(now)
-	}
-	if d.schedule, err = schedule.NewClient("schedule", cl.Options()...); err != nil {
-		return nil, err
 	}
 	c.dispatcher = d
 	if err := c.start(ctx); err != nil {

@@ -82,7 +82,7 @@ func (c *Consumer) reader() string {
 // joinAll joins on every broker group that answers. The others are joined when they return.
 func (c *Consumer) joinAll(ctx context.Context) error {
 	reached, err := reach(ctx, c.links, func(ctx context.Context, l *link) error {
-		reply, err := cluster.Call(ctx, l.group, c.groups.GetGroupStarts, &wire.GroupStartsRequest{
+		reply, err := cluster.Call(ctx, l.group, c.cluster.Groups.GetGroupStarts, &wire.GroupStartsRequest{
 			Group: &wire.GroupRef{ClusterID: l.clusterID, Group: c.config.Group}, Reader: c.reader(),
 		})
 		if err == nil {
@@ -196,7 +196,7 @@ func (m *member) leave(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, lastWord)
 	defer cancel()
-	_, err := cluster.Call(ctx, m.group, m.consumer.groups.LeaveGroup, &m.ref)
+	_, err := cluster.Call(ctx, m.group, m.cluster.Groups.LeaveGroup, &m.ref)
 	return err
 }
 
@@ -237,7 +237,7 @@ func (m *member) keepInSync() {
 			continue
 		}
 		sent := now()
-		reply, err := cluster.Try(ctx, m.group, cluster.Policy{Hold: hold, Timeout: 2 * time.Second}, c.groups.SyncGroup, request)
+		reply, err := cluster.Try(ctx, m.group, cluster.Policy{Hold: hold, Timeout: 2 * time.Second}, c.cluster.Groups.SyncGroup, request)
 		interrupted := ctx.Err() != nil
 		if cancel(); interrupted {
 			continue

@@ -256,14 +256,14 @@ func (c *Consumer) seek(ctx context.Context, t *topic, to position.Position) err
 	}
 	request := &wire.SeekGroupRequest{Group: &wire.GroupRef{ClusterID: route.ClusterID, Group: c.config.Group}, TopicID: t.id, To: place, Reader: c.reader()}
 	hosts := position.Address(route, request)
-	if err := position.Number(ctx, c.groups, hosts, request); err != nil {
+	if err := position.Number(ctx, c.cluster.Groups, hosts, request); err != nil {
 		return err
 	}
 	for _, g := range hosts {
 		moved := c.holdings(g, func(q wire.QueueRef) bool {
 			return q.TopicID == t.id && (place.One == nil || q.Queue == place.One.Queue)
 		})
-		if _, err := cluster.Call(ctx, g, c.groups.SeekGroup, request); err != nil {
+		if _, err := cluster.Call(ctx, g, c.cluster.Groups.SeekGroup, request); err != nil {
 			return err
 		}
 		// The next view says the same, but the next Poll must not have to wait for it.

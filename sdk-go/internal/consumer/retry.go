@@ -10,7 +10,6 @@ import (
 	"github.com/perigeemq/perigee/proto/chance"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/schedule"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/handling"
 )
@@ -85,7 +84,7 @@ func (d *dispatcher) handBack(t *task, failure *wire.Failing, delay time.Duratio
 			Attempt: int32(min(t.counted(), math.MaxInt32)), Error: failure.Error, DelayMs: delay.Milliseconds(), Dead: dead,
 		}},
 	})
-	err := s.link.handBack(c.life, d.schedule, request)
+	err := s.link.handBack(c.life, request)
 	if code := errcode.Of(err); code == errcode.OutcomeUnknown {
 		t.unsettled = request
 	} else if !code.Retriable() {
@@ -94,8 +93,8 @@ func (d *dispatcher) handBack(t *task, failure *wire.Failing, delay time.Duratio
 	return err
 }
 
-func (l *link) handBack(ctx context.Context, stub schedule.Client, request *wire.HandBackRequest) error {
-	reply, err := cluster.CallWith(ctx, l.group, cluster.Policy{Timeout: handBackPatience, Patience: handBackPatience}, stub.HandBack, request)
+func (l *link) handBack(ctx context.Context, request *wire.HandBackRequest) error {
+	reply, err := cluster.CallWith(ctx, l.group, cluster.Policy{Timeout: handBackPatience, Patience: handBackPatience}, l.cluster.Schedule.HandBack, request)
 	if err == nil && len(reply.Failures) > 0 {
 		return errcode.From(reply.Failures[0].Failure)
 	}

@@ -13,7 +13,6 @@ import (
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/groups"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
 	"github.com/perigeemq/perigee/sdk-go/internal/position"
@@ -46,20 +45,18 @@ func (c *Consumer) joinMethod() rpc.Method[*wire.JoinGroupRequest, *wire.JoinGro
 	if c.sharer != nil {
 		return c.sharer.Join
 	}
-	return c.groups.JoinGroup
+	return c.cluster.Groups.JoinGroup
 }
 
 // Follower is a Consumer that reads nothing itself.
 type Follower struct{ c *Consumer }
 
 // NewFollower returns a follower that has yet to Start.
-func NewFollower(cl *cluster.Cluster, config Config, sharer Sharer) (Follower, error) {
+func NewFollower(cl *cluster.Cluster, config Config, sharer Sharer) Follower {
 	config.Withholds = false
-	c, err := newConsumer(cl, config)
-	if err == nil {
-		c.sharer = sharer
-	}
-	return Follower{c}, err
+	c := newConsumer(cl, config)
+	c.sharer = sharer
+	return Follower{c}
 }
 
 // Start joins the group, and returns once the start positions are fixed.
@@ -81,9 +78,6 @@ func (f Follower) Mutex() *sync.Mutex { return &f.c.mu }
 
 // Alerts is the log for what costs or holds up messages.
 func (f Follower) Alerts() *slog.Logger { return f.c.alerts }
-
-// Groups is a stub of that service.
-func (f Follower) Groups() groups.Client { return f.c.groups }
 
 // Go runs fn, which must return soon after Done is closed.
 func (f Follower) Go(fn func()) { f.c.workers.Go(fn) }

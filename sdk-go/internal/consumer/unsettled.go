@@ -47,7 +47,7 @@ func (m *member) settleHandBacks(ctx context.Context) {
 		parked := false
 		if silence == nil {
 			c.mu.Unlock()
-			reply, err := cluster.Call(ctx, m.group, d.schedule.HandBack, t.unsettled)
+			reply, err := cluster.Call(ctx, m.group, c.cluster.Schedule.HandBack, t.unsettled)
 			c.mu.Lock()
 			if code := errcode.Of(err); code.Uncertain() || code.Retriable() {
 				if ctx == m.life && ctx.Err() != nil {

@@ -11,7 +11,6 @@ import (
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/schedule"
 	"github.com/perigeemq/perigee/sdk-go/internal/handling"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
 )
@@ -219,10 +218,7 @@ func (c *Consumer) bury(ctx context.Context, s *stream) {
 	}
 	request := p.letter
 	c.mu.Unlock()
-	stub, err := schedule.NewClient("schedule", c.cluster.Options()...)
-	if err == nil {
-		err = s.link.handBack(ctx, stub, request)
-	}
+	err := s.link.handBack(ctx, request)
 	if errors.Is(err, errcode.MessageNotFound) {
 		c.reportGap(s, &wire.Gap{Cause: wire.GapCause_Expired, First: found.Offset, End: found.Offset + 1})
 		err = nil

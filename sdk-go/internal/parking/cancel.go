@@ -16,11 +16,11 @@ func (t Timers) cancelOn(ctx context.Context, from holder, request *wire.CancelT
 	request.ClusterID, request.TopicID, request.Operator = from.route.ClusterID, from.route.Topic.ID, t.Operator
 	policy := t.Policy
 	policy.Once = true
-	response, err := cluster.CallWith(ctx, from.group, policy, t.Stub.CancelTimers, request)
+	response, err := cluster.CallWith(ctx, from.group, policy, t.Cluster.Schedule.CancelTimers, request)
 	if errcode.Of(err) != errcode.OutcomeUnknown || ctx.Err() != nil {
 		return response, err
 	}
-	if response, err = cluster.CallWith(ctx, from.group, t.Policy, t.Stub.CancelTimers, request); err != nil {
+	if response, err = cluster.CallWith(ctx, from.group, t.Policy, t.Cluster.Schedule.CancelTimers, request); err != nil {
 		return nil, cluster.Uncertain(err)
 	}
 	response.Cancelled, response.Earlier = response.Cancelled+response.Earlier, 0
@@ -69,7 +69,7 @@ func (t Timers) CancelKey(ctx context.Context, topic, key string) (int, error) {
 		err := h.everywhere(func(i int, from holder) error {
 			request := &wire.ListTimersRequest{ClusterID: from.route.ClusterID, TopicID: from.route.Topic.ID, Key: key, Limit: maxTimers, ToCancel: true}
 			for forbidden[i] = 0; ; {
-				page, err := cluster.CallWith(ctx, from.group, t.Policy, t.Stub.ListTimers, request)
+				page, err := cluster.CallWith(ctx, from.group, t.Policy, t.Cluster.Schedule.ListTimers, request)
 				if err != nil {
 					return err
 				}

@@ -92,7 +92,7 @@ func (s *Sender) nextChecks(ctx context.Context, from *cluster.Cluster, g *clust
 	if err != nil {
 		return nil, err
 	}
-	response, err := cluster.CallWith(ctx, g, cluster.Policy{Hold: checkWait}, s.stub.PollChecks, &wire.PollChecksRequest{
+	response, err := cluster.CallWith(ctx, g, cluster.Policy{Hold: checkWait}, s.cluster.Schedule.PollChecks, &wire.PollChecksRequest{
 		ClusterID: info.ID, ProducerGroup: producerGroup, Limit: checksAtOnce, WaitMs: int32(checkWait.Milliseconds()),
 	})
 	if err != nil {

@@ -27,7 +27,7 @@ func (s *Sender) Cancel(ctx context.Context, id ID) error {
 	for _, policy := range []cluster.Policy{quick, s.policy()} {
 		place, err := s.locate(ctx, id)
 		if err == nil {
-			_, err = cluster.CallWith(ctx, place.Group, policy, s.stub.CancelTimer, &wire.CancelTimerRequest{ClusterID: place.ClusterID, ID: place.ID})
+			_, err = cluster.CallWith(ctx, place.Group, policy, s.cluster.Schedule.CancelTimer, &wire.CancelTimerRequest{ClusterID: place.ClusterID, ID: place.ID})
 		}
 		if answered(err) || errors.Is(err, errcode.InvalidArgument) || ctx.Err() != nil {
 			return err
@@ -78,7 +78,7 @@ func (s *Sender) cancelCarried(ctx context.Context, id ID, policy cluster.Policy
 			}
 			for _, g := range survey.Cluster.Groups {
 				calls.Go(func() {
-					_, err := cluster.CallWith(ctx, c.Group(g.Name), policy, s.stub.CancelTimer, request)
+					_, err := cluster.CallWith(ctx, c.Group(g.Name), policy, s.cluster.Schedule.CancelTimer, request)
 					note(err)
 				})
 			}

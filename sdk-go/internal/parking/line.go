@@ -268,7 +268,7 @@ func (s *Sender) putBack(l *line, parcels []*parcel, err error) {
 // park makes one attempt. Each says the time anew, or a wait between them would pass for a clock that is behind.
 func (s *Sender) park(ctx context.Context, request *wire.ParkRequest, options ...callopt.Option) (*wire.ParkResponse, error) {
 	request.WriterTime = time.Now().UnixMilli()
-	return s.stub.Park(ctx, request, options...)
+	return s.cluster.Schedule.Park(ctx, request, options...)
 }
 
 func (l *line) next(mostParcels, mostBytes int) ([]*parcel, *wire.ParkRequest) {

@@ -18,7 +18,6 @@ import (
 	"github.com/perigeemq/perigee/proto/routing"
 	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/schedule"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
 	"github.com/perigeemq/perigee/sdk-go/internal/producer"
@@ -53,7 +52,6 @@ type Result struct {
 type Sender struct {
 	cluster *cluster.Cluster
 	config  producer.Config
-	stub    schedule.Client
 	life    context.Context
 	end     context.CancelFunc
 	workers sync.WaitGroup
@@ -66,21 +64,12 @@ type Sender struct {
 	turn     int // picks the slot of a message without a key
 }
 
-// NewStub returns a stub that shares the connections of c.
-func NewStub(c *cluster.Cluster) (schedule.Client, error) {
-	return schedule.NewClient("broker", c.Options()...)
-}
-
 // NewSender returns a sender that routes and retries as a producer with that config does.
-func NewSender(c *cluster.Cluster, config producer.Config) (*Sender, error) {
-	stub, err := NewStub(c)
-	if err != nil {
-		return nil, err
-	}
+func NewSender(c *cluster.Cluster, config producer.Config) *Sender {
 	config.DeliveryTimeout = min(config.DeliveryTimeout, longestRetry)
-	s := &Sender{cluster: c, config: config, stub: stub, lines: make(map[lineKey]*line), explored: make(map[*cluster.Cluster]int64), turn: chance.N(1 << 16)}
+	s := &Sender{cluster: c, config: config, lines: make(map[lineKey]*line), explored: make(map[*cluster.Cluster]int64), turn: chance.N(1 << 16)}
 	s.life, s.end = context.WithCancel(context.Background())
-	return s, nil
+	return s
 }
 
 func (s *Sender) policy() cluster.Policy {
@@ -347,7 +336,7 @@ func (s *Sender) End(ctx context.Context, id ID, commit bool) error {
 	place, err := s.locate(ctx, id)
 	if err == nil {
 		request := &wire.EndTransactionRequest{ClusterID: place.ClusterID, ID: place.ID, Commit: commit}
-		_, err = cluster.CallWith(ctx, place.Group, s.policy(), s.stub.EndTransaction, request)
+		_, err = cluster.CallWith(ctx, place.Group, s.policy(), s.cluster.Schedule.EndTransaction, request)
 	}
 	return err
 }

@@ -11,7 +11,6 @@ import (
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/msgid"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/schedule"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
 )
@@ -22,7 +21,6 @@ const maxTimers = 1000
 // Timers finds the pending timers of a topic, on whichever broker groups they are.
 type Timers struct {
 	Cluster *cluster.Cluster
-	Stub    schedule.Client
 	Policy  cluster.Policy
 	// Operator is set for an operator's tools, whose cancellations brokers log.
 	Operator bool
@@ -33,11 +31,8 @@ func (s *Sender) Timers() (Timers, error) {
 	if s.life.Err() != nil {
 		return Timers{}, cluster.ErrClosed
 	}
-	return Timers{Cluster: s.cluster, Stub: s.stub, Policy: s.policy()}, nil
+	return Timers{Cluster: s.cluster, Policy: s.policy()}, nil
 }
-
-// Stub returns the sender's, for other calls of the same service.
-func (s *Sender) Stub() schedule.Client { return s.stub }
 
 // TimerID is perigee.TimerID.
 type TimerID struct{ ID }
@@ -149,7 +144,7 @@ func (t Timers) listOn(ctx context.Context, h *holders, from holder, key string,
 	response := &wire.ListTimersResponse{Next: &first}
 	for len(response.Timers) == 0 && response.Next != nil {
 		request.First = *response.Next
-		if response, err = cluster.CallWith(ctx, from.group, t.Policy, t.Stub.ListTimers, request); err == nil {
+		if response, err = cluster.CallWith(ctx, from.group, t.Policy, t.Cluster.Schedule.ListTimers, request); err == nil {
 			err = h.check(from, response.Layout)
 		}
 		if err != nil {

@@ -12,7 +12,6 @@ import (
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/replyto"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/schedule"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/handling"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
@@ -28,7 +27,6 @@ const (
 // Replier answers requests. It is safe for concurrent use, and runs no goroutine.
 type Replier struct {
 	cluster *cluster.Cluster
-	stub    func() (schedule.Client, error)
 
 	mu     sync.Mutex
 	clocks map[*cluster.Group]reading
@@ -39,8 +37,7 @@ type reading struct{ theirs, at time.Time }
 
 // NewReplier returns one that has made no call yet.
 func NewReplier(c *cluster.Cluster) *Replier {
-	stub := sync.OnceValues(func() (schedule.Client, error) { return schedule.NewClient("broker", c.Options()...) })
-	return &Replier{cluster: c, stub: stub, clocks: make(map[*cluster.Group]reading)}
+	return &Replier{cluster: c, clocks: make(map[*cluster.Group]reading)}
 }
 
 // Reply sends m to where a request says.
@@ -84,12 +81,8 @@ func (r *Replier) send(ctx context.Context, replyTo string, reply *wire.Reply) e
 
 // call also learns the group's time, which is all that it does without a reply.
 func (r *Replier) call(ctx context.Context, g *cluster.Group, to replyto.Address, patience time.Duration, reply *wire.Reply) error {
-	stub, err := r.stub()
-	if err != nil {
-		return err
-	}
 	request := &wire.SendReplyRequest{ClusterID: to.ClusterID, Inbox: to.Inbox, Reply: reply}
-	response, err := cluster.CallWith(ctx, g, cluster.Policy{Patience: patience}, stub.SendReply, request)
+	response, err := cluster.CallWith(ctx, g, cluster.Policy{Patience: patience}, r.cluster.Schedule.SendReply, request)
 	if err == nil {
 		r.mu.Lock()
 		r.clocks[g] = reading{time.UnixMilli(response.Time), time.Now()}

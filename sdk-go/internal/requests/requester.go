@@ -18,7 +18,6 @@ import (
 	"github.com/perigeemq/perigee/proto/routing"
 	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/schedule"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
 )
@@ -38,7 +37,6 @@ var (
 // Requester is safe for concurrent use. It runs a goroutine for each inbox, only while replies are awaited there.
 type Requester struct {
 	cluster *cluster.Cluster
-	stub    schedule.Client
 	secret  string
 	life    context.Context
 	end     context.CancelFunc
@@ -70,9 +68,9 @@ type waiter struct {
 }
 
 // NewRequester returns one that has made no call yet.
-func NewRequester(c *cluster.Cluster, stub schedule.Client) *Requester {
+func NewRequester(c *cluster.Cluster) *Requester {
 	r := &Requester{
-		cluster: c, stub: stub, secret: rand.Text(),
+		cluster: c, secret: rand.Text(),
 		inboxes: make(map[*cluster.Group]*inbox), opening: make(map[*cluster.Group]chan struct{}),
 	}
 	r.life, r.end = context.WithCancel(context.Background())
@@ -237,7 +235,7 @@ func (r *Requester) join(w *waiter, route *cluster.Route) bool {
 
 // open makes w wait at the inbox on a broker group, if that answers.
 func (r *Requester) open(ctx context.Context, w *waiter, g *cluster.Group, clusterID int32) error {
-	response, err := cluster.Try(ctx, g, cluster.Policy{}, r.stub.AwaitReplies, &wire.AwaitRepliesRequest{ClusterID: clusterID, Secret: r.secret})
+	response, err := cluster.Try(ctx, g, cluster.Policy{}, r.cluster.Schedule.AwaitReplies, &wire.AwaitRepliesRequest{ClusterID: clusterID, Secret: r.secret})
 	if err != nil {
 		return err
 	}
@@ -268,7 +266,7 @@ func (r *Requester) poll(in *inbox) {
 	var retry cluster.Retry
 	request := &wire.AwaitRepliesRequest{ClusterID: in.clusterID, Secret: r.secret, WaitMs: int32(pollWait.Milliseconds())}
 	for {
-		response, err := cluster.Try(r.life, in.group, cluster.Policy{Hold: pollWait}, r.stub.AwaitReplies, request)
+		response, err := cluster.Try(r.life, in.group, cluster.Policy{Hold: pollWait}, r.cluster.Schedule.AwaitReplies, request)
 		if r.life.Err() != nil {
 			err = cluster.ErrClosed
 		}

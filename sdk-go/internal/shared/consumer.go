@@ -18,6 +18,7 @@ import (
 	"github.com/cloudwego/kitex/client/callopt"
 
 	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/proto/wire/groups"
 	"github.com/perigeemq/perigee/proto/wire/shared"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/consumer"
@@ -36,6 +37,7 @@ type Consumer struct {
 	config   Config
 	follower consumer.Follower
 	stub     shared.Client
+	groups   groups.Client
 	// maxRetries is what receives say of the handler's policy.
 	maxRetries *int32
 	closing    sync.Once
@@ -52,21 +54,16 @@ type Consumer struct {
 
 var now = handling.Now
 
-func newConsumer(cl *cluster.Cluster, config Config) (c *Consumer, err error) {
-	c = &Consumer{config: config, stub: cl.Shared}
-	if c.follower, err = consumer.NewFollower(cl, config.Config, sharer{c}); err != nil {
-		return nil, err
-	}
+func newConsumer(cl *cluster.Cluster, config Config) *Consumer {
+	c := &Consumer{config: config, stub: cl.Shared, groups: cl.Groups}
+	c.follower = consumer.NewFollower(cl, config.Config, sharer{c})
 	c.mu, c.room.left = c.follower.Mutex(), math.MaxInt
-	return c, nil
+	return c
 }
 
 // New starts a polling consumer. It returns once the start positions are fixed.
 func New(ctx context.Context, cl *cluster.Cluster, config Config) (*Consumer, error) {
-	c, err := newConsumer(cl, config)
-	if err != nil {
-		return nil, err
-	}
+	c := newConsumer(cl, config)
 	return c, c.follower.Start(ctx)
 }
 

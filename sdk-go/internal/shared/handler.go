@@ -32,10 +32,7 @@ type work struct {
 
 // Handle starts a consumer that passes its messages to a handler.
 func Handle(ctx context.Context, cl *cluster.Cluster, config Config, calls handling.Config) (*Consumer, error) {
-	c, err := newConsumer(cl, config)
-	if err != nil {
-		return nil, err
-	}
+	c := newConsumer(cl, config)
 	h := &handler{Config: calls, consumer: c}
 	h.pool = handling.NewPool(ctx, calls, c.mu, h, c.follower.Alerts())
 	c.handler, c.room.free = h, calls.Concurrency*calls.BatchSize

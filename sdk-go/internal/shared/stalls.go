@@ -161,7 +161,7 @@ func (l *link) probe(ctx context.Context) (available bool, err error) {
 // awaitsReply reports whether the broker has leased the member more than has arrived.
 func (l *link) awaitsReply(ctx context.Context) (bool, error) {
 	c := l.consumer
-	group, err := cluster.Call(ctx, l.Group, c.follower.Groups().DescribeGroup, &wire.GroupRef{ClusterID: l.Member.ClusterID, Group: l.Member.Group})
+	group, err := cluster.Call(ctx, l.Group, c.groups.DescribeGroup, &wire.GroupRef{ClusterID: l.Member.ClusterID, Group: l.Member.Group})
 	if err != nil {
 		return false, err
 	}

@@ -329,10 +329,7 @@ func (r *reception) subscribe(ctx context.Context, routes []*cluster.Route, rout
 		config.Subscriptions = slices.Clone(config.Subscriptions)
 		config.Subscriptions[0].From = position.Position{}
 	}
-	follower, err := consumer.NewFollower(route.Cluster, config, subscriber{Cluster: route.Cluster})
-	if err == nil {
-		err = follower.Subscribe(ctx, route)
-	}
+	err := consumer.NewFollower(route.Cluster, config, subscriber{Cluster: route.Cluster}).Subscribe(ctx, route)
 	if err == nil {
 		r.subscribed = append(r.subscribed, route)
 	}
