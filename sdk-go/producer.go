@@ -8,6 +8,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
 	"github.com/perigeemq/perigee/sdk-go/internal/parking"
 	"github.com/perigeemq/perigee/sdk-go/internal/producer"
 	"github.com/perigeemq/perigee/sdk-go/internal/requests"
@@ -134,6 +135,9 @@ func (c *Client) NewProducer(config ProducerConfig) (*Producer, error) {
 // If ctx ends first, the message is withdrawn where that is still possible. Otherwise it keeps its place in
 // the order, and the error matches ErrOutcomeUnknown.
 func (p *Producer) Send(ctx context.Context, m *Message) (Receipt, error) {
+	if m == nil {
+		return Receipt{}, message.ErrNil
+	}
 	if p.hooks.set() {
 		return p.sendHooked(ctx, *m)
 	}
@@ -149,6 +153,9 @@ func (p *Producer) Send(ctx context.Context, m *Message) (Receipt, error) {
 // each queue, on a goroutine of the producer's. They must not wait for the producer: to send, flush or close
 // from one, start a goroutine. With a nil done, the next Flush or Close reports a failure.
 func (p *Producer) SendAsync(ctx context.Context, m *Message, done func(Receipt, error)) error {
+	if m == nil {
+		return message.ErrNil
+	}
 	if p.hooks.set() {
 		return p.sendAsyncHooked(ctx, *m, done)
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/names"
+	"github.com/perigeemq/perigee/sdk-go/internal/message"
 	"github.com/perigeemq/perigee/sdk-go/internal/parking"
 )
 
@@ -127,7 +128,7 @@ func (c *Client) NewTransactionProducer(config TransactionConfig) (*TransactionP
 // producer's Check was too quick to say RolledBack.
 func (p *TransactionProducer) Transact(ctx context.Context, m *Message, local func(context.Context, TransactionID) error) error {
 	if m == nil {
-		return errcode.New(errcode.InvalidArgument, "the message is nil")
+		return message.ErrNil
 	}
 	return p.TransactBatch(ctx, []DelayedMessage{{Message: *m}}, local)
 }

@@ -6,6 +6,9 @@ import (
 	"github.com/perigeemq/perigee/proto/replyto"
 )
 
+// ErrNil refuses a nil pointer in place of a message.
+var ErrNil error = errcode.New(errcode.InvalidArgument, "the message is nil")
+
 // Prepare checks m and fills in out, which then aliases it. It returns an upper bound on what the message
 // adds to a batch.
 func Prepare(out *batch.Message, m *Message, maxBody int) (size int, err error) {

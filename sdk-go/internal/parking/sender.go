@@ -194,7 +194,7 @@ func (c *call) encode(ctx context.Context, item Item) (*parcel, error) {
 		return nil, err
 	}
 	if item.Message == nil {
-		return nil, errcode.New(errcode.InvalidArgument, "the message is nil")
+		return nil, message.ErrNil
 	}
 	if item.ProducerGroup == "" && item.Due.IsZero() {
 		return nil, errcode.New(errcode.InvalidArgument, "the time to deliver the message at is not set")

@@ -88,7 +88,7 @@ func (r *Requester) Close() {
 // Request has send store m with the header of a request, and returns the first reply.
 func (r *Requester) Request(ctx context.Context, m *message.Message, send func(context.Context, *message.Message) (message.Receipt, error)) (*message.Message, error) {
 	if m == nil {
-		return nil, errcode.New(errcode.InvalidArgument, "the message is nil")
+		return nil, message.ErrNil
 	}
 	timeout := defaultTimeout
 	if deadline, ok := ctx.Deadline(); ok {

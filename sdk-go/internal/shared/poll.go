@@ -182,7 +182,7 @@ func (p *poller) find(messages []*message.Received) ([]*claim, error) {
 	var claims []*claim
 	for _, m := range messages {
 		if m == nil {
-			return nil, errcode.New(errcode.InvalidArgument, "the message is nil")
+			return nil, message.ErrNil
 		}
 		// One that is not found was settled before, or taken away by an operator.
 		if cl := p.index[delivery{m.ID, m.Attempt}]; cl != nil {

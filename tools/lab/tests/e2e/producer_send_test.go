@@ -134,6 +134,9 @@ func TestProducerRefusesWhatIsOverALimit(t *testing.T) {
 		_, err := b.Producer.Send(t.Context(), &c.message)
 		b.wantFailure(err, c.kind, c.words)
 	}
+	_, err := b.Producer.Send(t.Context(), nil)
+	b.wantFailure(err, perigee.ErrInvalidArgument, "nil")
+	b.wantFailure(b.Producer.SendAsync(t.Context(), nil, nil), perigee.ErrInvalidArgument, "nil")
 
 	results, err := b.Producer.SendBatch(t.Context(), []perigee.Message{
 		{Topic: "t", Body: []byte("before")}, {Topic: "t", Body: make([]byte, 1001)}, {Topic: "t", Body: []byte("after")},
