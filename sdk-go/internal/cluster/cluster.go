@@ -220,6 +220,9 @@ func (c *Cluster) Close() error {
 	return c.pool.Close()
 }
 
+// ClientConfig returns what another pool needs to connect as this cluster's own does.
+func (c *Cluster) ClientConfig() rpc.ClientConfig { return c.login.ClientConfig }
+
 // Done is closed by Close.
 func (c *Cluster) Done() <-chan struct{} { return c.life.Done() }
 
