@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/sleep"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
@@ -37,11 +39,11 @@ type destination struct {
 func (r *Runner) examine(ctx context.Context, request Request) (topic admin.Topic, to destination, err error) {
 	switch {
 	case len(request.NameServers) == 0:
-		return topic, to, refuse(perigee.ErrInvalidArgument, "a migration needs the address of a NameServer of the new cluster")
+		return topic, to, errcode.New(errcode.InvalidArgument, "a migration needs the address of a NameServer of the new cluster")
 	case len(request.Groups) > 0:
-		return topic, to, refuse(perigee.ErrInvalidArgument, "a migration uses every broker group of the new cluster; move the topic there afterwards")
+		return topic, to, errcode.New(errcode.InvalidArgument, "a migration uses every broker group of the new cluster; move the topic there afterwards")
 	case request.Queues < 0 || request.Queues > maxQueues:
-		return topic, to, refuse(perigee.ErrInvalidArgument, "a topic has from 1 to %d queues, not %d", maxQueues, request.Queues)
+		return topic, to, errcode.New(errcode.InvalidArgument, "a topic has from 1 to %d queues, not %d", maxQueues, request.Queues)
 	}
 	if topic, err = r.requested(ctx, request); err != nil {
 		return topic, to, err
@@ -66,17 +68,17 @@ func (r *Runner) examine(ctx context.Context, request Request) (topic admin.Topi
 	}
 	switch {
 	case there.ID == here.ID:
-		return topic, to, refuse(perigee.ErrInvalidArgument, "%s is a NameServer of this very cluster; `perigee topic move` moves a topic within one", request.NameServers[0])
+		return topic, to, errcode.New(errcode.InvalidArgument, "%s is a NameServer of this very cluster; `perigee topic move` moves a topic within one", request.NameServers[0])
 	case len(there.Active) == 0:
-		return topic, to, refuse(perigee.ErrNoBroker, "no broker is registered with the new cluster, or only retired ones; start its brokers")
+		return topic, to, errcode.New(errcode.NoBroker, "no broker is registered with the new cluster, or only retired ones; start its brokers")
 	case begun != nil && begun.ClusterID == there.ID:
 		return topic, to, nil
 	case begun != nil:
-		return topic, to, refuse(perigee.ErrChangeConflict, "topic %s is already migrating, or has migrated, to the cluster at %s", topic.Name, strings.Join(begun.NameServers, ","))
+		return topic, to, errcode.New(errcode.ChangeConflict, "topic %s is already migrating, or has migrated, to the cluster at %s", topic.Name, strings.Join(begun.NameServers, ","))
 	case request.FromEpoch != 0 && request.FromEpoch != topic.LayoutEpoch:
-		return topic, to, refuse(perigee.ErrChangeConflict, "nothing was changed: the queues of topic %s have changed since the plan; plan again", topic.Name)
+		return topic, to, errcode.New(errcode.ChangeConflict, "nothing was changed: the queues of topic %s have changed since the plan; plan again", topic.Name)
 	case arriving(topic):
-		return topic, to, refuse(perigee.ErrChangeConflict, "topic %s is still migrating into this cluster; finish that first", topic.Name)
+		return topic, to, errcode.New(errcode.ChangeConflict, "topic %s is still migrating into this cluster; finish that first", topic.Name)
 	}
 	existing, err := target.Topic(ctx, topic.Name)
 	switch {
@@ -92,7 +94,7 @@ func (r *Runner) examine(ctx context.Context, request Request) (topic admin.Topi
 func onTarget(err error) error { return fmt.Errorf("the new cluster: %w", err) }
 
 func errNameTaken(name string) error {
-	return refuse(perigee.ErrTopicExists, "the new cluster already has a topic %s; delete it there first", name)
+	return errcode.New(errcode.TopicExists, "the new cluster already has a topic %s; delete it there first", name)
 }
 
 // addresses returns first and then the rest of more, as far as a catalog takes them.
@@ -275,7 +277,9 @@ func (r *Runner) createSuccessor(ctx context.Context, target *admin.Client, topi
 		existing, err := target.Topic(ctx, topic.Name)
 		switch {
 		case errors.Is(err, perigee.ErrTopicNotFound): // the NameServers have yet to hear of another runner's
-			time.Sleep(50 * time.Millisecond)
+			if err := sleep.For(ctx, 50*time.Millisecond); err != nil {
+				return existing, err
+			}
 		case err != nil:
 			return existing, onTarget(err)
 		case !succeeds(existing, here.ID, topic):
@@ -289,14 +293,14 @@ func (r *Runner) createSuccessor(ctx context.Context, target *admin.Client, topi
 			}
 			return existing, nil
 		case existing.Origin.Epoch > origin.Epoch:
-			return existing, refuse(perigee.ErrChangeAborted, "this attempt to migrate topic %s was aborted, and another has begun", topic.Name)
+			return existing, errcode.New(errcode.ChangeAborted, "this attempt to migrate topic %s was aborted, and another has begun", topic.Name)
 		default:
 			if err := deleteUnused(ctx, target, existing); err != nil {
 				return existing, err
 			}
 		}
 	}
-	return admin.Topic{}, refuse(perigee.ErrChangeConflict, "topic %s keeps being created and deleted on the new cluster; resume the migration later", topic.Name)
+	return admin.Topic{}, errcode.New(errcode.ChangeConflict, "topic %s keeps being created and deleted on the new cluster; resume the migration later", topic.Name)
 }
 
 // retentionOf returns the retention of a topic's successor: its own, and for ever also if that is the brokers' default.
@@ -354,7 +358,7 @@ func deleteUnused(ctx context.Context, target *admin.Client, topic admin.Topic) 
 			return onTarget(q.Err)
 		}
 		if q.End > 0 {
-			return refuse(perigee.ErrTopicExists, "topic %s on the new cluster is left from an aborted migration, but has been sent to; delete it there yourself", topic.Name)
+			return errcode.New(errcode.TopicExists, "topic %s on the new cluster is left from an aborted migration, but has been sent to; delete it there yourself", topic.Name)
 		}
 	}
 	return target.DeleteGeneration(ctx, topic)

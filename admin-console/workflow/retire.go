@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/perigeemq/perigee/proto/errcode"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
@@ -81,7 +82,7 @@ func (r *Runner) retire(ctx context.Context, request RetireRequest, act bool) (R
 	hosted := func(t admin.Topic) bool { return slices.Contains(t.Hosts(), request.Group) }
 	out := Retirement{Group: request.Group, Home: cluster.Home == request.Group, Retired: slices.Contains(cluster.Retired, request.Group)}
 	if !out.Home && !slices.Contains(slices.Concat(cluster.BrokerGroups, cluster.Recorded), request.Group) && !slices.ContainsFunc(topics, hosted) {
-		return out, refuse(perigee.ErrNoBroker, "the cluster has no broker group %.127q; `perigee cluster status` lists the groups", request.Group)
+		return out, errcode.New(errcode.NoBroker, "the cluster has no broker group %.127q; `perigee cluster status` lists the groups", request.Group)
 	}
 	if request.To, err = heirs(cluster, request); err != nil {
 		return out, err
@@ -101,9 +102,9 @@ func heirs(cluster admin.Identity, request RetireRequest) ([]string, error) {
 		switch {
 		case group == request.Group, slices.Contains(cluster.Active, group):
 		case slices.Contains(cluster.Retired, group):
-			return nil, refuse(perigee.ErrInvalidArgument, "broker group %s is retired itself, and cannot take the place of %s", group, request.Group)
+			return nil, errcode.New(errcode.InvalidArgument, "broker group %s is retired itself, and cannot take the place of %s", group, request.Group)
 		default:
-			return nil, refuse(perigee.ErrNoBroker, "no broker is registered for broker group %.127q; `perigee cluster status` lists the groups", group)
+			return nil, errcode.New(errcode.NoBroker, "no broker is registered for broker group %.127q; `perigee cluster status` lists the groups", group)
 		}
 	}
 	to := request.To
@@ -111,7 +112,7 @@ func heirs(cluster admin.Identity, request RetireRequest) ([]string, error) {
 		to = slices.DeleteFunc(slices.Clone(cluster.Active), func(g string) bool { return g == request.Group })
 	}
 	if len(to) == 0 || slices.Contains(to, request.Group) {
-		return nil, refuse(perigee.ErrInvalidArgument, "broker group %s needs another to take its place; start one, or migrate to another cluster", request.Group)
+		return nil, errcode.New(errcode.InvalidArgument, "broker group %s needs another to take its place; start one, or migrate to another cluster", request.Group)
 	}
 	return to, nil
 }

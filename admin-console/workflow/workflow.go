@@ -17,6 +17,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/sleep"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
@@ -91,7 +92,7 @@ func (r *Runner) Plan(ctx context.Context, request Request) (Plan, error) {
 func (r *Runner) requested(ctx context.Context, request Request) (admin.Topic, error) {
 	topic, err := r.client.Topic(ctx, request.Topic)
 	if err == nil && request.Generation != 0 && request.Generation != topic.Generation {
-		err = refuse(perigee.ErrChangeConflict, "nothing was changed: topic %s has id %d now, not %d; plan again", topic.Name, topic.Generation, request.Generation)
+		err = errcode.New(errcode.ChangeConflict, "nothing was changed: topic %s has id %d now, not %d; plan again", topic.Name, topic.Generation, request.Generation)
 	}
 	return topic, err
 }
@@ -117,15 +118,15 @@ func (r *Runner) change(ctx context.Context, request Request, dryRun bool) (admi
 	spec := admin.ChangeSpec{Topic: request.Topic, Queues: request.Queues, Groups: request.Groups, FromEpoch: request.FromEpoch, DryRun: dryRun}
 	switch {
 	case len(request.NameServers) > 0:
-		return admin.ChangePlan{}, refuse(perigee.ErrInvalidArgument, "only a migration takes another cluster's NameServers")
+		return admin.ChangePlan{}, errcode.New(errcode.InvalidArgument, "only a migration takes another cluster's NameServers")
 	case request.Discard:
-		return admin.ChangePlan{}, refuse(perigee.ErrInvalidArgument, "only a migration can discard; an expansion or a move keeps every message")
+		return admin.ChangePlan{}, errcode.New(errcode.InvalidArgument, "only a migration can discard; an expansion or a move keeps every message")
 	case request.Kind == admin.ChangeExpand:
 		return r.client.ExpandTopic(ctx, spec)
 	case request.Kind == admin.ChangeMove:
 		return r.client.MoveTopic(ctx, spec)
 	}
-	return admin.ChangePlan{}, refuse(perigee.ErrInvalidArgument, "%.40q is no kind of change; use expand, move or migrate", request.Kind)
+	return admin.ChangePlan{}, errcode.New(errcode.InvalidArgument, "%.40q is no kind of change; use expand, move or migrate", request.Kind)
 }
 
 // Resume takes every step of a topic's workflow that can be taken now. It does not wait for consumers.
@@ -149,7 +150,7 @@ func (r *Runner) Discard(ctx context.Context, name string) (Status, error) {
 		return Status{}, err
 	}
 	if !Migrating(topic) && topic.Successor == nil {
-		return Status{}, refuse(perigee.ErrChangeConflict, "topic %s is not migrating away from this cluster, so nothing is left behind", name)
+		return Status{}, errcode.New(errcode.ChangeConflict, "topic %s is not migrating away from this cluster, so nothing is left behind", name)
 	}
 	return r.advance(ctx, topic, true)
 }
@@ -220,16 +221,3 @@ func (r *Runner) Run(ctx context.Context, logger *slog.Logger) {
 		}
 	}
 }
-
-// refusal is an error that matches one of package perigee's.
-type refusal struct {
-	kind    error
-	message string
-}
-
-func refuse(kind error, format string, args ...any) error {
-	return &refusal{kind, fmt.Sprintf(format, args...)}
-}
-
-func (e *refusal) Error() string { return e.message }
-func (e *refusal) Unwrap() error { return e.kind }

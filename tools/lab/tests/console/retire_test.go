@@ -38,6 +38,7 @@ func TestBrokerGroupsLeaveInABrowser(t *testing.T) {
 	b.open("/")
 	b.see("#health", "All is well")
 	b.api("POST /broker-groups/a/forget", "{}", 400, "restore it")
+	b.api("GET /broker-groups/typo/retire", "", 503, `"code":"NoBroker"`, "no broker group")
 	b.api("POST /broker-groups/b/retire/cancel", "{}", 200)
 	b.await("/api/v1/overview", "Broker group b takes no writes")
 }
