@@ -7,10 +7,14 @@ package admin
 import (
 	"context"
 	"sync"
+	"time"
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
+
+// describePolicy is for a call whose result may lack a broker group's share. It retries for about one failover.
+var describePolicy = cluster.Policy{Patience: 3 * time.Second}
 
 // Client is safe for concurrent use.
 type Client struct {

@@ -113,7 +113,7 @@ func (b *browser) ranges(ctx context.Context, ms int64) (retained windows, at ma
 	request := &wire.QueueRangesRequest{ClusterID: b.route.ClusterID, TopicID: b.route.Topic.ID, Time: new(max(ms, 0))}
 	hosts := b.route.Hosts()
 	replies, errs := inParallel(hosts, func(g *cluster.Group) (*wire.QueueRangesResponse, error) {
-		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, b.cluster.Broker.QueueRanges, request)
+		return cluster.CallWith(ctx, g, describePolicy, b.cluster.Broker.QueueRanges, request)
 	})
 	if err := cmp.Or(errs...); err != nil {
 		return nil, nil, err
@@ -238,7 +238,7 @@ func (b *browser) compare(x, y perigee.Received) int {
 	if !b.Forward {
 		x, y = y, x
 	}
-	return cmp.Or(x.StoredAt.Compare(y.StoredAt), cmp.Compare(x.Queue, y.Queue), cmp.Compare(x.Offset, y.Offset))
+	return PlaceOf(x.Receipt).compare(PlaceOf(y.Receipt))
 }
 
 // read returns the next messages of w, and moves its start past them.

@@ -164,16 +164,22 @@ func updateTopic[Request any](ctx context.Context, c *Client, name string, metho
 	return callHome(ctx, c, method, request(route.Topic.ID))
 }
 
+// callHome has the home group change a topic, and caches the route that results.
 func callHome[Request any](ctx context.Context, c *Client, method rpc.Method[Request, *wire.TopicChange], request Request) (Topic, error) {
 	reply, err := cluster.CallHome(ctx, c.cluster, method, request)
 	if err != nil {
 		return Topic{}, err
 	}
-	if reply.Topic == nil {
+	return c.learn(reply.Topic)
+}
+
+// learn takes in the topic of a reply from the home group.
+func (c *Client) learn(topic *wire.Topic) (Topic, error) {
+	if topic == nil {
 		return Topic{}, errcode.New(errcode.Internal, "the home group did not say what became of the topic")
 	}
-	c.cluster.Learn(reply.Topic)
-	return topicFrom(reply.Topic), nil
+	c.cluster.Learn(topic)
+	return topicFrom(topic), nil
 }
 
 // AbortChange takes back a change that is not yet published. If there is none, it fails with

@@ -48,7 +48,7 @@ func (c *Client) DropQueues(ctx context.Context, topic Topic, group string) (Top
 	if err != nil {
 		return Topic{}, err
 	}
-	if parked[0].Total() > 0 || left.Wanted() {
+	if parked[0].Total() > 0 || left.wanted() {
 		return Topic{}, errcode.New(errcode.ChangeConflict, "broker group %s still has timers, transactions, retries or dead letters of topic %s", group, topic.Name)
 	}
 	return callHome(ctx, c, c.cluster.Broker.ForgetQueues, &wire.ForgetQueuesRequest{Name: topic.Name, ID: topic.Generation, Group: group})
@@ -61,7 +61,7 @@ func (c *Client) ForgetQueues(ctx context.Context, topic Topic, group string) (T
 		return Topic{}, err
 	}
 	request := &wire.ForgetQueuesRequest{Name: topic.Name, ID: topic.Generation, Group: group}
-	if left, err := c.Leftover(ctx, topic, []string{group}); err != nil || left.Wanted() {
+	if left, err := c.Leftover(ctx, topic, []string{group}); err != nil || left.wanted() {
 		d, err := c.DescribeTopic(ctx, topic.Name)
 		if err != nil {
 			return Topic{}, err
@@ -124,7 +124,7 @@ func (c *Client) discardOf(ctx context.Context, topic Topic, lost, open []QueueR
 	return d, ctx.Err()
 }
 
-// placeAtEnd places a discard at the end of the first of some open queues that has answered.
+// placeAtEnd ties a discard to the end of an open queue: the first whose broker group has answered.
 func placeAtEnd(d *wire.Discard, open []QueueRange) error {
 	i := slices.IndexFunc(open, func(q QueueRange) bool { return q.Err == nil })
 	if i < 0 {
@@ -187,8 +187,8 @@ func (c *Client) CarryDiscards(ctx context.Context, topic Topic, target *Client)
 	return nil
 }
 
-// leftToTell returns a discard, not yet placed, in which the readers that have been told of d have no backlog. owed says
-// that some reader has not.
+// leftToTell returns a copy of d for another cluster, without a place. The readers that have been told of d have an empty
+// backlog in it. owed is set if some reader has not been told yet.
 func leftToTell(topic string, d *wire.Discard, groups []GroupDescription) (rest *wire.Discard, owed bool) {
 	rest = &wire.Discard{Before: d.Before, Ranges: d.Ranges}
 	told := make(map[[2]string]bool) // by group and reader

@@ -184,7 +184,8 @@ func (f *Finalization) err() error {
 	return errors.Join(errs...)
 }
 
-// finalizeGroup calls a group that is below a version, or whose call is wanted for the catalog's sake.
+// finalizeGroup raises one broker group. With forCatalog it makes the call even if the group has the version already,
+// since the home's call also raises the catalog.
 func (c *Client) finalizeGroup(ctx context.Context, g BrokerGroupStatus, to int, forCatalog bool) Finalized {
 	out := Finalized{Name: g.Name, FeatureVersion: g.FeatureVersion}
 	switch {

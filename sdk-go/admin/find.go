@@ -119,12 +119,11 @@ func (c *Client) FindByID(ctx context.Context, topic string, id perigee.MessageI
 	if err != nil {
 		return Matches{}, err
 	}
-	hosts := route.Hosts()
-	i := slices.IndexFunc(hosts, func(g *cluster.Group) bool { return g.Hash == id.Group })
-	if i < 0 || id.Cluster != uint32(route.ClusterID) || int64(id.Ordinal) < 0 {
+	host := hostOfID(route, id)
+	if host == nil {
 		return Matches{}, nil
 	}
-	reply, err := cluster.CallWith(ctx, hosts[i], findPolicy, c.cluster.Broker.FindByID,
+	reply, err := cluster.CallWith(ctx, host, findPolicy, c.cluster.Broker.FindByID,
 		&wire.FindByIDRequest{ClusterID: route.ClusterID, TopicID: route.Topic.ID, Epoch: int64(id.Epoch), Ordinal: int64(id.Ordinal)})
 	if errors.Is(err, errcode.MessageNotFound) {
 		return Matches{}, nil
@@ -132,7 +131,24 @@ func (c *Client) FindByID(ctx context.Context, topic string, id perigee.MessageI
 	if err != nil {
 		return Matches{}, err
 	}
-	return decodeFound(route, hosts[i], reply)
+	return decodeFound(route, host, reply)
+}
+
+// hostOfID returns the broker group that has given out a message's id, or nil if that has no queue of the topic.
+func hostOfID(route *cluster.Route, id perigee.MessageID) *cluster.Group {
+	if id.Cluster != uint32(route.ClusterID) || int64(id.Ordinal) < 0 {
+		return nil
+	}
+	for _, g := range route.Hosts() {
+		if g.Hash == id.Group {
+			return g
+		}
+	}
+	return nil
+}
+
+func errNotRetained(topic string, id perigee.MessageID) error {
+	return errcode.New(errcode.MessageNotFound, "topic %q retains no message with the id %s", topic, id)
 }
 
 func decodeFound(route *cluster.Route, g *cluster.Group, reply *wire.FindResponse) (matches Matches, err error) {

@@ -222,7 +222,7 @@ func gather[Reply any](hosts []*cluster.Group, call func(*cluster.Group) (Reply,
 		}
 	}
 	if len(replies) == 0 && err == nil {
-		err = cmp.Or[error](unknown, errcode.New(errcode.NoBroker, "no broker is registered; start one (perigee-broker), or run `perigee dev`"))
+		err = cmp.Or(unknown, cluster.ErrNoBrokers)
 	}
 	return replies, err
 }
@@ -247,7 +247,7 @@ func (c *Client) Groups(ctx context.Context) (GroupList, error) {
 // list may leave out all that does not concern the topic, unless its id is zero.
 func (s *groupService) list(ctx context.Context, topicID int64) (GroupList, error) {
 	replies, err := gather(s.hosts, func(g *cluster.Group) (*wire.ListGroupsResponse, error) {
-		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, s.ListGroups, &wire.ListGroupsRequest{ClusterID: s.clusterID, TopicID: topicID})
+		return cluster.CallWith(ctx, g, describePolicy, s.ListGroups, &wire.ListGroupsRequest{ClusterID: s.clusterID, TopicID: topicID})
 	})
 	if len(replies) == 0 {
 		return GroupList{}, err
@@ -258,7 +258,7 @@ func (s *groupService) list(ctx context.Context, topicID int64) (GroupList, erro
 		shares = append(shares, reply.Groups...)
 	}
 	slices.SortStableFunc(shares, func(a, b *wire.GroupSummary) int { return cmp.Compare(a.Name, b.Name) })
-	var flowing bool // some share of the group at hand
+	var flowing bool // whether any share of the present group is not paused
 	for i, share := range shares {
 		if i == 0 || share.Name != shares[i-1].Name {
 			flowing = false
@@ -331,7 +331,7 @@ func (c *Client) listReaders(ctx context.Context, topic string) (s *groupService
 func (s *groupService) describe(ctx context.Context, name string, topicID *int64) (GroupDescription, error) {
 	ref := &wire.GroupRef{ClusterID: s.clusterID, Group: name, TopicID: topicID}
 	shares, err := gather(s.hosts, func(g *cluster.Group) (*wire.GroupDescription, error) {
-		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, s.DescribeGroup, ref)
+		return cluster.CallWith(ctx, g, describePolicy, s.DescribeGroup, ref)
 	})
 	if len(shares) == 0 {
 		return GroupDescription{}, err

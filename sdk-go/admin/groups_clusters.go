@@ -35,7 +35,7 @@ func (c *Client) onOtherClusters(ctx context.Context, group string, act groupAct
 	return c.actBeyond(ctx, group, act, []int32{info.ID})
 }
 
-// actBeyond leaves out the clusters that have been seen.
+// actBeyond acts on the clusters that are linked with this one and are not in seen, and then on those beyond them.
 func (c *Client) actBeyond(ctx context.Context, group string, act groupAction, seen []int32) (reached bool, err error) {
 	others, err := c.otherClustersOf(ctx, group)
 	others = slices.DeleteFunc(others, func(o otherCluster) bool { return slices.Contains(seen, o.ClusterID) })
@@ -66,19 +66,20 @@ func (c *Client) actOn(ctx context.Context, o otherCluster, group string, act gr
 	return reached || further, errors.Join(err, failure)
 }
 
-// visit keeps no connection to a cluster that is not needed, and does not wait long for it.
+// visit returns a client of another cluster. If the group does not need that one, the wait for it is short, and the
+// connection is not kept.
 func (c *Client) visit(ctx context.Context, o otherCluster) (*Client, error) {
 	if o.needed {
 		return c.Linked(ctx, o.Link)
 	}
-	ctx, cancel := context.WithTimeout(ctx, describePatience)
+	ctx, cancel := context.WithTimeout(ctx, describePolicy.Patience)
 	defer cancel()
 	other, err := c.cluster.Visit(ctx, o.wire())
 	return &Client{cluster: other}, err
 }
 
-// otherClustersOf returns those that the group's topics migrate to or from. Of a group that reads nothing here, as one
-// that began after a migration, it returns those that any topic has migrated to.
+// otherClustersOf returns the clusters that a group's topics migrate to or from. A group that began after a migration
+// reads nothing here. For such a group it returns the clusters that any topic has migrated to.
 func (c *Client) otherClustersOf(ctx context.Context, group string) (others []otherCluster, _ error) {
 	d, err := c.DescribeGroup(ctx, group)
 	read, unsure := d.Topics(), d.Incomplete != nil || err != nil && !errors.Is(err, errcode.GroupNotFound)

@@ -85,7 +85,7 @@ func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, er
 			return reply, err
 		})
 		if replies = slices.DeleteFunc(replies, func(r *wire.SeekGroupResponse) bool { return r == nil }); len(replies) == 0 {
-			errs = append(errs, errcode.New(errcode.GroupNotFound, "group %s has not read topic %s; start a consumer of it first", spec.Group, spec.Topic))
+			errs = append(errs, errNotRead(spec.Group, spec.Topic))
 		}
 		return replies, cmp.Or(errs...)
 	}
@@ -140,6 +140,10 @@ func (c *Client) groupTopic(ctx context.Context, group, topic string) (*cluster.
 		return nil, nil, err
 	}
 	return route, &wire.GroupRef{ClusterID: route.ClusterID, Group: group}, nil
+}
+
+func errNotRead(group, topic string) error {
+	return errcode.New(errcode.GroupNotFound, "group %s has not read topic %s; start a consumer of it first", group, topic)
 }
 
 // SkipSpec names a message that holds up a consumer group.

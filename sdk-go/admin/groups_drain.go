@@ -47,7 +47,7 @@ func (c *Client) Drains(ctx context.Context, topic string) (DrainList, error) {
 	}
 	request := &wire.DescribeDrainRequest{ClusterID: route.ClusterID, TopicID: route.Topic.ID, Epoch: route.Topic.Layout.Epoch}
 	shares, err := gather(route.Hosts(), func(g *cluster.Group) (*wire.DescribeDrainResponse, error) {
-		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, c.cluster.Groups.DescribeDrain, request)
+		return cluster.CallWith(ctx, g, describePolicy, c.cluster.Groups.DescribeDrain, request)
 	})
 	if len(shares) == 0 {
 		return DrainList{}, err
@@ -125,7 +125,7 @@ func (c *Client) SpreadGroup(ctx context.Context, group, topic string) error {
 		return err
 	}
 	if !slices.ContainsFunc(d.Filters, func(f GroupFilter) bool { return f.Topic == topic }) {
-		return cmp.Or[error](d.Incomplete, errcode.New(errcode.GroupNotFound, "group %s has not read topic %s; start a consumer of it first", group, topic))
+		return cmp.Or(d.Incomplete, errNotRead(group, topic))
 	}
 	if err := c.AdoptGroup(ctx, topic, d); err != nil {
 		return fmt.Errorf("subscribe group %s on the topic's new broker groups: %w", group, err)

@@ -54,7 +54,7 @@ func (c *Client) ForgetSubscription(ctx context.Context, spec ForgetSpec) (Forgo
 	forget := func(dryRun bool) (Forgotten, error) {
 		request := &wire.ForgetSubscriptionRequest{Group: ref, TopicID: route.Topic.ID, Reader: spec.Reader, DryRun: dryRun}
 		replies, err := gather(s.hosts, func(g *cluster.Group) (*wire.ForgetSubscriptionResponse, error) {
-			reply, err := cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, s.ForgetSubscription, request)
+			reply, err := cluster.CallWith(ctx, g, describePolicy, s.ForgetSubscription, request)
 			// A broker group without a queue of the topic may still list the subscription, but holds nothing for it.
 			if err != nil && !slices.Contains(hosts, g.Name) {
 				err = errcode.New(errcode.GroupNotFound, "group %s has no such offsets for topic %s; see `perigee group describe %[1]s`", names.Quote(spec.Group), spec.Topic)

@@ -7,8 +7,8 @@ import (
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
-// Once a migration is finished, no consumer goes to the old cluster, but for those of another protocol. What a group has
-// left there is therefore not waiting for it.
+// When a migration is finished, Perigee's own consumers no longer read the old cluster. What a group has left there
+// is therefore no lag. Consumers of other protocols do not follow a migration, so this does not concern them.
 
 func hasLeft(topic *wire.Topic) bool { return topic.Successor != nil && topic.Successor.Finished }
 

@@ -29,8 +29,8 @@ type Leftover struct {
 	Unknown bool
 }
 
-// Wanted reports whether dropping the messages takes an operator's word.
-func (l Leftover) Wanted() bool { return l.Unfinished+l.Unread+l.Forever > 0 || l.Unknown }
+// wanted reports whether an operator must agree before the messages are dropped.
+func (l Leftover) wanted() bool { return l.Unfinished+l.Unread+l.Forever > 0 || l.Unknown }
 
 func (l *Leftover) add(usage *wire.TopicUsage) {
 	messages := func(a *wire.Amount) int64 { return cmp.Or(a, &wire.Amount{}).Messages }
@@ -70,18 +70,13 @@ func (c *Client) Leftovers(ctx context.Context) (map[int64]Leftover, error) {
 	return c.leftovers(ctx, groups, wire.DescribeStorageRequest{ClusterID: s.clusterID})
 }
 
-func (c *Client) leftovers(ctx context.Context, groups []string, first wire.DescribeStorageRequest) (map[int64]Leftover, error) {
-	shares, errs := inParallel(groups, func(group string) (usages []*wire.TopicUsage, _ error) {
-		for request := first; ; {
-			page, err := cluster.CallWith(ctx, c.cluster.Group(group), cluster.Policy{Patience: describePatience}, c.cluster.Storage.DescribeStorage, &request)
-			if err != nil {
-				return usages, fmt.Errorf("broker group %s: %w", group, err)
-			}
-			if usages = append(usages, page.Topics...); !page.More || len(page.Topics) == 0 {
-				return usages, nil
-			}
-			request.AfterTopicID = usages[len(usages)-1].TopicID
+func (c *Client) leftovers(ctx context.Context, groups []string, request wire.DescribeStorageRequest) (map[int64]Leftover, error) {
+	shares, errs := inParallel(groups, func(group string) ([]*wire.TopicUsage, error) {
+		usages, _, err := c.describeStorage(ctx, group, describePolicy, request)
+		if err != nil {
+			err = fmt.Errorf("broker group %s: %w", group, err)
 		}
+		return usages, err
 	})
 	all := make(map[int64]Leftover)
 	for _, usage := range slices.Concat(shares...) {

@@ -90,7 +90,7 @@ func (c *Client) registered(ctx context.Context, group string) (*wire.BrokerGrou
 	if i := slices.IndexFunc(groups, func(g *wire.BrokerGroup) bool { return g.Name == group }); i >= 0 {
 		return groups[i], nil
 	}
-	return nil, errcode.New(errcode.NoBroker, "no broker is registered for broker group %q; `perigee cluster status` lists the groups", group)
+	return nil, cluster.ErrUnregistered(group)
 }
 
 func replicaOf(group *wire.BrokerGroup, node string) (*wire.Replica, error) {

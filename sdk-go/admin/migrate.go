@@ -149,7 +149,7 @@ func (c *Client) CarryGroup(ctx context.Context, topic Topic, group GroupDescrip
 			continue
 		}
 		replies, err := gather(route.Hosts(), func(g *cluster.Group) (*wire.GroupStarts, error) {
-			return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, c.cluster.Groups.GetGroupStarts, &wire.GroupStartsRequest{Group: ref, Reader: f.Reader})
+			return cluster.CallWith(ctx, g, describePolicy, c.cluster.Groups.GetGroupStarts, &wire.GroupStartsRequest{Group: ref, Reader: f.Reader})
 		})
 		var times []int64
 		for _, reply := range replies {
@@ -167,7 +167,7 @@ func (c *Client) CarryGroup(ctx context.Context, topic Topic, group GroupDescrip
 	return target.adopt(ctx, topic.Name, group, starts)
 }
 
-// adopt takes the time at which each reader begins, if that is not the earliest message.
+// adopt is AdoptGroup. starts has, by reader, the time at which those begin that do not begin at the earliest message.
 func (c *Client) adopt(ctx context.Context, topic string, group GroupDescription, starts map[string]int64) error {
 	route, ref, err := c.groupTopic(ctx, group.Name, topic)
 	if err != nil {

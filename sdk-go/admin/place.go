@@ -43,8 +43,8 @@ func (p Place) String() string {
 	return fmt.Sprintf(placeFormat, p.StoredAt.UnixMilli(), p.Queue, p.Offset)
 }
 
-// Compare returns a negative number if p comes before q, zero if they are the same, and else a positive one.
-func (p Place) Compare(q Place) int {
+// compare returns a negative number if p comes before q, zero if they are the same, and else a positive one.
+func (p Place) compare(q Place) int {
 	return cmp.Or(p.StoredAt.Compare(q.StoredAt), cmp.Compare(p.Queue, q.Queue), cmp.Compare(p.Offset, q.Offset))
 }
 

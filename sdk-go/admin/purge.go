@@ -58,7 +58,7 @@ type PurgePlan struct {
 // planDeletion asks each of hosts, and fails unless all answer.
 func (c *Client) planDeletion(ctx context.Context, hosts []string, request *wire.PlanPurgeRequest) ([]*wire.PurgeSummary, error) {
 	shares, errs := inParallel(hosts, func(host string) (*wire.PurgeSummary, error) {
-		share, err := cluster.CallWith(ctx, c.cluster.Group(host), cluster.Policy{Patience: describePatience}, c.cluster.Storage.PlanPurge, request)
+		share, err := cluster.CallWith(ctx, c.cluster.Group(host), describePolicy, c.cluster.Storage.PlanPurge, request)
 		if err != nil {
 			return nil, fmt.Errorf("broker group %s does not say what would be deleted: %w", host, err)
 		}
@@ -67,10 +67,10 @@ func (c *Client) planDeletion(ctx context.Context, hosts []string, request *wire
 	return shares, c.nameOutdated(ctx, cmp.Or(errs...), feature.TopicRetention)
 }
 
-// PlanRetention returns what a change of a topic's retention would delete now, and changes nothing. Unless the change
-// Shortens the retention that is nothing, and no broker is asked. Otherwise all of the topic's broker groups must answer.
+// PlanRetention returns what a change of a topic's retention would delete now, and changes nothing. A change that keeps
+// all that the topic keeps now deletes nothing, and no broker is asked. Otherwise all of its broker groups must answer.
 func (c *Client) PlanRetention(ctx context.Context, topic Topic, change RetentionChange) (Deletion, error) {
-	if !topic.Retention.Shortens(change) {
+	if !topic.Retention.shortens(change) {
 		return Deletion{}, nil
 	}
 	info, err := c.cluster.Info(ctx)
@@ -96,7 +96,8 @@ func (c *Client) PlanRetention(ctx context.Context, topic Topic, change Retentio
 	return deletion, nil
 }
 
-// overCap returns the bytes that a broker group's cap deletes once a topic that it spares has an age, and has lost freed to that.
+// overCap returns how many bytes a broker group's cap deletes after a topic that was kept for ever has been given an age.
+// That age itself deletes freed bytes first.
 func (s storageShare) overCap(topicID int64, age time.Duration, freed int64) int64 {
 	if u := s.topics[topicID]; u == nil || !u.Forever || s.Cap == 0 || cmp.Or(age, s.DefaultAge) == Forever {
 		return 0
@@ -192,7 +193,8 @@ func (c *Client) Purge(ctx context.Context, topic, scope string) (Deletion, erro
 	return deletionFrom(topic, shares), cmp.Or(errs...)
 }
 
-// checkRaisable comes before a change that raises each broker group by itself, which must not succeed on only some.
+// checkRaisable fails if some server is below a feature version. It comes before a change that raises the version of each
+// broker group separately, since that must not succeed on only some of them.
 func (c *Client) checkRaisable(ctx context.Context, needed feature.Version) error {
 	info, err := c.cluster.Info(ctx)
 	if err != nil || feature.Reported(info.CatalogFeatureVersion) >= needed {

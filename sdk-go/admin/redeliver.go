@@ -24,7 +24,7 @@ func (c *Client) Redeliver(ctx context.Context, group, topic string, id perigee.
 		return err
 	}
 	if len(found.Messages) == 0 || route.HostOf(int32(found.Messages[0].Queue)) == nil {
-		return errcode.New(errcode.MessageNotFound, "topic %q retains no message with the id %s", topic, id)
+		return errNotRetained(topic, id)
 	}
 	m := found.Messages[0]
 	host := route.HostOf(int32(m.Queue))

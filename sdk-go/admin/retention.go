@@ -51,8 +51,8 @@ func (r Retention) With(change RetentionChange) Retention {
 	return r
 }
 
-// Shortens reports whether a change may delete something that r keeps.
-func (r Retention) Shortens(change RetentionChange) bool {
+// shortens reports whether a change may delete something that r keeps.
+func (r Retention) shortens(change RetentionChange) bool {
 	next := r.With(change)
 	// The brokers' default may be any age.
 	younger := next.Age != r.Age && next.Age != Forever && (next.Age < r.Age || r.Age == 0)
@@ -104,13 +104,9 @@ func (c *Client) SetRetention(ctx context.Context, topic Topic, change Retention
 	if err != nil {
 		return Topic{}, c.nameOutdated(ctx, err, feature.TopicRetention)
 	}
-	if reply.Topic == nil {
-		return Topic{}, errcode.New(errcode.Internal, "the home group did not say what became of the topic")
-	}
-	c.cluster.Learn(reply.Topic)
-	topic = topicFrom(reply.Topic)
+	topic, err = c.learn(reply.Topic)
 	topic.Pending = reply.Pending
-	return topic, nil
+	return topic, err
 }
 
 // nameOutdated returns err, or if that says that a call is unsupported, the servers below the version that it needs.

@@ -51,26 +51,12 @@ func (c *Client) setGroupState(ctx context.Context, state wire.GroupState, group
 		}
 	}
 	reply, err := cluster.CallHome(ctx, c.cluster, c.cluster.Broker.SetGroupState, &wire.SetGroupStateRequest{Groups: groups, State: state})
-	if errors.Is(err, errcode.Unsupported) {
-		// A home of the first release knows neither the call nor the other servers' versions.
-		if status, failure := c.ClusterStatus(ctx); failure == nil {
-			if old := status.below(int(feature.GroupIDs)); len(old) > 0 {
-				err = errcode.New(errcode.Unsupported, "nothing was changed, since this needs feature version %d; first upgrade %s", feature.GroupIDs, strings.Join(old, ", "))
-			}
-		}
-	}
-	return reply, err
+	return reply, c.nameOutdated(ctx, err, feature.GroupIDs)
 }
 
-// ShippingTo returns the broker groups that have sent timers, transactions, retries or dead letters to a group,
-// and wait for its answer. The group itself is among them while it waits for another's. Groups that are down are
-// left out.
-func (c *Client) ShippingTo(ctx context.Context, group string) (senders []string, err error) {
-	senders, _, err = c.Shipments(ctx, group)
-	return senders, err
-}
-
-// Shipments is ShippingTo, and also returns the broker groups of which no broker answered, retired ones included.
+// Shipments returns the broker groups that have sent timers, transactions, retries or dead letters to a group, and wait
+// for its answer. The group itself is among them while it waits for another's. Shipments also returns the broker groups
+// of which no broker answered, retired ones included.
 func (c *Client) Shipments(ctx context.Context, group string) (senders, silent []string, err error) {
 	survey, err := c.cluster.Survey(ctx, false)
 	if err != nil {

@@ -161,12 +161,12 @@ func (s *searcher) full() bool { return len(s.page.Messages) == int(s.request.Li
 
 func (s *searcher) compare(p, q Place) int {
 	if s.query.Backward {
-		return q.Compare(p)
+		return q.compare(p)
 	}
-	return p.Compare(q)
+	return p.compare(q)
 }
 
-// step takes one on each broker group that has no matches in hand, and is not more than a step ahead of the page.
+// step makes one call to each broker group that has no matches waiting, and is at most one step ahead of the page.
 func (s *searcher) step(ctx context.Context) error {
 	due := slices.DeleteFunc(slices.Clone(s.shares), func(share *searchShare) bool {
 		return share.done || len(share.found) > 0 || share.reached != s.page.Next && share.from != nil && s.compare(*share.from, *s.page.Next) > 0

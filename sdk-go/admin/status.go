@@ -218,7 +218,7 @@ func (c *Client) look(ctx context.Context) (status ClusterStatus, found findings
 	return status, found, forbidden(status.Groups)
 }
 
-// withOutsiders replaces the error of NameServers that give no routes by why they give none to the brokers that run.
+// withOutsiders explains why the NameServers give no routes although some brokers run. If none runs, it returns err.
 func withOutsiders(err error, nameServers []described) error {
 	const named = 5
 	for _, ns := range nameServers {
@@ -245,8 +245,8 @@ func (c *Client) askGroups(ctx context.Context, clusterID int32, listed map[stri
 	return reports
 }
 
-// forbidden returns the replicas' refusal of the user, unless one of them answered. Then it is their users
-// files that differ, and the status shows where.
+// forbidden returns the error with which the replicas refuse the user, or nil if any replica has answered. In that case
+// their users files differ, and the status shows which replicas refuse.
 func forbidden(groups []BrokerGroupStatus) (refusal error) {
 	for _, g := range groups {
 		for _, r := range g.Replicas {

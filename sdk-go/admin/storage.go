@@ -13,7 +13,8 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
 
-// storagePolicy does not wait for a failover: the figures stand beside others, which are wanted most when a group is down.
+// storagePolicy does not wait for a failover, since these figures are shown beside others that matter most while a
+// broker group is down.
 var storagePolicy = cluster.Policy{Patience: 500 * time.Millisecond, Timeout: 5 * time.Second}
 
 // Amount is some messages, and their bytes on one replica. The bytes of part of a queue are estimated from its average.
@@ -178,23 +179,32 @@ func (c *Client) storageOf(ctx context.Context, hosts []string, topics []Topic, 
 }
 
 func (c *Client) askStorage(ctx context.Context, host string, request wire.DescribeStorageRequest) (storageShare, error) {
-	share := storageShare{topics: make(map[int64]*wire.TopicUsage)}
+	topics, last, err := c.describeStorage(ctx, host, storagePolicy, request)
+	if errors.Is(err, errcode.Unsupported) {
+		err = errcode.New(errcode.Unsupported, "its leader runs the first release, which does not say what it stores")
+	}
+	if err != nil {
+		return storageShare{}, fmt.Errorf("broker group %s: %w", host, err)
+	}
+	share := storageShare{brokerGroupStorageFrom(last), make(map[int64]*wire.TopicUsage, len(topics))}
+	for _, t := range topics {
+		share.topics[t.TopicID] = t
+	}
+	return share, nil
+}
+
+// describeStorage returns the topics of all pages of a broker group's answer, and the last page. After an error it
+// returns the topics that it has got so far.
+func (c *Client) describeStorage(ctx context.Context, host string, policy cluster.Policy, request wire.DescribeStorageRequest) (topics []*wire.TopicUsage, last *wire.StorageUsage, err error) {
 	for {
-		page, err := cluster.CallWith(ctx, c.cluster.Group(host), storagePolicy, c.cluster.Storage.DescribeStorage, &request)
-		if errors.Is(err, errcode.Unsupported) {
-			err = errcode.New(errcode.Unsupported, "its leader runs the first release, which does not say what it stores")
+		if last, err = cluster.CallWith(ctx, c.cluster.Group(host), policy, c.cluster.Storage.DescribeStorage, &request); err != nil {
+			return topics, nil, err
 		}
-		if err != nil {
-			return storageShare{}, fmt.Errorf("broker group %s: %w", host, err)
+		topics = append(topics, last.Topics...)
+		if !last.More || len(last.Topics) == 0 || topics[len(topics)-1].TopicID <= request.AfterTopicID {
+			return topics, last, nil
 		}
-		from := request.AfterTopicID
-		for _, t := range page.Topics {
-			share.topics[t.TopicID], request.AfterTopicID = t, t.TopicID
-		}
-		if !page.More || request.AfterTopicID <= from {
-			share.BrokerGroupStorage = brokerGroupStorageFrom(page)
-			return share, nil
-		}
+		request.AfterTopicID = topics[len(topics)-1].TopicID
 	}
 }
 

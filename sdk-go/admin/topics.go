@@ -15,9 +15,6 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
 
-// describePatience is how long DescribeTopic retries one broker group: enough for a failover.
-const describePatience = 3 * time.Second
-
 // TopicSpec describes a topic to create.
 type TopicSpec struct {
 	// Name has at most 127 ASCII letters, digits and -_.%| and does not start with a dot.
@@ -170,7 +167,7 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 	hosts := topic.Hosts()
 	request := &wire.QueueRangesRequest{ClusterID: route.ClusterID, TopicID: route.Topic.ID}
 	replies, errs := inParallel(hosts, func(host string) (*wire.QueueRangesResponse, error) {
-		return cluster.CallWith(ctx, c.cluster.Group(host), cluster.Policy{Patience: describePatience}, c.cluster.Broker.QueueRanges, request)
+		return cluster.CallWith(ctx, c.cluster.Group(host), describePolicy, c.cluster.Broker.QueueRanges, request)
 	})
 	ranges := make(map[int]*wire.QueueRange)
 	var lastDirectSend int64

@@ -24,8 +24,8 @@ type TopicContents struct {
 	Unknown error
 }
 
-// Total counts the messages in the queues and outside them.
-func (t TopicContents) Total() int64 { return t.Messages + t.Parked.Total() }
+// total counts the messages in the queues and outside them.
+func (t TopicContents) total() int64 { return t.Messages + t.Parked.Total() }
 
 // CountTopic returns all that a topic holds. It is no error if some broker groups are down.
 func (c *Client) CountTopic(ctx context.Context, name string) (TopicContents, error) {
@@ -40,7 +40,7 @@ func (c *Client) CountTopic(ctx context.Context, name string) (TopicContents, er
 	)
 	counting.Go(func() {
 		var shares []ParkedCount
-		shares, ofParked = c.countParked(ctx, topic, nil, cluster.Policy{Patience: describePatience})
+		shares, ofParked = c.countParked(ctx, topic, nil, describePolicy)
 		for _, n := range shares {
 			p := &out.Parked
 			p.Timers, p.Retries, p.DeadLetters = p.Timers+n.Timers, p.Retries+n.Retries, p.DeadLetters+n.DeadLetters
@@ -88,7 +88,8 @@ type DeleteSpec struct {
 	Counted *TopicTally
 }
 
-// TopicTally tells whether a topic has got messages. Its Total would not, since a purge or retention may take as many.
+// TopicTally changes whenever a topic gets a message. A count of what it holds would not, since a purge or retention may
+// delete as many as arrive.
 type TopicTally struct {
 	// Written is that of TopicContents, and Parked the total of its Parked.
 	Written, Parked int64
@@ -124,7 +125,7 @@ func (c *Client) DeleteCounted(ctx context.Context, spec DeleteSpec) error {
 		return errcode.New(errcode.ChangeConflict, "nothing was deleted: what topic %s holds is no longer known (%v)", spec.Topic, now.Unknown)
 	case spec.Counted != nil && (now.Written != spec.Counted.Written || now.Parked.Total() > spec.Counted.Parked):
 		return errcode.New(errcode.ChangeConflict, "nothing was deleted: the messages of topic %s have changed since they were counted, and it holds %d; if it is in use, pause its writes first",
-			spec.Topic, now.Total())
+			spec.Topic, now.total())
 	}
 	return c.DeleteGeneration(ctx, now.Topic)
 }

@@ -34,7 +34,7 @@ func (c *Client) Totals(ctx context.Context) ([]TopicTotal, error) {
 	}
 	request := &wire.TopicTotalsRequest{ClusterID: survey.Cluster.ID}
 	shares, errs := inParallel(survey.Cluster.Groups, func(g *wire.BrokerGroup) (share []TopicTotal, err error) {
-		reply, err := cluster.CallWith(ctx, c.cluster.Group(g.Name), cluster.Policy{Patience: describePatience}, c.cluster.Broker.TopicTotals, request)
+		reply, err := cluster.CallWith(ctx, c.cluster.Group(g.Name), describePolicy, c.cluster.Broker.TopicTotals, request)
 		if err != nil {
 			return nil, err
 		}
@@ -54,7 +54,7 @@ type BoxTotal struct {
 
 // DeadLetterBoxes returns every box that holds letters, by group, with one call to each broker group. A box outlasts its
 // consumer group. If some calls fail, it returns what the other broker groups hold beside the error, which matches
-// errcode.Unsupported if one of them is of the first release. It needs the monitor right.
+// ErrUpgradeNeeded if one of them is of the first release. It needs the monitor right.
 func (c *Client) DeadLetterBoxes(ctx context.Context) (boxes []BoxTotal, err error) {
 	info, hosts, err := c.cluster.SurveyHosts(ctx)
 	if err != nil {
@@ -62,7 +62,7 @@ func (c *Client) DeadLetterBoxes(ctx context.Context) (boxes []BoxTotal, err err
 	}
 	request := &wire.CountParkedRequest{ClusterID: info.ID, Boxes: true}
 	shares, errs := inParallel(hosts, func(host string) ([]*wire.BoxTotal, error) {
-		reply, err := cluster.CallWith(ctx, c.cluster.Group(host), cluster.Policy{Patience: describePatience}, c.cluster.Schedule.CountParked, request)
+		reply, err := cluster.CallWith(ctx, c.cluster.Group(host), describePolicy, c.cluster.Schedule.CountParked, request)
 		if errors.Is(err, errcode.TopicNotFound) {
 			err = errcode.New(errcode.Unsupported, "it cannot list its dead letters until it is upgraded")
 		}
@@ -99,7 +99,7 @@ func (c *Client) CountDeadLetters(ctx context.Context, boxes []DeadLetterBox) ([
 					return 0, err
 				}
 				request := &wire.ListDeadLettersRequest{ClusterID: survey.Cluster.ID, Box: wireBox, First: math.MaxInt64, Limit: 1}
-				reply, err := cluster.CallWith(ctx, c.cluster.Group(g.Name), cluster.Policy{Patience: describePatience}, c.cluster.Schedule.ListDeadLetters, request)
+				reply, err := cluster.CallWith(ctx, c.cluster.Group(g.Name), describePolicy, c.cluster.Schedule.ListDeadLetters, request)
 				if err != nil {
 					return 0, err
 				}

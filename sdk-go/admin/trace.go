@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
@@ -150,13 +149,12 @@ func (c *Client) trace(ctx context.Context, topic string, id perigee.MessageID, 
 			return c.traceBeyond(ctx, link, topic, id, group, hops-1)
 		}
 	}
-	hosts := route.Hosts()
-	i := slices.IndexFunc(hosts, func(g *cluster.Group) bool { return g.Hash == id.Group })
-	if i < 0 || id.Cluster != uint32(route.ClusterID) || int64(id.Ordinal) < 0 {
-		return Trace{}, errcode.New(errcode.MessageNotFound, "topic %q retains no message with the id %s", topic, id)
+	host := hostOfID(route, id)
+	if host == nil {
+		return Trace{}, errNotRetained(topic, id)
 	}
 	request := wire.TraceMessageRequest{ClusterID: route.ClusterID, TopicID: route.Topic.ID, ID: id.String(), Group: group}
-	reply, err := cluster.CallWith(ctx, hosts[i], findPolicy, c.cluster.Groups.TraceMessage, &request)
+	reply, err := cluster.CallWith(ctx, host, findPolicy, c.cluster.Groups.TraceMessage, &request)
 	if err != nil {
 		return Trace{}, err
 	}
@@ -165,7 +163,8 @@ func (c *Client) trace(ctx context.Context, topic string, id perigee.MessageID, 
 		return Trace{}, err
 	}
 	if request.Stored = &reply.Stored; reply.Retired {
-		copies, err := c.traceCopies(ctx, route, slices.Delete(slices.Clone(hosts), i, i+1), request, maxTraceHops)
+		others := slices.DeleteFunc(route.Hosts(), func(g *cluster.Group) bool { return g == host })
+		copies, err := c.traceCopies(ctx, route, others, request, maxTraceHops)
 		reply.Groups = mergeCopies(reply.Groups, copies, err)
 	}
 	from := cmp.Or(reply.Sender, &wire.Sender{})
@@ -202,7 +201,7 @@ const maxTraceHops = 8
 func (c *Client) traceCopies(ctx context.Context, route *cluster.Route, hosts []*cluster.Group, request wire.TraceMessageRequest, hops int) (copies []*wire.GroupTrace, err error) {
 	request.ClusterID, request.TopicID = route.ClusterID, route.Topic.ID
 	replies, errs := inParallel(hosts, func(g *cluster.Group) (*wire.TraceMessageResponse, error) {
-		return cluster.CallWith(ctx, g, cluster.Policy{Patience: describePatience}, c.cluster.Groups.TraceMessage, &request)
+		return cluster.CallWith(ctx, g, describePolicy, c.cluster.Groups.TraceMessage, &request)
 	})
 	for i, reply := range replies {
 		if errs[i] != nil {
@@ -232,9 +231,12 @@ func (c *Client) traceCopies(ctx context.Context, route *cluster.Route, hosts []
 	return copies, err
 }
 
-// mergeCopies lets what other broker groups have of a message stand for the groups that are done with it where it is.
-// failure is why copies may lack something. A finished group comes with an error if it may have replayed the message,
-// which cannot be put in order with a dead letter of another broker group.
+// mergeCopies adds to a trace the retries and dead letters of its message that other broker groups have. For a consumer
+// group that is done with the message in its queue, the stage of such a copy is the one that counts. failure is why copies
+// may be incomplete.
+//
+// A group is finished with an Error if it may have replayed the message. Nothing tells whether that came before or after
+// a dead letter on another broker group, so its stage is then unknown.
 func mergeCopies(groups, copies []*wire.GroupTrace, failure error) []*wire.GroupTrace {
 	order := func(a, b *wire.GroupTrace) int {
 		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Reader, b.Reader))

@@ -31,6 +31,14 @@ func CallHome[Request, Response any](ctx context.Context, c *Cluster, method rpc
 	}
 }
 
+// ErrNoBrokers is the error of a cluster in which no broker group is registered.
+var ErrNoBrokers error = errcode.New(errcode.NoBroker, "no broker is registered; start one (perigee-broker), or run `perigee dev`")
+
+// ErrUnregistered returns the error for a broker group that the NameServers do not list.
+func ErrUnregistered(group string) error {
+	return errcode.New(errcode.NoBroker, "no broker is registered for broker group %q; `perigee cluster status` lists the groups", group)
+}
+
 // Placement returns the broker groups for new queues: those named, if each can take some, or else all that can.
 func Placement(info *wire.Cluster, named []string) ([]string, error) {
 	for _, group := range named {
@@ -38,7 +46,7 @@ func Placement(info *wire.Cluster, named []string) ([]string, error) {
 			return nil, err
 		}
 		if !slices.ContainsFunc(info.Groups, func(g *wire.BrokerGroup) bool { return g.Name == group }) {
-			return nil, errcode.New(errcode.NoBroker, "no broker is registered for broker group %q; `perigee cluster status` lists the groups", group)
+			return nil, ErrUnregistered(group)
 		}
 	}
 	switch active := routing.Active(info); {
@@ -49,7 +57,7 @@ func Placement(info *wire.Cluster, named []string) ([]string, error) {
 	case len(info.Groups) > 0:
 		return nil, errcode.New(errcode.NoBroker, "every registered broker group is retired; start another, or run `perigee cluster retire %s --cancel`", info.Groups[0].Name)
 	}
-	return nil, errcode.New(errcode.NoBroker, "no broker is registered; start one (perigee-broker), or run `perigee dev`")
+	return nil, ErrNoBrokers
 }
 
 // CreateTopic has the home group create a topic, and caches its route. Without groups, the queues are

@@ -104,7 +104,7 @@ func TestShipmentToARetiredGroupThatIsOffIsRoutedAfresh(t *testing.T) {
 		s.Must(err)
 		s.StopGroup("b")
 	}, "b")
-	if senders, err := s.Operator.ShippingTo(ctx, "b"); err != nil || !slices.Equal(senders, []string{"a"}) {
+	if senders, _, err := s.Operator.Shipments(ctx, "b"); err != nil || !slices.Equal(senders, []string{"a"}) {
 		t.Fatalf("a retirement would wait for %v (%v)", senders, err)
 	}
 	s.StopGroup("a")

@@ -226,7 +226,10 @@ func TestBrokerChecksAgainWhenQueuesAreDropped(t *testing.T) {
 	b.Must(c.Close(b.Ctx))
 	fixture.WantWords(t, fixture.ErrOf(b.Operator.DropQueues(b.Ctx, b.Topic("t"), "b")), "move it first")
 	b.Move("t", 2, "a")
-	b.Until("nothing is wanted", func() bool { return !fixture.Get(b.Operator.Leftover(b.Ctx, b.Topic("t"), []string{"b"}))(t).Wanted() })
+	b.Until("nothing is wanted", func() bool {
+		left := fixture.Get(b.Operator.Leftover(b.Ctx, b.Topic("t"), []string{"b"}))(t)
+		return left.Unfinished+left.Unread+left.Forever == 0 && !left.Unknown
+	})
 
 	late := b.consumer(unordered("late"))
 	fixture.WantError(t, fixture.ErrOf(b.Operator.DropQueues(b.Ctx, b.Topic("t"), "b")), perigee.ErrChangeConflict)
