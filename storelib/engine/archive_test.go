@@ -86,10 +86,6 @@ func TestStepKeepsWhatIsWantedByTopicAndClass(t *testing.T) {
 	if data, _, err := a.LendBatch(en); data != nil || err != nil {
 		t.Errorf("LendBatch gives %d bytes and %v", len(data), err)
 	}
-	queues, err := a.ObjectQueues(a.Objects()[2].ID)
-	if must(t, err); len(queues) != 3 || queues[1].QueueID != (QueueID{"ccc", 1}) || queues[1].To != a.ends[queues[1].QueueID] {
-		t.Errorf("the last object has the queues %+v", queues)
-	}
 }
 
 func TestBadStepsAreRefused(t *testing.T) {

@@ -225,29 +225,6 @@ func (e *Engine) useObject(id ObjectID, fn func(*listed) error) error {
 	})
 }
 
-// ObjectQueue is what an object holds of one queue: the offsets From up to, but not including, To.
-type ObjectQueue struct {
-	QueueID
-	From, To uint64
-	Bytes    int64
-}
-
-// ObjectQueues reads which queues an object holds batches of, and leaves out those that were dropped. Its errors are
-// those of ReadObject.
-func (e *Engine) ObjectQueues(id ObjectID) (queues []ObjectQueue, err error) {
-	d := e.derived.Load()
-	err = e.useObject(id, func(l *listed) error {
-		rows, err := e.directoryOf(l)
-		for _, row := range rows {
-			if row.Batches > 0 && d.queues.BySerial(row.Serial) != nil {
-				queues = append(queues, ObjectQueue{QueueID(row.ID), row.From, row.To, int64(row.Bytes)})
-			}
-		}
-		return err
-	})
-	return queues, err
-}
-
 // ReadObject is io.ReaderAt for an object, local or remote. It does not verify the bytes. It fails with ErrNotFound if
 // the object is not listed, with ErrPending until it is built, or with a *MissingError.
 func (e *Engine) ReadObject(id ObjectID, b []byte, off int64) (n int, err error) {

@@ -105,11 +105,7 @@ func (v *verifier) verifyArchive(ctx context.Context, base, newest *checkpoint.C
 // DumpObjects is [Dump] for the local objects of the archive. It calls fn with each batch, followed by its trailer, object
 // by object and queue by queue. It steps over the rest of a damaged object, and at the end returns the first as a *DamageError.
 func DumpObjects(dir string, fn func(id ObjectID, at Located, data []byte) error) error {
-	return DumpObjectsOn(vfs.OS{}, dir, fn)
-}
-
-// DumpObjectsOn is [DumpObjects] for a store on any file system.
-func DumpObjectsOn(fsys vfs.FS, dir string, fn func(id ObjectID, at Located, data []byte) error) error {
+	fsys := vfs.OS{}
 	return offline(fsys, dir, func() error {
 		dir := filepath.Join(dir, archiveName)
 		files, _, err := listObjectFiles(fsys, dir)
