@@ -49,8 +49,8 @@ func setOf(names []string) map[string]bool {
 	return set
 }
 
-// unfinished counts what a group has left in some queues. A reader without an offset for one has read none of
-// it. Only a commit drains a queue: of what retention has taken, the group must be told first.
+// unfinished counts what a group has left in some queues. A reader without an offset for a queue has read none of it.
+// A queue is drained only by a commit, even if retention has emptied it, because the group must be told of that gap.
 func unfinished(group admin.GroupDescription, topic string, ranges []admin.QueueRange) (n int64, drained bool) {
 	readers := make(map[string]map[int]admin.GroupQueue) // by name and queue
 	for _, f := range group.Filters {
@@ -102,9 +102,4 @@ func (r *Runner) parked(ctx context.Context, topic admin.Topic, hosts []string) 
 		n += count.Total()
 	}
 	return n, err
-}
-
-// releaseWithin opens the queues that an expansion or a move has added.
-func (r *Runner) releaseWithin(ctx context.Context, topic admin.Topic, group string) error {
-	return r.client.ReleaseGroup(ctx, group, topic.Name)
 }

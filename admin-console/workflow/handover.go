@@ -51,7 +51,7 @@ func (r *Runner) Handover(ctx context.Context) (Handover, error) {
 			h.Incomplete = err
 		}
 		for _, topic := range topics {
-			if _, holds := holding(migrationOf(topic, !cluster.Finalized).word(leftovers[topic.Generation])); holds {
+			if _, holds := holding(migrationOf(topic, !cluster.Finalized).describe(leftovers[topic.Generation])); holds {
 				h.Holding = append(h.Holding, topic.Name)
 			}
 		}
@@ -59,7 +59,7 @@ func (r *Runner) Handover(ctx context.Context) (Handover, error) {
 	return h.judged(topics, time.Now()), nil
 }
 
-// judged fills in the rest from the catalog.
+// judged returns h with the fields filled in that the catalog alone decides.
 func (h Handover) judged(topics []admin.Topic, now time.Time) Handover {
 	seen := make(map[int32]bool)
 	var lists []string

@@ -62,8 +62,8 @@ func holding(all []Left) (Left, bool) {
 	return all[i], true
 }
 
-// parting is a topic's leaving of some queues, and what an operator has given up of them. The brokers say what is
-// wanted; this only words it.
+// parting describes a topic that leaves some queues, by a retirement or a migration, and what an operator has given up
+// of them. The brokers decide what is wanted. This type only turns their counts into advice.
 type parting struct {
 	topic string
 	// discard is the command that gives everything up, and release the one that does so for a group, less its name.
@@ -96,7 +96,8 @@ func (r *Runner) migrating(ctx context.Context, topic admin.Topic) (parting, err
 	return migrationOf(topic, forced), nil
 }
 
-// migrationOf takes every done flag for a release by force if forced is set.
+// migrationOf returns the parting of a topic that migrates away. With forced, every group that has a done flag counts
+// as released by force.
 func migrationOf(topic admin.Topic, forced bool) parting {
 	name := names.Quote(topic.Name)
 	p := parting{topic: topic.Name, discard: "perigee migrate resume --topic " + name + " --discard", release: "perigee migrate release --topic " + name + " --group"}
@@ -114,19 +115,19 @@ func (p parting) gaveUp(group string) bool { return p.abandoned != nil && p.aban
 func (r *Runner) count(ctx context.Context, p parting, topic admin.Topic, hosts []string) ([]Left, error) {
 	leftover, err := r.client.Leftover(ctx, topic, hosts)
 	if !errors.Is(err, admin.ErrUpgradeNeeded) {
-		return p.word(leftover), err
+		return p.describe(leftover), err
 	}
 	next := fmt.Sprintf("upgrade the brokers, which are too old to say, or give up whatever is unread: `%s`", p.discard)
 	if p.discarded || p.over {
 		next = givenUp
 	}
-	return append(p.word(leftover), Left{Reason: ReasonUnknown, Holds: next != givenUp, Next: next}), nil
+	return append(p.describe(leftover), Left{Reason: ReasonUnknown, Holds: next != givenUp, Next: next}), nil
 }
 
 const givenUp = "an operator has given them up"
 
-// word has an entry for each reason that has messages.
-func (p parting) word(l admin.Leftover) (all []Left) {
+// describe returns an entry for each reason that has messages.
+func (p parting) describe(l admin.Leftover) (all []Left) {
 	add := func(reason Reason, messages int64, holds bool, remedies ...string) {
 		left := Left{Reason: reason, Messages: messages, Next: givenUp}
 		if left.Holds = holds && !p.discarded; left.Holds {

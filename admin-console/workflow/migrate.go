@@ -427,7 +427,7 @@ func arriving(topic admin.Topic) bool { return topic.Origin != nil && !topic.Ori
 func (r *Runner) releaseArriving(ctx context.Context, topic admin.Topic, group string) error {
 	_, err := r.client.DescribeGroup(ctx, group)
 	if err == nil && slices.Contains(topic.Origin.Released, group) {
-		return r.releaseWithin(ctx, topic, group)
+		return r.client.ReleaseGroup(ctx, group, topic.Name)
 	} else if err == nil {
 		_, err = r.client.MarkMigration(ctx, topic, admin.Link{ClusterID: topic.Origin.ClusterID, Released: []string{group}})
 	}

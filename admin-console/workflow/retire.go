@@ -71,11 +71,7 @@ func (r *Runner) Retire(ctx context.Context, request RetireRequest) (Retirement,
 }
 
 func (r *Runner) retire(ctx context.Context, request RetireRequest, act bool) (Retirement, error) {
-	cluster, err := r.client.Identity(ctx)
-	if err != nil {
-		return Retirement{}, err
-	}
-	topics, err := r.client.Topics(ctx)
+	cluster, topics, err := r.catalog(ctx)
 	if err != nil {
 		return Retirement{}, err
 	}
@@ -91,9 +87,22 @@ func (r *Runner) retire(ctx context.Context, request RetireRequest, act bool) (R
 		if _, err := r.client.MarkRetired(ctx, request.Group); err != nil {
 			return out, err
 		}
-		return r.retireMarked(ctx, request)
+		// The group may have been given queues or the home role until the retirement was recorded.
+		if cluster, topics, err = r.catalog(ctx); err != nil {
+			return Retirement{}, err
+		}
+		out.Home, out.Retired = cluster.Home == request.Group, true
 	}
 	return r.empty(ctx, request, out, topics, act)
+}
+
+func (r *Runner) catalog(ctx context.Context) (admin.Identity, []admin.Topic, error) {
+	cluster, err := r.client.Identity(ctx)
+	if err != nil {
+		return cluster, nil, err
+	}
+	topics, err := r.client.Topics(ctx)
+	return cluster, topics, err
 }
 
 // heirs returns the broker groups that take a retiring one's place.
@@ -117,20 +126,7 @@ func heirs(cluster admin.Identity, request RetireRequest) ([]string, error) {
 	return to, nil
 }
 
-// retireMarked looks again, since the group may have been given something until the retirement was recorded.
-func (r *Runner) retireMarked(ctx context.Context, request RetireRequest) (Retirement, error) {
-	cluster, err := r.client.Identity(ctx)
-	if err != nil {
-		return Retirement{}, err
-	}
-	topics, err := r.client.Topics(ctx)
-	if err != nil {
-		return Retirement{}, err
-	}
-	return r.empty(ctx, request, Retirement{Group: request.Group, Home: cluster.Home == request.Group, Retired: true}, topics, true)
-}
-
-// empty fills in what a group holds of the cluster's topics, after it has taken the steps that are due if act is set.
+// empty completes out with what the group still holds. If act is set, it first takes the steps that are due.
 func (r *Runner) empty(ctx context.Context, request RetireRequest, out Retirement, topics []admin.Topic, act bool) (_ Retirement, err error) {
 	// Until the retirement is recorded, a change that is not yet published may be placing queues on the group.
 	changing := !out.Retired && slices.ContainsFunc(topics, func(t admin.Topic) bool { return t.Change != nil && t.Change.To == nil })

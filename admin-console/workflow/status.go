@@ -167,7 +167,7 @@ func waiting(groups []GroupStatus) (names []string) {
 	return names
 }
 
-// next takes the groups that are waited for.
+// next returns the sentence for Status.Next. awaited are the groups that the workflow waits for.
 func (s *Status) next(awaited []GroupStatus) string {
 	held, holds := holding(s.Left)
 	switch left := waiting(awaited); {

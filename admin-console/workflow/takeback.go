@@ -13,8 +13,8 @@ import (
 // takeBackTimeout bounds each step of taking back a migration, whose own time may be up by then.
 const takeBackTimeout = 3 * time.Second
 
-// failedStart aborts a migration that has failed before its seal, unless another call proposed it. It returns cause, with
-// what has become of the migration.
+// failedStart aborts a migration that has failed before its seal. own is false if another call proposed the migration, and
+// then it is left pending. The result wraps cause, and says what has become of the migration.
 func (r *Runner) failedStart(ctx context.Context, proposed admin.Topic, own bool, cause error) error {
 	if errors.Is(cause, perigee.ErrChangeAborted) {
 		return cause

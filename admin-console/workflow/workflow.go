@@ -189,7 +189,7 @@ func (r *Runner) Release(ctx context.Context, name, group string) (Status, error
 	case arriving(topic):
 		err = r.releaseArriving(ctx, topic, group)
 	default:
-		err = r.releaseWithin(ctx, topic, group)
+		err = r.client.ReleaseGroup(ctx, group, topic.Name)
 	}
 	if err != nil {
 		return Status{}, err

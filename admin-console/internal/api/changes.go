@@ -108,8 +108,8 @@ var phases = map[admin.ChangeStep]string{
 	admin.StepAborted: string(workflow.PhaseAborted), admin.StepPublished: "unknown",
 }
 
-// settle gives the changes that are published, of a topic's with the latest first, their phases.
-func settle(changes []Change, status workflow.Status) {
+// setPhases fills in the phases of a topic's published changes, of which the latest comes first.
+func setPhases(changes []Change, status workflow.Status) {
 	draining := status.Phase == workflow.PhaseDraining || slices.ContainsFunc(status.Groups, func(g workflow.GroupStatus) bool { return !g.Done })
 	latest := true
 	for i := range changes {
@@ -209,7 +209,7 @@ func (s *Service) askPhases(ctx context.Context, runner *workflow.Runner, change
 				status, err = runner.Status(ctx, c.Topic)
 			}
 			if err == nil {
-				settle(changes[i:i+1], status)
+				setPhases(changes[i:i+1], status)
 			}
 		}
 	})

@@ -150,9 +150,12 @@ func (r Replica) Lasts() string {
 	return notation.FormatLasts(time.Duration(min(r.DiskLasts, 1e9) * float64(time.Second)))
 }
 
-// FillsSoon leaves out a broker that holds too little for its growth to be more than a burst.
-func (r Replica) FillsSoon() bool {
-	return r.DiskLasts > 0 && r.DiskLasts < fillingSoon.Seconds() && r.LogBytes+r.ArchiveBytes > r.DiskFree/10
+// FillsSoon reports whether the disk lasts less than a day.
+func (r Replica) FillsSoon() bool { return r.fillsWithin(fillingSoon) }
+
+// fillsWithin is false for a broker that holds so little that its growth may be only a burst.
+func (r Replica) fillsWithin(d time.Duration) bool {
+	return r.DiskLasts > 0 && r.DiskLasts < d.Seconds() && r.LogBytes+r.ArchiveBytes > r.DiskFree/10
 }
 
 func (r Replica) DiskUsed() int64 { return r.DiskTotal - r.DiskFree }

@@ -11,7 +11,6 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
 
-	"github.com/perigeemq/perigee/proto/errcode"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
@@ -73,7 +72,7 @@ func (s *Service) DeadLetters(ctx context.Context, in DeadLettersQuery) (out Dea
 	}
 	if in.After != "" {
 		if query.After, err = admin.ParseDeadLetterID(in.After); err != nil {
-			return out, errcode.Wrap(errcode.InvalidArgument, err)
+			return out, err
 		}
 	}
 	client, err := s.admin(ctx)
@@ -204,7 +203,7 @@ func (in SettleRequest) letters(ctx context.Context, client *admin.Client) (ids 
 	for _, text := range in.IDs {
 		id, err := admin.ParseDeadLetterID(text)
 		if err != nil {
-			return nil, errcode.Wrap(errcode.InvalidArgument, err)
+			return nil, err
 		}
 		ids = append(ids, id)
 	}

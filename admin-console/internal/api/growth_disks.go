@@ -15,13 +15,13 @@ import (
 // diskHorizon is how far ahead a disk that will fill is told of.
 const diskHorizon = 7 * 24 * time.Hour
 
-// shortage says what is wrong with the disks of a broker group, or nothing. A broker that holds little may only have had a burst.
+// shortage says what is wrong with the disks of a broker group, or nothing.
 func shortage(g admin.BrokerGroupStatus) (text string) {
 	soonest := diskHorizon
 	for _, status := range g.Replicas {
 		switch r := replicaFrom(status); {
 		case status.Err != nil || status.Removed:
-		case status.DiskLasts > 0 && status.DiskLasts < soonest && r.LogBytes+r.ArchiveBytes > r.DiskFree/10:
+		case r.fillsWithin(soonest):
 			soonest, text = status.DiskLasts, fmt.Sprintf("The disk of broker %s/%s will fill: it lasts %s", g.Name, r.Node, r.Lasts())
 		case text == "" && r.DiskLow():
 			text = fmt.Sprintf("The disk of broker %s/%s is nearly full: %d%% is free", g.Name, r.Node, r.DiskFree*100/r.DiskTotal)

@@ -27,10 +27,14 @@ type MessageRef struct {
 	ID string `path:"id" json:"-"`
 }
 
+func (in MessageRef) messageID() (perigee.MessageID, error) {
+	return perigee.ParseMessageID(strings.TrimSpace(in.ID))
+}
+
 func (s *Service) findByID(ctx context.Context, in MessageRef) ([]perigee.Received, error) {
-	id, err := perigee.ParseMessageID(strings.TrimSpace(in.ID))
+	id, err := in.messageID()
 	if err != nil {
-		return nil, errcode.Wrap(errcode.InvalidArgument, err)
+		return nil, err
 	}
 	client, err := s.admin(ctx)
 	if err != nil {
@@ -53,7 +57,7 @@ func (s *Service) message(ctx context.Context, in MessageRef) (perigee.Received,
 
 // storedElsewhere ends the error for an id that the other end of a migration has given out. Otherwise it is empty.
 func (s *Service) storedElsewhere(ctx context.Context, in MessageRef) string {
-	id, err := perigee.ParseMessageID(strings.TrimSpace(in.ID))
+	id, err := in.messageID()
 	if err != nil {
 		return ""
 	}
@@ -88,9 +92,9 @@ type RedeliverRequest struct {
 }
 
 func (s *Service) Redeliver(ctx context.Context, in RedeliverRequest) (None, error) {
-	id, err := perigee.ParseMessageID(in.ID)
+	id, err := in.messageID()
 	if err != nil {
-		return None{}, errcode.Wrap(errcode.InvalidArgument, err)
+		return None{}, err
 	}
 	return s.do(ctx, func(c *admin.Client) error { return c.Redeliver(ctx, in.Group, in.Topic, id) })
 }

@@ -72,12 +72,12 @@ func (s *Service) progress(ctx context.Context, step func(*workflow.Runner) (wor
 	out := Progress{
 		Phase: string(status.Phase), Next: status.Next, Abortable: status.Abortable, Changes: changesOf(status.Topic),
 		Old: []OldQueue{}, New: []Queue{}, Parked: status.Parked, Left: leftOf(status.Left),
-		Linked: status.Topic.Successor != nil || status.Topic.Origin != nil && !status.Topic.Origin.Finished,
+		Linked: status.Topic.OtherEnd() != nil,
 		Groups: convert(status.Groups, func(g workflow.GroupStatus) DrainingGroup {
 			return DrainingGroup{Name: g.Name, Ordered: g.Ordered, Paused: g.Paused, Members: g.Members, Remaining: g.Remaining, Done: g.Done, Rate: g.Rate, Estimate: g.Estimate.Seconds()}
 		}),
 	}
-	settle(out.Changes, status)
+	setPhases(out.Changes, status)
 	if status.Change.Step == admin.StepPublished {
 		// The step has been taken, so failing to draw it is no failure of the request.
 		err = drawQueues(ctx, clients.Admin, status, &out)

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// fillingSoon is how long a disk must have left, not to be a problem.
+	// fillingSoon is the time left below which a disk that is filling is a problem.
 	fillingSoon = 24 * time.Hour
 	// dropsShownFor is how long messages that were dropped unread are a problem.
 	dropsShownFor = 24 * time.Hour

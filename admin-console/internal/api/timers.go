@@ -8,7 +8,6 @@ import (
 
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/internal/callers"
-	"github.com/perigeemq/perigee/proto/errcode"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
@@ -78,7 +77,7 @@ func (s *Service) CancelTimers(ctx context.Context, in CancelTimersRequest) (Can
 	if in.ID != "" {
 		id, err := perigee.ParseTimerID(strings.TrimSpace(in.ID))
 		if err != nil {
-			return Cancelled{}, errcode.Wrap(errcode.InvalidArgument, err)
+			return Cancelled{}, err
 		}
 		cancel = func(c *admin.Client) (int, error) { return c.CancelTimer(ctx, in.Topic, id) }
 		own = func(ctx context.Context, p *perigee.Producer) (int, error) { return p.CancelTimerOf(ctx, in.Topic, id) }

@@ -3,11 +3,9 @@ package api
 import (
 	"context"
 	"errors"
-	"strings"
 
 	"github.com/perigeemq/perigee/admin-console/notation"
 	"github.com/perigeemq/perigee/proto/errcode"
-	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
 
@@ -50,9 +48,9 @@ type TraceQuery struct {
 }
 
 func (s *Service) trace(ctx context.Context, in TraceQuery) (admin.Trace, error) {
-	id, err := perigee.ParseMessageID(strings.TrimSpace(in.ID))
+	id, err := in.messageID()
 	if err != nil {
-		return admin.Trace{}, errcode.Wrap(errcode.InvalidArgument, err)
+		return admin.Trace{}, err
 	}
 	client, err := s.admin(ctx)
 	if err != nil {

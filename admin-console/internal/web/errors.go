@@ -69,14 +69,11 @@ func classify(err error) *Failure {
 		return refuse(http.StatusUnauthorized, "Unauthenticated", "%v", err)
 	case errors.Is(err, api.ErrCallerRefused):
 		return refuse(http.StatusForbidden, "Forbidden", "%v", err)
-	}
-	if errors.Is(err, auth.ErrThrottled) {
+	case errors.Is(err, auth.ErrThrottled):
 		return refuse(http.StatusTooManyRequests, "TooManyFailures", "%v", err)
-	}
-	if errors.Is(err, rpc.ErrWithheld) {
+	case errors.Is(err, rpc.ErrWithheld):
 		return refuse(http.StatusBadRequest, "CredentialsNeeded", "%v; enter a user and a secret for it, or add them to the console's other_nameservers", err)
-	}
-	if errors.Is(err, errcode.Unauthenticated) || errors.Is(err, errcode.Forbidden) { // no fault of the viewer's
+	case errors.Is(err, errcode.Unauthenticated), errors.Is(err, errcode.Forbidden): // no fault of the viewer's
 		return refuse(http.StatusBadGateway, "ConsoleRefused", "the cluster refuses the console itself; check its user and secret_file settings (%v)", err)
 	}
 	for _, s := range statuses {

@@ -12,11 +12,7 @@ import (
 func receiving(s *api.Service, path, summary string) route {
 	route := endpoint(receives, http.MethodPost, path, s.Receive, summary)
 	route.serve = func(w http.ResponseWriter, r *http.Request) error {
-		var in api.ReceiveRequest
-		if err := bind(&in, w, r); err != nil {
-			return err
-		}
-		jobs, err := s.Receive(r.Context(), in)
+		_, jobs, err := perform(w, r, s.Receive)
 		if err != nil {
 			return err
 		}

@@ -61,12 +61,7 @@ func templateOf(name string) func() (*template.Template, error) {
 func page[In, Out any](access access, path, name string, operation func(context.Context, In) (Out, error)) route {
 	parsed := templateOf(name)
 	return route{access: access, method: http.MethodGet, path: path, serve: func(w http.ResponseWriter, r *http.Request) error {
-		var in In
-		if err := bind(&in, w, r); err != nil {
-			return err
-		}
-		noteRequest(r.Context(), in)
-		out, err := operation(r.Context(), in)
+		in, out, err := perform(w, r, operation)
 		if err != nil {
 			return err
 		}

@@ -134,14 +134,19 @@ func (s *server) serveUser(route route, w http.ResponseWriter, r *http.Request) 
 	return err
 }
 
+// perform reads an operation's input from a request, and runs it.
+func perform[In, Out any](w http.ResponseWriter, r *http.Request, operation func(context.Context, In) (Out, error)) (in In, out Out, err error) {
+	if err := bind(&in, w, r); err != nil {
+		return in, out, err
+	}
+	noteRequest(r.Context(), in)
+	out, err = operation(r.Context(), in)
+	return in, out, err
+}
+
 func endpoint[In, Out any](access access, method, path string, operation func(context.Context, In) (Out, error), summary string) route {
 	serve := func(w http.ResponseWriter, r *http.Request) error {
-		var in In
-		if err := bind(&in, w, r); err != nil {
-			return err
-		}
-		noteRequest(r.Context(), in)
-		out, err := operation(r.Context(), in)
+		_, out, err := perform(w, r, operation)
 		if err != nil {
 			return err
 		}
