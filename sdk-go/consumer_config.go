@@ -122,9 +122,8 @@ type ConsumerConfig struct {
 	// beyond it, but wait as they came. The memory that replies lie in can be twice their size. One Poll decodes a
 	// quarter of Prefetch, or 1 MiB if that is more, and one batch beyond that at most.
 	//
-	// While replies come fast, and unless
-	// ReuseMemory is set, the process also holds memory that it never touches, to space out garbage
-	// collections: as much as Prefetch, and 32 MiB at most.
+	// While replies come fast, and unless ReuseMemory is set, the process also holds memory that it never touches, to
+	// space out garbage collections: as much as Prefetch, and 32 MiB at most.
 	Prefetch int
 	// ReuseMemory makes the messages of a Poll, with their strings and bodies, valid only until the next
 	// Poll, which spares the garbage collector. Whatever is kept longer must be copied, or it will change.

@@ -133,7 +133,7 @@ type Retry struct {
 	bestAt   int
 }
 
-// telling is for how many failures one outranks later and duller ones: about a second's worth.
+// telling is for how many further failures the most informative one is kept: about a second's worth.
 const telling = 16
 
 // Failed records a failure, and returns how long to wait before the next attempt.
@@ -164,7 +164,8 @@ func leaderHint(err error) string {
 	return ""
 }
 
-// rank puts a broker's own words above the lack of a leader, and that above one dead replica.
+// rank says how informative a failure is. A broker's own error ranks highest, then the lack of a leader, then a replica
+// that does not answer.
 func rank(err error) int {
 	switch code := errcode.Of(err); {
 	case err == nil:

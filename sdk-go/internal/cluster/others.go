@@ -91,7 +91,8 @@ func (o *others) loginFor(addresses []string) (*login, []string) {
 			return l, slices.DeleteFunc(slices.Clone(addresses), func(a string) bool { return o.named[a] != l })
 		}
 	}
-	// Only the first was typed for this cluster. The rest are its brokers', for whom they may mean other hosts.
+	// A link back to the client's own cluster begins with an address that the application gave. The others come from that
+	// cluster's brokers, and may mean other hosts here.
 	if len(addresses) > 0 && slices.Contains(o.home, addresses[0]) && o.unnamed != o.own {
 		return o.own, addresses[:1]
 	}

@@ -73,7 +73,8 @@ type topic struct {
 	deleted bool
 	// placed is, without a group, the queues that have a stream or are not to be read.
 	placed map[int32]bool
-	// withheld is set while one of its streams may be. Until patientUntil, a member's also wait for what it lacks.
+	// withheld is set while any of its streams may be withheld. Until patientUntil, a member's streams also wait for older
+	// queues whose route or lease has yet to arrive.
 	withheld     bool
 	patientUntil time.Duration
 	obstacle     obstacle
@@ -156,7 +157,7 @@ type Consumer struct {
 	ready   rotation
 	// queues counts the running streams, lanes aside, and buffered is the sum of their bytes, lanes too.
 	queues, buffered int
-	// grown is the sum of the streams' grown, and waitingForRoom are those that it keeps from opening a chunk.
+	// grown is the memory of all decoded chunks, and waitingForRoom are the streams that may open none until it falls.
 	grown          int
 	waitingForRoom []*stream
 	poller         poller
@@ -288,19 +289,15 @@ func (c *Consumer) Close(ctx context.Context) (err error) {
 		idle := true
 		if c.dispatcher != nil {
 			c.dispatcher.giveUpQueues()
-			idle, err = c.dispatcher.pool.Close(ctx, lastWord)
+			idle, err = c.dispatcher.pool.Close(ctx, LastWord)
 		}
 		c.mu.Lock()
 		c.fail(cluster.ErrClosed)
 		c.mu.Unlock()
 		c.workers.Wait()
 
-		// A caller that is out of time, as after a signal, still prefers a moment's wait to repeats.
-		if ctx.Err() != nil {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), lastWord)
-			defer cancel()
-		}
+		ctx, cancel := WithLastWord(ctx)
+		defer cancel()
 		if err = errors.Join(err, c.flushAll(ctx)); c.dispatcher != nil {
 			err = errors.Join(err, c.dispatcher.doubt)
 		}
@@ -310,6 +307,15 @@ func (c *Consumer) Close(ctx context.Context) (err error) {
 		}
 	})
 	return err
+}
+
+// WithLastWord returns ctx, or if that has ended, one that lasts LastWord. A caller of Close that is out of time, as after
+// a signal, still prefers a short wait to messages that are delivered twice.
+func WithLastWord(ctx context.Context) (context.Context, context.CancelFunc) {
+	if ctx.Err() == nil {
+		return ctx, func() {}
+	}
+	return context.WithTimeout(context.WithoutCancel(ctx), LastWord)
 }
 
 // share is how many bytes one stream may hold, so that a few which are stuck do not stop the others.
@@ -397,7 +403,7 @@ func reach[T any](ctx context.Context, targets []T, fn func(context.Context, T) 
 		calls.Go(func() {
 			if errs[i] = fn(ctx, target); errs[i] == nil {
 				giveUp()
-			} else if !passing(errs[i]) {
+			} else if !Passing(errs[i]) {
 				cancel()
 			}
 		})
@@ -407,7 +413,7 @@ func reach[T any](ctx context.Context, targets []T, fn func(context.Context, T) 
 	for i, err := range errs {
 		if err == nil {
 			reached = append(reached, targets[i])
-		} else if !passing(err) || errors.Is(err, errcode.TopicNotFound) {
+		} else if !Passing(err) || errors.Is(err, errcode.TopicNotFound) {
 			return nil, err
 		}
 	}

@@ -37,9 +37,9 @@ func (c *Consumer) awaitOwnDrain(t *topic, next *cluster.Route) {
 	}
 }
 
-// earnDoneFlag writes the group's done flag on the new cluster once the group has drained t. It leaves that to the
+// writeDoneFlag writes the group's done flag on the new cluster once the group has drained t. It leaves that to the
 // operator's workflow if the new cluster refuses.
-func (c *Consumer) earnDoneFlag(t *topic) {
+func (c *Consumer) writeDoneFlag(t *topic) {
 	for pause := minChase; c.life.Err() == nil; {
 		c.mu.Lock()
 		old, next, passed, deleted := t.route, t.next.route, c.pastLastFences(t), t.deleted || t.next.deleted
@@ -52,7 +52,7 @@ func (c *Consumer) earnDoneFlag(t *topic) {
 			_, err := cluster.CallHome(c.life, next.Cluster, next.Cluster.Broker.MarkMigration, &wire.MarkMigrationRequest{
 				Name: t.name, ID: next.Topic.ID, OtherClusterID: old.ClusterID, Released: []string{c.config.Group},
 			})
-			if err == nil || !passing(err) && errcode.Of(err) != errcode.NotHome {
+			if err == nil || !Passing(err) && errcode.Of(err) != errcode.NotHome {
 				return
 			}
 		}

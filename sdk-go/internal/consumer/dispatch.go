@@ -16,9 +16,9 @@ type dispatcher struct {
 	handling.Config
 	pool     *handling.Pool[task]
 	consumer *Consumer
-	// doubt is for Close to return, if a hand-back has stayed unanswered.
+	// doubt is the error that Close returns if a hand-back has stayed unanswered.
 	doubt error
-	// solitude is nil unless a suspect has the handler to itself.
+	// solitude is set while one suspect is the only message that the handler may get.
 	solitude *solitude
 	// busy has every stream with an unfinished task.
 	busy []*stream
@@ -113,7 +113,7 @@ func (d *dispatcher) add(call *call, t task) {
 	if len(call.Work) == 0 {
 		d.calls++
 	}
-	// Only where a failure goes back to the broker does a call leave none of its messages unfinished.
+	// A call finishes all its messages only if failures go back to the broker, instead of being retried in place.
 	q := &t.stream.tasks
 	if t.rides = q.lastCall == d.calls && q.lastEnd == t.span.first && !d.Ordered && !d.consumer.config.Broadcast; t.rides {
 		q.riding++

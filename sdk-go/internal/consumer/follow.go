@@ -209,7 +209,7 @@ func (c *Consumer) followSuccessor(t *topic, old *cluster.Route) {
 	if c.config.Group == "" {
 		c.placeSuccessor(next)
 	} else if c.config.Ordered {
-		c.workers.Go(func() { c.earnDoneFlag(t) })
+		c.workers.Go(func() { c.writeDoneFlag(t) })
 	}
 	c.cluster.Logger.Info("following a topic to its new cluster", "topic", t.name, "nameservers", old.Topic.Successor.NameServers)
 }

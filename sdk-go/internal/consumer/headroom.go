@@ -15,7 +15,7 @@ const (
 	// headroomBytes is the size of a headroom, unless Prefetch is less. Beyond it, touching new pages costs
 	// more than the collections that are saved.
 	headroomBytes = 32 << 20
-	// headroomRate is how many bytes of replies between two sweeps of a session call for a headroom.
+	// headroomRate is how many bytes of replies between two sweeps call for a headroom.
 	headroomRate = 8 << 20
 )
 
@@ -23,7 +23,7 @@ const (
 // program would be after every few replies. It counts this as heap, and so runs that much less often.
 type headroom struct{ unused []byte }
 
-// sharedHeadroom serves the whole process, for as long as any session holds it.
+// sharedHeadroom serves the whole process, for as long as any replyMeter holds it.
 var sharedHeadroom struct {
 	sync.Mutex
 	weak.Pointer[headroom]
@@ -39,6 +39,27 @@ func holdHeadroom(prefetch int) *headroom {
 		sharedHeadroom.Pointer = weak.Make(h)
 	}
 	return h
+}
+
+// replyMeter holds the headroom for as long as one link's replies come fast.
+type replyMeter struct {
+	// received counts their bytes since the last sweep.
+	received int
+	headroom *headroom
+}
+
+func (m *replyMeter) note(size, prefetch int) {
+	if m.received += size; m.headroom == nil && m.received >= headroomRate {
+		m.headroom = holdHeadroom(prefetch)
+	}
+}
+
+// sweep gives up the headroom if replies have been few, and begins the next count.
+func (m *replyMeter) sweep() {
+	if m.received < headroomRate {
+		m.headroom = nil
+	}
+	m.received = 0
 }
 
 // fillsBlock reports whether a reply of size bytes is worth keeping in the memory that it was read into,

@@ -28,8 +28,9 @@ type holding struct {
 	// stored is the last version that the broker has, and wanted the last that Commit covered.
 	stored, wanted uint64
 
-	// telling is what has been reported or is being, and told what a commit may say of that, if it is news. tellings
-	// counts the changes of told. purgedRetries is the lease's.
+	// telling is the discards and purged retries that the application has been told of, or is being told of. told is what
+	// the next commit says of that, or nil if nothing is new. tellings counts the changes of told. purgedRetries is the
+	// lease's own count.
 	telling       wire.Told
 	told          *wire.Told
 	tellings      uint64
@@ -41,10 +42,10 @@ type holding struct {
 	releasing  bool
 	endedAt    time.Duration
 	unlisted   bool
-	// keeps is set once the broker has a release that keeps messages. A forgotten holding has no ledgers, and only ends that.
+	// keeps is set once the broker has stored a release that keeps some messages with this member. forgotten marks a
+	// holding that was made only to end such a lease again, after the broker group lost its end. It has no progress to commit.
 	keeps, forgotten bool
-	// overruled is set after a seek, and abandoned once the queue is known to be gone. While it is undecided, the queue
-	// may be.
+	// overruled is set after a seek. abandoned is set once the queue is known to be gone, and undecided while it may be.
 	overruled, abandoned, undecided bool
 }
 
@@ -135,7 +136,7 @@ func (h *holding) finishPolled(cuts map[*stream]int64) {
 	h.wanted = h.version()
 }
 
-// orphan gives up what was polled and not committed, and leaves word for the next Commit.
+// orphan gives up what was polled and not committed, and makes the next Commit fail with LeaseLost.
 func (h *holding) orphan(why string) {
 	if (h.hasPolled() || h.stored < h.wanted) && !h.main.topic.deleted && !h.abandoned {
 		h.member.consumer.poller.orphaned = errcode.New(errcode.LeaseLost,
@@ -155,7 +156,7 @@ func (h *holding) ended() {
 	}
 }
 
-// end is ended, by the word of a view.
+// end is ended for a lease that a view no longer lists.
 func (h *holding) end() {
 	h.ended()
 	h.unlisted = true

@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// lastWord bounds the calls that a consumer makes as a courtesy when it closes.
-	lastWord = 2 * time.Second
+	// LastWord bounds a call that a consumer makes while it closes, and whose failure costs only a repeat or a wait.
+	LastWord = 2 * time.Second
 	// rejoinPatience is how long a member tries to add a topic between two heartbeats.
 	rejoinPatience = 250 * time.Millisecond
 )
@@ -194,7 +194,7 @@ func (m *member) leave(ctx context.Context) error {
 	if !m.joined {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, lastWord)
+	ctx, cancel := context.WithTimeout(ctx, LastWord)
 	defer cancel()
 	_, err := cluster.Call(ctx, m.group, m.cluster.Groups.LeaveGroup, &m.ref)
 	return err

@@ -64,16 +64,21 @@ func (c *Consumer) Poll(ctx context.Context, limit int) ([]message.Received, err
 	}
 }
 
+// notice returns the error that a Poll is to return in place of messages, or nil.
+func (c *Consumer) notice() error {
+	if p := &c.poller; len(p.notices) > 0 {
+		notice := p.notices[0]
+		p.notices = p.notices[1:]
+		return notice
+	}
+	return cmp.Or(c.err, c.noTopic)
+}
+
 func (c *Consumer) collect(limit int) ([]message.Received, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := &c.poller
-	if len(p.notices) > 0 {
-		notice := p.notices[0]
-		p.notices = p.notices[1:]
-		return nil, notice
-	}
-	if err := cmp.Or(c.err, c.noTopic); err != nil {
+	if err := c.notice(); err != nil {
 		return nil, err
 	}
 	goal, now, previous := limit, now(), len(p.out)

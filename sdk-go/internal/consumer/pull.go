@@ -26,7 +26,7 @@ const (
 	queuePause = 250 * time.Millisecond
 )
 
-// link is a consumer's business with one broker group.
+// link is all that a consumer has on one broker group: its streams, its pulls and its membership.
 type link struct {
 	consumer  *Consumer
 	cluster   *cluster.Cluster
@@ -50,7 +50,7 @@ type link struct {
 
 	// streams are in the order of the next pull that names its cursors.
 	streams []*stream
-	spare   []*stream // servedGoLast's
+	spare   []*stream // memory that servedGoLast reuses
 	wake    chan struct{}
 	// interrupt breaks off the pull in flight, if the broker may be holding it.
 	interrupt context.CancelFunc
@@ -238,8 +238,8 @@ func (l *link) plan(now time.Duration) (*pull, time.Duration) {
 	return p, 0
 }
 
-// passing reports whether a consumer should outwait err.
-func passing(err error) bool {
+// Passing reports whether a consumer should outwait err.
+func Passing(err error) bool {
 	code := errcode.Of(err)
 	// The last two make the cluster refresh its routes, which ends the subscription if they are true.
 	return !errors.Is(err, cluster.ErrClosed) &&
@@ -291,7 +291,7 @@ func (p *pacer) after(err error) {
 	case err == nil, p.link.life.Err() != nil:
 		p.endOutage()
 		*p = pacer{link: p.link, what: p.what, reads: p.reads}
-	case !passing(err):
+	case !Passing(err):
 		c.mu.Lock()
 		c.fail(err)
 		c.mu.Unlock()

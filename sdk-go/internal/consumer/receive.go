@@ -193,7 +193,7 @@ func (s *stream) failed(err error) {
 		s.notBefore = now() + queuePause
 	case errors.Is(err, errcode.TopicNotFound):
 		c.dropTopic(s.topic)
-	case !passing(err):
+	case !Passing(err):
 		c.fail(err)
 	default:
 		// Only these mean that there is something to read, and so only these end with news of the queue.

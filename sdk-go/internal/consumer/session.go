@@ -46,9 +46,7 @@ type session struct {
 	sent, taken, hurried int64
 	// sweepAt is when every stream is next reviewed.
 	sweepAt time.Duration
-	// received counts the bytes of replies since the last sweep. While they are many, headroom is held.
-	received int
-	headroom *headroom
+	meter   replyMeter
 }
 
 // place is a stream's part in a session.
@@ -145,10 +143,8 @@ func (n *session) review(s *stream, now time.Duration) {
 func (n *session) sweep(now time.Duration) {
 	l := n.link
 	l.streams = slices.DeleteFunc(l.streams, func(s *stream) bool { return s.stopped })
-	if n.received < headroomRate {
-		n.headroom = nil
-	}
-	n.sweepAt, n.received = now+briefWait, 0
+	n.meter.sweep()
+	n.sweepAt = now + briefWait
 	for _, s := range l.streams {
 		if n.review(s, now); now < s.notBefore {
 			n.sweepAt = now + queuePause
@@ -292,10 +288,9 @@ func (n *session) takeIn(p *pull, a *arrival) {
 	n.taken++
 	n.changed.Broadcast()
 	p.keepsBlock = fillsBlock(a.size)
-	if config := &n.link.consumer.config; !config.ReuseMemory && n.headroom == nil && n.received+a.size >= headroomRate {
-		n.headroom = holdHeadroom(config.Prefetch)
+	if config := &n.link.consumer.config; !config.ReuseMemory {
+		n.meter.note(a.size, config.Prefetch)
 	}
-	n.received += a.size
 	now := now()
 	for _, pulled := range a.Queues {
 		s := p.streams[pulled.Cursor]

@@ -18,11 +18,8 @@ import (
 	"github.com/perigeemq/perigee/sdk-go/internal/position"
 )
 
-// This file lends package shared all of a Consumer but its streams: the topics, links and memberships, and how they
-// follow failovers, changes of layout, migrations and deletions.
-
-// LastWord bounds the calls that a consumer makes when it closes and is out of time.
-const LastWord = lastWord
+// This file is what package shared uses of a Consumer: the topics, links and memberships, and how they follow failovers,
+// changes of layout, migrations and deletions. Only the streams are left out.
 
 // Sharer is a member of a shared group, which gets its messages in its own way. It is called with the lock, but for Join.
 type Sharer interface {
@@ -98,14 +95,7 @@ func (f Follower) Fail(err error) { f.c.fail(err) }
 func (f Follower) Halted() error { return cmp.Or(f.c.err, f.c.noTopic) }
 
 // Notice returns what a Poll is to return in place of messages, or nil. Call it with the lock.
-func (f Follower) Notice() error {
-	if p := &f.c.poller; len(p.notices) > 0 {
-		notice := p.notices[0]
-		p.notices = p.notices[1:]
-		return notice
-	}
-	return f.Halted()
-}
+func (f Follower) Notice() error { return f.c.notice() }
 
 // PollWake is the channel on which Poll waits. It gets a token when there is a Notice.
 func (f Follower) PollWake() chan struct{} { return f.c.poller.wake }
@@ -126,7 +116,7 @@ func (f Follower) Following() bool {
 // AnnounceGap tells the application of a gap. Call it without the lock.
 func (f Follower) AnnounceGap(g Gap) { f.c.announceGap(g) }
 
-// AnnounceGap does so for a call that has no consumer.
+// AnnounceGap tells the application of a gap, for a call that has no consumer.
 func AnnounceGap(cl *cluster.Cluster, config Config, g Gap) {
 	(&Consumer{config: config, alerts: alertsOf(cl, config.Group)}).announceGap(g)
 }
@@ -159,7 +149,7 @@ func (f Follower) Stop() {
 // Leave gives up the memberships, after Stop.
 func (f Follower) Leave(ctx context.Context) { f.c.leave(ctx) }
 
-// Link is a Follower's business with one broker group. Its methods need the lock unless they say otherwise.
+// Link is a Follower's membership on one broker group. Its methods need the lock unless they say otherwise.
 type Link struct {
 	l      *link
 	Group  *cluster.Group
@@ -254,13 +244,11 @@ func (k Link) BreakHeartbeat() {
 // NoteRead records the outcome of a read that was made under ctx.
 func (k Link) NoteRead(ctx context.Context, err error) { k.l.noteOutcome(ctx, err) }
 
-// Intake makes one link's replies cheap for the garbage collector, as headroom.go does for a session's. It needs the lock.
+// Intake makes a Link's replies cheap for the garbage collector, as a session does for its own. It needs the lock.
 type Intake struct {
 	keepsBlock bool
-	// received counts the bytes of replies up to sweepAt.
-	received int
-	sweepAt  time.Duration
-	headroom *headroom
+	meter      replyMeter
+	sweepAt    time.Duration
 }
 
 // Context returns ctx as the next read is to have it.
@@ -275,18 +263,14 @@ func (i *Intake) Context(ctx context.Context) context.Context {
 func (i *Intake) Note(size, prefetch int) {
 	i.Sweep()
 	i.keepsBlock = fillsBlock(size)
-	if i.received += size; i.headroom == nil && i.received >= headroomRate {
-		i.headroom = holdHeadroom(prefetch)
-	}
+	i.meter.note(size, prefetch)
 }
 
 // Sweep gives up the headroom once replies have become few.
 func (i *Intake) Sweep() {
 	if now := now(); now >= i.sweepAt {
-		if i.received < headroomRate {
-			i.headroom = nil
-		}
-		i.received, i.sweepAt = 0, now+briefWait
+		i.meter.sweep()
+		i.sweepAt = now + briefWait
 	}
 }
 
@@ -303,6 +287,3 @@ func (p *Pacer) After(err error) { p.p.after(err) }
 
 // Rest says that no call follows soon, which could show that an outage is over.
 func (p *Pacer) Rest() { p.p.endOutage() }
-
-// Passing reports whether a consumer should outwait err.
-func Passing(err error) bool { return passing(err) }

@@ -30,7 +30,8 @@ type solitude struct {
 	endsWith uint64
 }
 
-// patience has no end for a message that a member has died of, since the calls beside it would die too.
+// patience is how long a suspect waits to be alone, and then may stay so. There is no limit once a member has died with
+// only this message, since any call beside it would die too.
 func (s *suspect) patience() time.Duration {
 	if s.DeathsAlone > 0 {
 		return math.MaxInt64 / 2
@@ -58,7 +59,8 @@ func (d *dispatcher) takeSuspect(call *call, t task, found *suspect) {
 	d.add(call, t)
 }
 
-// announceCall returns once the brokers know of those messages of a call that they must, or else withdraws the call.
+// announceCall has the brokers record which of a call's messages are about to be delivered, as far as a search needs
+// that. If they do not, or the messages may no longer be delivered, it withdraws the call.
 func (d *dispatcher) announceCall(call *call) {
 	how, own := wire.Delivering_WithOthers, call.Work[0].solitude
 	if own != nil && d.awaitQuiet(call, own) {
@@ -109,7 +111,8 @@ func (d *dispatcher) awaitQuiet(own *call, s *solitude) bool {
 	return true
 }
 
-// endSolitude lets other calls begin as soon as the broker knows, lest it blame the suspect for what they do.
+// endSolitude tells the broker that the suspect is no longer alone. Other calls begin only once the broker has stored
+// that, or it would blame the suspect for a death that they cause.
 func (d *dispatcher) endSolitude(s *solitude) {
 	if d.solitude != s || s.endsWith != 0 {
 		return

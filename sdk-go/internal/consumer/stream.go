@@ -27,7 +27,7 @@ type stream struct {
 	end int64
 	// place is the stream's in the link's session.
 	place place
-	// served is servedGoLast's.
+	// served is set only during servedGoLast.
 	served bool
 	// notBefore holds back the pulls of a queue that has just failed.
 	notBefore time.Duration
@@ -96,11 +96,9 @@ func (o *opened) take(n int) span {
 func (l *link) addStream(t *topic, cursor wire.Cursor, h *holding) *stream {
 	s := &stream{
 		link: l, topic: t, holding: h, cursor: cursor, began: cursor.Offset, behind: true,
-		source: message.Source{Topic: t.name, Queue: int(cursor.Queue), ClusterID: l.clusterID, GroupHash: l.group.Hash},
+		source: SourceOf(t.name, l.clusterID, l.group, cursor.Queue, cursor.Lane != ""),
 	}
-	if cursor.Lane != "" {
-		s.source.OnSystemHeader = restoreOrigin
-	} else {
+	if cursor.Lane == "" {
 		l.consumer.queues++
 	}
 	if l.consumer.config.Withholds && cursor.Lane == "" {

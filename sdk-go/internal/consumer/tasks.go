@@ -27,7 +27,8 @@ type task struct {
 	unsettled *wire.HandBackRequest
 	// The rest counts only within a call. followed is set if the call also has the next task of the key.
 	followed, settled bool
-	// rides is set if the call, which may be an earlier owner's, also has the message just before it, and will finish both.
+	// rides is set if the message just before it is in the same call, which may be an earlier owner's. The two will be
+	// finished together, so this one adds no span to a commit, and does not count against the window.
 	rides    bool
 	solitude *solitude
 	// pins is the batch that its message lies in, if that is no longer counted.
@@ -61,7 +62,7 @@ type streamTasks struct {
 	// unfinished counts begun tasks. listed places the stream in dispatcher.busy.
 	unfinished int
 	listed     bool
-	// riding counts the tasks that ride. The last task to join a call ends at lastEnd, and lastCall numbers that call.
+	// riding counts the tasks with rides set. The last task to join a call ends at lastEnd, and lastCall numbers that call.
 	riding   int
 	lastEnd  int64
 	lastCall uint64

@@ -142,7 +142,7 @@ func (c *Consumer) pollWarily(ctx context.Context) []message.Received {
 	defer cancel()
 	switch {
 	case p.guilty != nil:
-		c.bury(ctx, p.guilty)
+		c.makeDeadLetter(ctx, p.guilty)
 	case len(p.out) == 0:
 		p.endSolitude(ctx)
 	default:
@@ -199,8 +199,8 @@ func (p *poller) endSolitude(ctx context.Context) {
 	}
 }
 
-// bury makes a dead letter of the stream's next message. If the broker refuses, it is delivered once more.
-func (c *Consumer) bury(ctx context.Context, s *stream) {
+// makeDeadLetter makes a dead letter of the stream's next message. If the broker refuses, it is delivered once more.
+func (c *Consumer) makeDeadLetter(ctx context.Context, s *stream) {
 	p, head := &c.poller, s.head
 	if head == nil {
 		return

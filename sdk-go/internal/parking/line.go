@@ -265,7 +265,7 @@ func (s *Sender) putBack(l *line, parcels []*parcel, err error) {
 	s.mu.Lock()
 }
 
-// park makes one attempt. Each says the time anew, or a wait between them would pass for a clock that is behind.
+// park makes one attempt. It sends the present time each time, since the broker would take an old one for a slow clock.
 func (s *Sender) park(ctx context.Context, request *wire.ParkRequest, options ...callopt.Option) (*wire.ParkResponse, error) {
 	request.WriterTime = time.Now().UnixMilli()
 	return s.cluster.Schedule.Park(ctx, request, options...)

@@ -79,7 +79,7 @@ func (r *Replier) send(ctx context.Context, replyTo string, reply *wire.Reply) e
 	return r.call(ctx, g, to, min(to.Timeout+time.Millisecond, replyPatience), reply)
 }
 
-// call also learns the group's time, which is all that it does without a reply.
+// call sends a reply, and notes the broker group's time. With a nil reply it only asks for the time.
 func (r *Replier) call(ctx context.Context, g *cluster.Group, to replyto.Address, patience time.Duration, reply *wire.Reply) error {
 	request := &wire.SendReplyRequest{ClusterID: to.ClusterID, Inbox: to.Inbox, Reply: reply}
 	response, err := cluster.CallWith(ctx, g, cluster.Policy{Patience: patience}, r.cluster.Schedule.SendReply, request)
@@ -186,7 +186,7 @@ func (r *Replier) Respond(ctx context.Context, m *message.Received, answer func(
 	if ctx.Err() != nil {
 		return err
 	}
-	// Under a policy that never gives up, only the handler's own words do.
+	// This policy would always retry, so the verdict shows only whether the handler used GiveUp or RetryAfter.
 	switch v := (handling.Policy{MaxRetries: 1, Delays: []time.Duration{0}}).Judge(1, err); {
 	case v.Dead:
 		_ = r.Fail(ctx, m.ReplyTo, err) // the dead letter matters more

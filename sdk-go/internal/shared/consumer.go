@@ -107,12 +107,8 @@ func (c *Consumer) Close(ctx context.Context) (err error) {
 		if c.handler != nil {
 			idle, err = c.handler.pool.Close(ctx, consumer.LastWord)
 		}
-		// A caller that is out of time, as after a signal, still prefers a moment's wait to repeats.
-		if ctx.Err() != nil {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), consumer.LastWord)
-			defer cancel()
-		}
+		ctx, cancel := consumer.WithLastWord(ctx)
+		defer cancel()
 		err = errors.Join(err, c.flush(ctx, c.allLinks()))
 		// While a handler runs, its message must not go to another member before the lease ends.
 		if c.follower.Stop(); idle {

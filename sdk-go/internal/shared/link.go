@@ -28,8 +28,8 @@ type link struct {
 	topics []int64
 	// trustedUntil is when the member stops its work, which is before a broker can give the messages to another.
 	trustedUntil time.Duration
-	// prodded is set once a heartbeat has been broken off, until one is answered. overdue is set if there is a reason
-	// to break off another.
+	// prodded is set from when a heartbeat is broken off until one is answered. overdue is set if prod has been called
+	// since the last heartbeat was sent.
 	prodded, overdue bool
 	// policy is the handler's, under what is stored for the group.
 	policy handling.Policy
@@ -159,8 +159,9 @@ func (l *link) adopt(reply *wire.RenewResponse, sent time.Duration) {
 	c.plan(now())
 }
 
-// prod has a heartbeat say at once what the member holds, so that the broker gives back what a lost reply had. One is
-// broken off only if the one before it was answered, or a run of lost replies could keep the member from renewing.
+// prod sends a heartbeat at once. That lists the receives that the member has, so the broker gives back the messages of
+// a reply that was lost. The heartbeat in flight is broken off only if the one before it was answered. Otherwise a run of
+// lost replies could keep the member from ever renewing its leases.
 func (l *link) prod() {
 	if l.overdue = true; !l.prodded {
 		l.prodded = true

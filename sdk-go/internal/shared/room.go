@@ -24,7 +24,7 @@ const (
 	largestReply = 4<<20 - 64<<10
 )
 
-// supply is what the last reply said of a broker group's messages.
+// supply is how many messages a broker group seems to have, by its last reply.
 type supply uint8
 
 const (
