@@ -1,16 +1,12 @@
 package workflow
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
-	"github.com/perigeemq/perigee/proto/errcode"
-	"github.com/perigeemq/perigee/proto/sleep"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
@@ -23,114 +19,7 @@ import (
 //  4. Write a done flag for each group that has drained, on the new cluster and then on the old.
 //  5. Once all have, and nothing wanted or parked is left, mark both ends finished, in the same order.
 
-const (
-	// maxLinkAddresses is how many NameServers a catalog records for the other cluster.
-	maxLinkAddresses = 16
-	// maxQueues is the most that a topic may have.
-	maxQueues = 1 << 16
-)
-
-// destination is the cluster that a request names, found fit for its topic.
-type destination struct {
-	link   admin.Link
-	groups []string
-}
-
-func (r *Runner) examine(ctx context.Context, request Request) (topic admin.Topic, to destination, err error) {
-	switch {
-	case len(request.NameServers) == 0:
-		return topic, to, errcode.New(errcode.InvalidArgument, "a migration needs the address of a NameServer of the new cluster")
-	case len(request.Groups) > 0:
-		return topic, to, errcode.New(errcode.InvalidArgument, "a migration uses every broker group of the new cluster; move the topic there afterwards")
-	case request.Queues < 0 || request.Queues > maxQueues:
-		return topic, to, errcode.New(errcode.InvalidArgument, "a topic has from 1 to %d queues, not %d", maxQueues, request.Queues)
-	}
-	if topic, err = r.requested(ctx, request); err != nil {
-		return topic, to, err
-	}
-	here, err := r.client.Identity(ctx)
-	if err != nil {
-		return topic, to, err
-	}
-	target, err := r.client.ConnectTo(ctx, request.NameServers)
-	if err != nil {
-		return topic, to, onTarget(err)
-	}
-	defer target.Close()
-	there, err := target.Identity(ctx)
-	if err != nil {
-		return topic, to, onTarget(err)
-	}
-	to = destination{admin.Link{ClusterID: there.ID, NameServers: addresses(request.NameServers, there.NameServers)}, there.Active}
-	begun := topic.Successor
-	if topic.Change != nil {
-		begun = topic.Change.To
-	}
-	switch {
-	case there.ID == here.ID:
-		return topic, to, errcode.New(errcode.InvalidArgument, "%s is a NameServer of this very cluster; `perigee topic move` moves a topic within one", request.NameServers[0])
-	case len(there.Active) == 0:
-		return topic, to, errcode.New(errcode.NoBroker, "no broker is registered with the new cluster, or only retired ones; start its brokers")
-	case begun != nil && begun.ClusterID == there.ID:
-		return topic, to, nil
-	case begun != nil:
-		return topic, to, errcode.New(errcode.ChangeConflict, "topic %s is already migrating, or has migrated, to the cluster at %s", topic.Name, strings.Join(begun.NameServers, ","))
-	case request.FromEpoch != 0 && request.FromEpoch != topic.LayoutEpoch:
-		return topic, to, errcode.New(errcode.ChangeConflict, "nothing was changed: the queues of topic %s have changed since the plan; plan again", topic.Name)
-	case arriving(topic):
-		return topic, to, errcode.New(errcode.ChangeConflict, "topic %s is still migrating into this cluster; finish that first", topic.Name)
-	}
-	existing, err := target.Topic(ctx, topic.Name)
-	switch {
-	case errors.Is(err, perigee.ErrTopicNotFound):
-	case err != nil:
-		return topic, to, onTarget(err)
-	case !succeeds(existing, here.ID, topic):
-		return topic, to, errNameTaken(topic.Name)
-	}
-	return topic, to, nil
-}
-
 func onTarget(err error) error { return fmt.Errorf("the new cluster: %w", err) }
-
-func errNameTaken(name string) error {
-	return errcode.New(errcode.TopicExists, "the new cluster already has a topic %s; delete it there first", name)
-}
-
-// addresses returns first and then the rest of more, as far as a catalog takes them.
-func addresses(first, more []string) (all []string) {
-	for _, address := range slices.Concat(first, more) {
-		if len(all) < maxLinkAddresses && !slices.Contains(all, address) {
-			all = append(all, address)
-		}
-	}
-	return all
-}
-
-// succeeds reports whether candidate was created by some attempt to migrate topic from a cluster.
-func succeeds(candidate admin.Topic, clusterID int32, topic admin.Topic) bool {
-	return candidate.Origin != nil && candidate.Origin.ClusterID == clusterID && candidate.Origin.Generation == topic.Generation
-}
-
-func (r *Runner) planMigration(ctx context.Context, request Request) (Plan, error) {
-	topic, to, err := r.examine(ctx, request)
-	if err != nil {
-		return Plan{}, err
-	}
-	plan := admin.ChangePlan{Kind: admin.ChangeMigrate, Topic: topic.Name, FromEpoch: topic.LayoutEpoch, Before: topic.Queues, KeysMoved: 1}
-	for id := range cmp.Or(request.Queues, len(topic.Queues)) {
-		plan.After = append(plan.After, admin.Queue{ID: id, Group: to.groups[id%len(to.groups)], FirstEpoch: 1})
-	}
-	plan.Readers, plan.Incomplete = r.client.Readers(ctx, topic.Name)
-	p, err := r.migrating(ctx, topic)
-	if err != nil {
-		return Plan{}, err
-	}
-	p.discarded = p.discarded || request.Discard
-	left, err := r.count(ctx, p, topic, topic.Hosts())
-	plan.Incomplete = cmp.Or(plan.Incomplete, err)
-	return Plan{ChangePlan: plan, Left: left}, nil
-}
 
 func (r *Runner) startMigration(ctx context.Context, request Request) (Status, error) {
 	topic, to, err := r.examine(ctx, request)
@@ -256,114 +145,6 @@ func (r *Runner) seal(ctx context.Context, topic admin.Topic) (admin.Topic, erro
 	return sealed, err
 }
 
-// createSuccessor returns the topic on the new cluster that belongs to this attempt.
-func (r *Runner) createSuccessor(ctx context.Context, target *admin.Client, topic admin.Topic) (admin.Topic, error) {
-	here, err := r.client.Identity(ctx)
-	if err != nil {
-		return admin.Topic{}, err
-	}
-	origin := admin.Link{ClusterID: here.ID, NameServers: addresses(here.NameServers, nil), Generation: topic.Generation, Epoch: topic.Change.Epoch}
-	retention, err := r.retentionOf(ctx, topic)
-	if err != nil {
-		return admin.Topic{}, err
-	}
-	for range 20 {
-		created, err := target.CreateTopic(ctx, admin.TopicSpec{Name: topic.Name, Queues: topic.Change.QueuesAfter, Origin: &origin, Retention: retention})
-		if err == nil {
-			return created, nil
-		} else if !errors.Is(err, perigee.ErrTopicExists) {
-			return created, onTarget(err)
-		}
-		existing, err := target.Topic(ctx, topic.Name)
-		switch {
-		case errors.Is(err, perigee.ErrTopicNotFound): // the NameServers have yet to hear of another runner's
-			if err := sleep.For(ctx, 50*time.Millisecond); err != nil {
-				return existing, err
-			}
-		case err != nil:
-			return existing, onTarget(err)
-		case !succeeds(existing, here.ID, topic):
-			return existing, errNameTaken(topic.Name)
-		case existing.Origin.Epoch == origin.Epoch && existing.Retention == retention:
-			return existing, nil
-		case existing.Origin.Epoch == origin.Epoch: // the retention has changed since another runner created it
-			change := admin.RetentionChange{Age: &retention.Age, Bytes: &retention.Bytes, DropUnread: &retention.DropUnread}
-			if existing, err = target.SetRetention(ctx, existing, change); err != nil {
-				return existing, onTarget(err)
-			}
-			return existing, nil
-		case existing.Origin.Epoch > origin.Epoch:
-			return existing, errcode.New(errcode.ChangeAborted, "this attempt to migrate topic %s was aborted, and another has begun", topic.Name)
-		default:
-			if err := deleteUnused(ctx, target, existing); err != nil {
-				return existing, err
-			}
-		}
-	}
-	return admin.Topic{}, errcode.New(errcode.ChangeConflict, "topic %s keeps being created and deleted on the new cluster; resume the migration later", topic.Name)
-}
-
-// retentionOf returns the retention of a topic's successor: its own, and for ever also if that is the brokers' default.
-func (r *Runner) retentionOf(ctx context.Context, topic admin.Topic) (admin.Retention, error) {
-	retention := topic.Retention
-	if retention.Age != 0 {
-		return retention, nil
-	}
-	left, err := r.client.Leftover(ctx, topic, topic.Hosts())
-	if left.KeptForever {
-		retention.Age = admin.Forever
-	}
-	if errors.Is(err, admin.ErrUpgradeNeeded) { // those brokers keep nothing for ever
-		err = nil
-	}
-	return retention, err
-}
-
-// dropSuccessor deletes what an aborted attempt, or one before it, created on the new cluster.
-func (r *Runner) dropSuccessor(ctx context.Context, name string, attempt admin.Link) error {
-	topic, err := r.client.Topic(ctx, name)
-	if err != nil {
-		return err
-	}
-	here, err := r.client.Identity(ctx)
-	if err != nil {
-		return err
-	}
-	target, err := r.client.Linked(ctx, attempt)
-	if err != nil {
-		return onTarget(err)
-	}
-	existing, err := target.Topic(ctx, name)
-	switch {
-	case errors.Is(err, perigee.ErrTopicNotFound):
-		return nil
-	case err != nil:
-		return onTarget(err)
-	case !succeeds(existing, here.ID, topic) || existing.Origin.Epoch > attempt.Epoch:
-		return nil
-	}
-	return deleteUnused(ctx, target, existing)
-}
-
-// deleteUnused deletes a successor that was never published, unless somebody has sent to it directly.
-func deleteUnused(ctx context.Context, target *admin.Client, topic admin.Topic) error {
-	d, err := target.DescribeTopic(ctx, topic.Name)
-	if errors.Is(err, perigee.ErrTopicNotFound) || err == nil && d.Generation != topic.Generation {
-		return nil
-	} else if err != nil {
-		return onTarget(err)
-	}
-	for _, q := range slices.Concat(d.Ranges, d.RetiredRanges) {
-		if q.Err != nil {
-			return onTarget(q.Err)
-		}
-		if q.End > 0 {
-			return errcode.New(errcode.TopicExists, "topic %s on the new cluster is left from an aborted migration, but has been sent to; delete it there yourself", topic.Name)
-		}
-	}
-	return target.DeleteGeneration(ctx, topic)
-}
-
 // mark takes step 4, or 5. The old cluster comes last, since its catalog says what is still to do. With lossy
 // set, wanted messages stay behind.
 func (r *Runner) mark(ctx context.Context, topic admin.Topic, marks admin.Link, lossy bool) (admin.Topic, error) {
@@ -403,33 +184,5 @@ func (r *Runner) mark(ctx context.Context, topic admin.Topic, marks admin.Link, 
 	return r.client.MarkMigration(ctx, topic, marks)
 }
 
-func (r *Runner) releaseMigrating(ctx context.Context, topic admin.Topic, group string) error {
-	// A flag cannot be taken back, so a mistyped name must not get one.
-	_, err := r.client.DescribeGroup(ctx, group)
-	if errors.Is(err, perigee.ErrGroupNotFound) {
-		if target, linking := r.client.Linked(ctx, *topic.Successor); linking == nil {
-			_, err = target.DescribeGroup(ctx, group)
-		}
-	}
-	marks := admin.Link{ClusterID: topic.Successor.ClusterID, Released: []string{group}, Abandoned: []string{group}}
-	if err == nil && topic.Successor.Finished {
-		_, err = r.client.MarkMigration(ctx, topic, marks)
-	} else if err == nil {
-		_, err = r.mark(ctx, topic, marks, false)
-	}
-	return err
-}
-
 // arriving reports whether a topic is the new end of a migration that has not finished.
 func arriving(topic admin.Topic) bool { return topic.Origin != nil && !topic.Origin.Finished }
-
-// releaseArriving writes the done flag on the new cluster. A group that has it can only be waiting for a change here.
-func (r *Runner) releaseArriving(ctx context.Context, topic admin.Topic, group string) error {
-	_, err := r.client.DescribeGroup(ctx, group)
-	if err == nil && slices.Contains(topic.Origin.Released, group) {
-		return r.client.ReleaseGroup(ctx, group, topic.Name)
-	} else if err == nil {
-		_, err = r.client.MarkMigration(ctx, topic, admin.Link{ClusterID: topic.Origin.ClusterID, Released: []string{group}})
-	}
-	return err
-}

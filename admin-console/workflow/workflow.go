@@ -175,28 +175,6 @@ func (r *Runner) Abort(ctx context.Context, name string) (Status, error) {
 	return r.status(ctx, topic), nil
 }
 
-// Release lets a consumer group go on to the new queues although it has not drained the old ones. That
-// breaks the order of its keys. In a migration, what it has left on the old cluster is lost to it. It also
-// works on the new cluster alone, for when the old one is gone for good.
-func (r *Runner) Release(ctx context.Context, name, group string) (Status, error) {
-	topic, err := r.client.Topic(ctx, name)
-	if err != nil {
-		return Status{}, err
-	}
-	switch {
-	case topic.Successor != nil:
-		err = r.releaseMigrating(ctx, topic, group)
-	case arriving(topic):
-		err = r.releaseArriving(ctx, topic, group)
-	default:
-		err = r.client.ReleaseGroup(ctx, group, topic.Name)
-	}
-	if err != nil {
-		return Status{}, err
-	}
-	return r.Resume(ctx, name)
-}
-
 // Run resumes every migration away from this cluster, also those that others start, until ctx ends.
 // It logs a failure once, and tries again. logger may be nil.
 func (r *Runner) Run(ctx context.Context, logger *slog.Logger) {

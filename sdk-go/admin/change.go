@@ -1,18 +1,14 @@
 package admin
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"hash/fnv"
 	"math"
 	"slices"
-	"strings"
 
 	"github.com/perigeemq/perigee/proto/chance"
 	"github.com/perigeemq/perigee/proto/errcode"
-	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
@@ -46,18 +42,6 @@ type ChangePlan struct {
 	Readers []Reader
 	// Incomplete is set if some broker group did not answer, so that Readers may lack something.
 	Incomplete error
-}
-
-// Reader is a consumer group that reads a topic.
-type Reader struct {
-	Group string
-	// Ordered groups must drain the old queues, which now hold Lag messages for them, before they get the
-	// new ones. The others never wait.
-	Ordered bool
-	Members int
-	Lag     int64
-	// Paused groups drain nothing until they are resumed.
-	Paused bool
 }
 
 // ExpandTopic adds queues to a topic, and returns once they take writes. Keys stay in order.
@@ -131,97 +115,8 @@ func (c *Client) placement(ctx context.Context, named []string) ([]string, error
 	return cluster.Placement(survey.Cluster, slices.Compact(slices.Sorted(slices.Values(named))))
 }
 
-// Readers returns the consumer groups that have offsets for a topic, by name. With an error it still
-// returns what the broker groups that answered know.
-func (c *Client) Readers(ctx context.Context, topic string) ([]Reader, error) {
-	s, topicID, list, err := c.listReaders(ctx, topic)
-	var readers []Reader
-	for _, g := range list {
-		reader := Reader{Group: g.Name, Ordered: g.Ordered, Members: g.Members, Lag: g.Lag, Paused: g.Paused}
-		if len(g.Topics) > 1 && err == nil {
-			d, failure := s.describe(ctx, g.Name, &topicID)
-			if errors.Is(failure, errcode.GroupNotFound) {
-				continue
-			}
-			err, reader.Lag = cmp.Or(failure, d.Incomplete), 0
-			for _, q := range d.Queues {
-				if q.Topic == topic {
-					reader.Lag += q.Lag + q.RetryLag
-				}
-			}
-		}
-		readers = append(readers, reader)
-	}
-	return readers, err
-}
-
-// updateTopic has the home group change the present generation of a topic.
-func updateTopic[Request any](ctx context.Context, c *Client, name string, method rpc.Method[Request, *wire.TopicChange], request func(id int64) Request) (Topic, error) {
-	route, err := c.cluster.FreshTopic(ctx, name)
-	if err != nil {
-		return Topic{}, err
-	}
-	return callHome(ctx, c, method, request(route.Topic.ID))
-}
-
-// callHome has the home group change a topic, and caches the route that results.
-func callHome[Request any](ctx context.Context, c *Client, method rpc.Method[Request, *wire.TopicChange], request Request) (Topic, error) {
-	reply, err := cluster.CallHome(ctx, c.cluster, method, request)
-	if err != nil {
-		return Topic{}, err
-	}
-	return c.learn(reply.Topic)
-}
-
-// learn takes in the topic of a reply from the home group.
-func (c *Client) learn(topic *wire.Topic) (Topic, error) {
-	if topic == nil {
-		return Topic{}, errcode.New(errcode.Internal, "the home group did not say what became of the topic")
-	}
-	c.cluster.Learn(topic)
-	return topicFrom(topic), nil
-}
-
 // AbortChange takes back a change that is not yet published. If there is none, it fails with
 // perigee.ErrChangeConflict.
 func (c *Client) AbortChange(ctx context.Context, topic string) (Topic, error) {
 	return updateTopic(ctx, c, topic, c.cluster.Broker.AbortLayoutChange, func(id int64) *wire.TopicRef { return &wire.TopicRef{Name: topic, ID: id} })
-}
-
-// PauseTopic makes sends to a topic fail with perigee.ErrTopicPaused. Reading goes on. It also reaches the cluster
-// that the topic has migrated to, where the sends go.
-func (c *Client) PauseTopic(ctx context.Context, topic string) error {
-	return c.setTopicPaused(ctx, topic, true)
-}
-
-// ResumeTopic undoes PauseTopic.
-func (c *Client) ResumeTopic(ctx context.Context, topic string) error {
-	return c.setTopicPaused(ctx, topic, false)
-}
-
-func (c *Client) setTopicPaused(ctx context.Context, topic string, paused bool) error {
-	t, err := updateTopic(ctx, c, topic, c.cluster.Broker.PauseTopic, func(id int64) *wire.PauseTopicRequest {
-		return &wire.PauseTopicRequest{Name: topic, ID: id, Paused: paused}
-	})
-	for err == nil && t.Successor != nil {
-		next := *t.Successor
-		if c, err = c.Linked(ctx, next); err == nil {
-			t, err = callHome(ctx, c, c.cluster.Broker.PauseTopic, &wire.PauseTopicRequest{Name: topic, ID: next.Generation, Paused: paused})
-		}
-		if err != nil {
-			return fmt.Errorf("topic %s takes its sends on the cluster at %s, which has not confirmed the change: %w", topic, strings.Join(next.NameServers, ","), err)
-		}
-	}
-	return err
-}
-
-// MoveHome hands the home role to a broker group, and returns once that has it. It is safe to repeat.
-func (c *Client) MoveHome(ctx context.Context, group string) error {
-	if _, err := c.registered(ctx, group); err != nil {
-		return err
-	}
-	if _, err := cluster.CallHome(ctx, c.cluster, c.cluster.Broker.MoveHome, &wire.MoveHomeRequest{Group: group}); err != nil {
-		return err
-	}
-	return c.cluster.Refresh(ctx)
 }

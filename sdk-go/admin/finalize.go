@@ -223,40 +223,30 @@ func featureOf(reports []report) (version int) {
 	return version
 }
 
-// NameServerStatus is what one NameServer says of itself.
-type NameServerStatus struct {
-	Address string
-	// Version is that of its program. It is empty if it does not say, as the first release does not.
-	Version string
-	// HighestFeatureVersion is the latest that it understands; zero with Err.
-	HighestFeatureVersion int
-	Err                   error
-}
-
-// described is a NameServer and what it said.
-type described struct {
-	address string
-	info    *wire.NameServerInfo
-	err     error
-}
-
-func (d described) status() NameServerStatus {
-	if d.err != nil {
-		return NameServerStatus{Address: d.address, Err: d.err}
+// nameOutdated returns err, or if that says that a call is unsupported, the servers below the version that it needs.
+// A broker of the first release knows neither the call nor the other servers' versions.
+func (c *Client) nameOutdated(ctx context.Context, err error, needed feature.Version) error {
+	if !errors.Is(err, errcode.Unsupported) {
+		return err
 	}
-	return NameServerStatus{Address: d.address, Version: d.info.Version, HighestFeatureVersion: int(feature.Reported(d.info.HighestFeatureVersion))}
+	return cmp.Or(c.outdated(ctx, needed), err)
 }
 
-func (d described) servesOtherThan(clusterID int32) bool {
-	return d.err == nil && d.info.Cluster != nil && d.info.Cluster.Running && d.info.Cluster.ID != 0 && d.info.Cluster.ID != clusterID
+// outdated returns an error that names the servers which are known to be below a version, if there are any.
+func (c *Client) outdated(ctx context.Context, needed feature.Version) error {
+	status, _ := c.ClusterStatus(ctx) // without one, none is known
+	if old := status.below(int(needed)); len(old) > 0 {
+		return errcode.New(errcode.Unsupported, "nothing was changed, since this needs feature version %d; first upgrade %s", needed, strings.Join(old, ", "))
+	}
+	return nil
 }
 
-func (c *Client) describeNameServers(ctx context.Context, addresses []string) []described {
-	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
-	defer cancel()
-	all, _ := inParallel(addresses, func(address string) (described, error) {
-		info, err := c.cluster.DescribeNameServer(ctx, address)
-		return described{address, info, err}, nil
-	})
-	return all
+// checkRaisable fails if some server is below a feature version. It comes before a change that raises the version of each
+// broker group separately, since that must not succeed on only some of them.
+func (c *Client) checkRaisable(ctx context.Context, needed feature.Version) error {
+	info, err := c.cluster.Info(ctx)
+	if err != nil || feature.Reported(info.CatalogFeatureVersion) >= needed {
+		return err
+	}
+	return c.outdated(ctx, needed)
 }

@@ -3,48 +3,14 @@ package admin
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 	"time"
 
-	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/names"
-	"github.com/perigeemq/perigee/proto/routing"
 	"github.com/perigeemq/perigee/proto/wire"
-	"github.com/perigeemq/perigee/proto/wire/groups"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 )
-
-// Group is a consumer group in brief.
-type Group struct {
-	Name                       string
-	Ordered, Broadcast, Paused bool
-	// PartlyPaused is set beside Paused if a pause or a resume has reached only some broker groups.
-	PartlyPaused bool
-	// Shared is set if no member owns a queue, and the brokers lease messages to whoever asks.
-	Shared bool
-	// Protocol is what its members speak, or last spoke: "rocketmq", or empty for Perigee's own.
-	Protocol string
-	Members  int
-	// Topics are those that the group has offsets for, by name.
-	Topics []string
-	// Lag is the sum of the queues' Lag and RetryLag.
-	Lag int64
-	// Age is the highest of the queues'. It is UnknownAge if any of those is, or if the list is incomplete.
-	Age time.Duration
-	// InFlight counts the messages that a shared group has leased, also to receivers that are no members.
-	InFlight int64
-}
-
-// GroupList is the consumer groups of a cluster.
-type GroupList struct {
-	// Groups are in order of name.
-	Groups []Group
-	// Incomplete is set if some broker group did not answer, so that its share is missing.
-	Incomplete error
-}
 
 // GroupDescription is a consumer group in full.
 type GroupDescription struct {
@@ -178,106 +144,6 @@ func (d *GroupDescription) InFlight() (messages int64) {
 	return messages
 }
 
-// groupService is the way to the consumer groups of a cluster.
-type groupService struct {
-	groups.Client
-	clusterID int32
-	// hosts are all broker groups: those that are registered and not retired, and those that a topic names.
-	hosts []*cluster.Group
-}
-
-func (c *Client) groupService(ctx context.Context) (*groupService, error) {
-	info, hosts, err := c.cluster.SurveyHosts(ctx)
-	if err != nil {
-		return nil, err
-	}
-	for _, g := range info.Groups {
-		if !routing.Retired(routing.RecordOf(info, g.Name)) {
-			hosts = append(hosts, g.Name)
-		}
-	}
-	slices.Sort(hosts)
-	s := &groupService{Client: c.cluster.Groups, clusterID: info.ID}
-	for _, name := range slices.Compact(hosts) {
-		s.hosts = append(s.hosts, c.cluster.Group(name))
-	}
-	return s, nil
-}
-
-// gather makes a call about a consumer group on each of hosts. It returns the replies, and the failures
-// other than that a broker group does not know the consumer group, which is an error only if all say so.
-func gather[Reply any](hosts []*cluster.Group, call func(*cluster.Group) (Reply, error)) (replies []Reply, err error) {
-	all, errs := inParallel(hosts, call)
-	var unknown error
-	for i, failure := range errs {
-		switch {
-		case failure == nil:
-			replies = append(replies, all[i])
-		case errors.Is(failure, errcode.GroupNotFound):
-			unknown = failure
-		case len(hosts) == 1:
-			err = failure
-		default:
-			err = errors.Join(err, fmt.Errorf("broker group %s: %w", hosts[i].Name, failure))
-		}
-	}
-	if len(replies) == 0 && err == nil {
-		err = cmp.Or(unknown, cluster.ErrNoBrokers)
-	}
-	return replies, err
-}
-
-// Groups lists the consumer groups. It is no error if some broker groups are down.
-func (c *Client) Groups(ctx context.Context) (GroupList, error) {
-	s, err := c.groupService(ctx)
-	if err != nil {
-		return GroupList{}, err
-	}
-	list, err := s.list(ctx, 0)
-	for i, g := range list.Groups {
-		// A summary does not say whether its broker group has any of the queues.
-		if g.PartlyPaused && list.Incomplete == nil {
-			d, err := s.describe(ctx, g.Name, nil)
-			list.Groups[i].PartlyPaused = err != nil || len(d.Unpaused) > 0
-		}
-	}
-	return list, err
-}
-
-// list may leave out all that does not concern the topic, unless its id is zero.
-func (s *groupService) list(ctx context.Context, topicID int64) (GroupList, error) {
-	replies, err := gather(s.hosts, func(g *cluster.Group) (*wire.ListGroupsResponse, error) {
-		return cluster.CallWith(ctx, g, describePolicy, s.ListGroups, &wire.ListGroupsRequest{ClusterID: s.clusterID, TopicID: topicID})
-	})
-	if len(replies) == 0 {
-		return GroupList{}, err
-	}
-	list := GroupList{Incomplete: err}
-	var shares []*wire.GroupSummary
-	for _, reply := range replies {
-		shares = append(shares, reply.Groups...)
-	}
-	slices.SortStableFunc(shares, func(a, b *wire.GroupSummary) int { return cmp.Compare(a.Name, b.Name) })
-	var flowing bool // whether any share of the present group is not paused
-	for i, share := range shares {
-		if i == 0 || share.Name != shares[i-1].Name {
-			flowing = false
-			list.Groups = append(list.Groups, Group{Name: share.Name, Ordered: share.Ordered, Broadcast: share.Broadcast})
-		}
-		g := &list.Groups[len(list.Groups)-1]
-		g.Paused, g.Members, g.Lag = g.Paused || share.Paused, max(g.Members, int(share.Members)), g.Lag+share.Lag
-		flowing = flowing || !share.Paused && len(share.Topics) > 0
-		g.PartlyPaused = g.Paused && flowing
-		g.Ordered, g.Protocol = g.Ordered || share.Protocol != "" && share.Ordered, cmp.Or(g.Protocol, share.Protocol)
-		g.Topics = slices.Compact(slices.Sorted(slices.Values(append(g.Topics, share.Topics...))))
-		g.Shared, g.InFlight = g.Shared || share.Shared, g.InFlight+share.InFlight
-		if g.Age = older(g.Age, ageOf(share.AgeMs, share.Lag)); err != nil {
-			g.Age = UnknownAge
-		}
-	}
-	return list, nil
-}
-
 // DescribeGroup returns a consumer group's members, offsets and lag, or perigee.ErrGroupNotFound. It is no
 // error if some broker groups are down.
 func (c *Client) DescribeGroup(ctx context.Context, name string) (GroupDescription, error) {
@@ -291,40 +157,6 @@ func (c *Client) DescribeGroup(ctx context.Context, name string) (GroupDescripti
 	d, err := s.describe(ctx, name, nil)
 	c.markMigrated(ctx, &d)
 	return d, err
-}
-
-// DescribeReaders is DescribeGroup for each consumer group that has offsets for a topic, by name. A description may
-// leave out the group's other topics. With an error it still returns what the broker groups that answered know.
-func (c *Client) DescribeReaders(ctx context.Context, topic string) ([]GroupDescription, error) {
-	s, topicID, list, err := c.listReaders(ctx, topic)
-	var all []GroupDescription
-	for _, g := range list {
-		d, failure := s.describe(ctx, g.Name, &topicID)
-		if failure == nil {
-			all = append(all, d)
-		}
-		if !errors.Is(failure, errcode.GroupNotFound) {
-			err = cmp.Or(err, failure, d.Incomplete)
-		}
-	}
-	return all, err
-}
-
-// listReaders returns the consumer groups that have offsets for a topic, as far as they are known despite an error.
-func (c *Client) listReaders(ctx context.Context, topic string) (s *groupService, topicID int64, readers []Group, err error) {
-	route, err := c.cluster.FreshTopic(ctx, topic)
-	if errors.Is(err, errcode.TopicNotFound) {
-		return nil, 0, nil, nil
-	}
-	if err == nil {
-		s, err = c.groupService(ctx)
-	}
-	if err != nil {
-		return nil, 0, nil, err
-	}
-	list, err := s.list(ctx, route.Topic.ID)
-	readers = slices.DeleteFunc(list.Groups, func(g Group) bool { return !slices.Contains(g.Topics, topic) })
-	return s, route.Topic.ID, readers, cmp.Or(err, list.Incomplete)
 }
 
 // describe may leave out all that does not concern the topic, if one is given.

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -85,4 +86,27 @@ func (c *Client) ForgetSubscription(ctx context.Context, spec ForgetSpec) (Forgo
 	default:
 		return done, nil
 	}
+}
+
+// DeleteGroup deletes a consumer group's offsets and settings. It fails with perigee.ErrGroupConflict while
+// the group has members. Its dead letters stay until they expire.
+func (c *Client) DeleteGroup(ctx context.Context, name string) error {
+	d, err := c.DescribeGroup(ctx, name)
+	if err = cmp.Or(err, d.Incomplete); err != nil {
+		return err
+	}
+	if len(d.Members) > 0 {
+		return errcode.New(errcode.GroupConflict, "group %s has running members, such as %s; stop them first", name, d.Members[0].Name)
+	}
+	s, err := c.groupService(ctx)
+	if err != nil {
+		return err
+	}
+	_, err = gather(s.hosts, func(g *cluster.Group) (*wire.Empty, error) {
+		return cluster.Call(ctx, g, s.DeleteGroup, &wire.GroupRef{ClusterID: s.clusterID, Group: name})
+	})
+	if errors.Is(err, errcode.GroupNotFound) {
+		return nil // it is gone, perhaps through an attempt whose reply was lost
+	}
+	return err
 }

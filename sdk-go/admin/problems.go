@@ -135,30 +135,3 @@ func outranks(a, b *wire.BrokerStatus) bool {
 func isMember(s *wire.BrokerStatus, node string) bool {
 	return slices.ContainsFunc(s.Members, func(m *wire.MemberStatus) bool { return m.Node == node })
 }
-
-// waitingBrokers returns, by group, the brokers that NameServers know of and do not yet give routes to.
-func waitingBrokers(described []described) map[string][]*wire.Outsider {
-	waiting := make(map[string][]*wire.Outsider)
-	for _, ns := range described {
-		if ns.err != nil {
-			continue
-		}
-		for _, o := range ns.info.Outsiders {
-			if !o.Refused {
-				waiting[o.Group] = append(waiting[o.Group], o)
-			}
-		}
-	}
-	return waiting
-}
-
-// withWaiting returns a group's listed replicas, and those that wait under other names.
-func withWaiting(listed []*wire.Replica, waiting []*wire.Outsider) []*wire.Replica {
-	all := slices.Clip(listed)
-	for _, o := range waiting {
-		if !slices.ContainsFunc(all, func(r *wire.Replica) bool { return r.Node == o.Node }) {
-			all = append(all, &wire.Replica{Node: o.Node, Address: o.Address})
-		}
-	}
-	return all
-}

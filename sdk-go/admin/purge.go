@@ -192,13 +192,3 @@ func (c *Client) Purge(ctx context.Context, topic, scope string) (Deletion, erro
 	})
 	return deletionFrom(topic, shares), cmp.Or(errs...)
 }
-
-// checkRaisable fails if some server is below a feature version. It comes before a change that raises the version of each
-// broker group separately, since that must not succeed on only some of them.
-func (c *Client) checkRaisable(ctx context.Context, needed feature.Version) error {
-	info, err := c.cluster.Info(ctx)
-	if err != nil || feature.Reported(info.CatalogFeatureVersion) >= needed {
-		return err
-	}
-	return c.outdated(ctx, needed)
-}

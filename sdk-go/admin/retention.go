@@ -1,14 +1,10 @@
 package admin
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"math"
-	"strings"
 	"time"
 
-	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
@@ -107,22 +103,4 @@ func (c *Client) SetRetention(ctx context.Context, topic Topic, change Retention
 	topic, err = c.learn(reply.Topic)
 	topic.Pending = reply.Pending
 	return topic, err
-}
-
-// nameOutdated returns err, or if that says that a call is unsupported, the servers below the version that it needs.
-// A broker of the first release knows neither the call nor the other servers' versions.
-func (c *Client) nameOutdated(ctx context.Context, err error, needed feature.Version) error {
-	if !errors.Is(err, errcode.Unsupported) {
-		return err
-	}
-	return cmp.Or(c.outdated(ctx, needed), err)
-}
-
-// outdated returns an error that names the servers which are known to be below a version, if there are any.
-func (c *Client) outdated(ctx context.Context, needed feature.Version) error {
-	status, _ := c.ClusterStatus(ctx) // without one, none is known
-	if old := status.below(int(needed)); len(old) > 0 {
-		return errcode.New(errcode.Unsupported, "nothing was changed, since this needs feature version %d; first upgrade %s", needed, strings.Join(old, ", "))
-	}
-	return nil
 }

@@ -8,7 +8,9 @@ package api
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -166,3 +168,39 @@ func convert[From, To any](from []From, one func(From) To) []To {
 
 // listOf keeps a list that is empty from becoming null in JSON.
 func listOf[Item any](items []Item) []Item { return append([]Item{}, items...) }
+
+// Size is a size as a person types it. In JSON it may also be a number, as replies give it.
+type Size string
+
+func (s *Size) UnmarshalJSON(data []byte) error {
+	if json.Unmarshal(data, (*string)(s)) != nil {
+		*s = Size(data) // its parser refuses all but a number
+	}
+	return nil
+}
+
+// parseField returns nil for a field that was left empty.
+func parseField[T any](name, text string, parse func(string) (*T, error)) (*T, error) {
+	if text = strings.TrimSpace(text); text == "" {
+		return nil, nil
+	}
+	value, err := parse(text)
+	if err != nil {
+		return nil, invalid("%s: %v", name, err)
+	}
+	return value, nil
+}
+
+// basisNumbers reads a list of numbers, none of which is negative.
+func basisNumbers(text, separator string) (numbers []int64, ok bool) {
+	for part := range strings.SplitSeq(text, separator) {
+		n, err := strconv.ParseUint(part, 10, 63)
+		if err != nil {
+			return nil, false
+		}
+		numbers = append(numbers, int64(n))
+	}
+	return numbers, true
+}
+
+var errBadBasis = invalid("give the basis of a preview, unchanged")

@@ -39,3 +39,14 @@ func (s *Service) pointOn(ctx context.Context, err error) error {
 	}
 	return err
 }
+
+// Elsewhere is part of the reply to a change that a migration confines to one of a topic's two clusters.
+type Elsewhere struct {
+	OtherCluster string `json:"other_cluster,omitempty" doc:"A warning, if a migration has put part of the topic on another cluster, which this leaves as it is."`
+}
+
+// elsewhere leaves errors to the change, which meets them too.
+func elsewhere(ctx context.Context, client *admin.Client, name string) Elsewhere {
+	topic, _ := client.Topic(ctx, name)
+	return Elsewhere{notation.OtherCluster(topic)}
+}

@@ -2,7 +2,6 @@ package api
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"strings"
 	"time"
@@ -11,8 +10,6 @@ import (
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
-
-// This file has the operations that give messages up: a change of retention, a purge, and the end of a subscription.
 
 type Retention struct {
 	Age       string `json:"retention" doc:"How long messages are kept: such as 7d, or forever. It is default if the topic has none of its own, and its brokers' is not known."`
@@ -28,16 +25,6 @@ func retentionFrom(r admin.Retention, defaultAge time.Duration) Retention {
 		Age: notation.FormatAge(r, defaultAge), IsDefault: r.Age == 0, Cap: r.Bytes, Unread: notation.FormatUnread(r),
 		Text: notation.FormatRetention(r, defaultAge),
 	}
-}
-
-// Size is a size as a person types it. In JSON it may also be a number, as replies give it.
-type Size string
-
-func (s *Size) UnmarshalJSON(data []byte) error {
-	if json.Unmarshal(data, (*string)(s)) != nil {
-		*s = Size(data) // its parser refuses all but a number
-	}
-	return nil
 }
 
 // RetentionFields name the parts of a retention to set.
@@ -58,34 +45,11 @@ func (f RetentionFields) change() (change admin.RetentionChange, err error) {
 	return change, err
 }
 
-// parseField returns nil for a field that was left empty.
-func parseField[T any](name, text string, parse func(string) (*T, error)) (*T, error) {
-	if text = strings.TrimSpace(text); text == "" {
-		return nil, nil
-	}
-	value, err := parse(text)
-	if err != nil {
-		return nil, invalid("%s: %v", name, err)
-	}
-	return value, nil
-}
-
 // RetentionRequest is the query of a preview, and the body of a change. What it leaves out stays as it is.
 type RetentionRequest struct {
 	TopicRef
 	RetentionFields
 	Basis string `json:"basis,omitempty" empty:"refused" doc:"From a preview. The change is then refused if the topic was made anew since, or its retention changed."`
-}
-
-// Elsewhere is part of the reply to a change that a migration confines to one of a topic's two clusters.
-type Elsewhere struct {
-	OtherCluster string `json:"other_cluster,omitempty" doc:"A warning, if a migration has put part of the topic on another cluster, which this leaves as it is."`
-}
-
-// elsewhere leaves errors to the change, which meets them too.
-func elsewhere(ctx context.Context, client *admin.Client, name string) Elsewhere {
-	topic, _ := client.Topic(ctx, name)
-	return Elsewhere{notation.OtherCluster(topic)}
 }
 
 type RetentionPlan struct {
@@ -166,97 +130,4 @@ func (s *Service) setRetention(ctx context.Context, in RetentionRequest, dryRun 
 	defaultAge := client.TopicStorage(ctx, topic).DefaultAge
 	out.Before, out.After = retentionFrom(before, defaultAge), retentionFrom(after, defaultAge)
 	return out, nil
-}
-
-type PurgeQuery struct {
-	TopicRef
-	Before string `query:"before" empty:"refused" doc:"Only the messages that were stored before this time, or this long ago. By default every message and retry."`
-}
-
-type Purged struct {
-	Elsewhere
-	Deletion
-	Timers       int64 `json:"kept_timers" doc:"Delayed messages that are not yet due. These stay, as do the next two."`
-	Transactions int64 `json:"kept_transactions"`
-	DeadLetters  int64 `json:"kept_dead_letters"`
-}
-
-func purgedFrom(d admin.Deletion, e Elsewhere) Purged {
-	return Purged{Elsewhere: e, Deletion: deletionFrom(d), Timers: d.Timers, Transactions: d.Transactions, DeadLetters: d.DeadLetters}
-}
-
-type PurgePlan struct {
-	Generation int64 `json:"generation"`
-	Purged
-	Scope string `json:"scope" doc:"Send this to delete these messages, and none that arrives later."`
-}
-
-func (s *Service) PlanPurge(ctx context.Context, in PurgeQuery) (PurgePlan, error) {
-	before, err := parseTime("before", in.Before)
-	if err != nil {
-		return PurgePlan{}, err
-	}
-	if strings.TrimSpace(in.Before) != "" && before.Unix() <= 0 {
-		return PurgePlan{}, invalid("before must be after 1970; leave it out to delete every message")
-	}
-	client, err := s.admin(ctx)
-	if err != nil {
-		return PurgePlan{}, err
-	}
-	plan, err := client.PlanPurge(ctx, in.Topic, before)
-	if err != nil {
-		return PurgePlan{}, err
-	}
-	return PurgePlan{Generation: plan.Generation, Purged: purgedFrom(plan.Deletion, elsewhere(ctx, client, in.Topic)), Scope: plan.Scope}, nil
-}
-
-type PurgeRequest struct {
-	TopicRef
-	Scope string `json:"scope" doc:"From the plan."`
-}
-
-func (s *Service) Purge(ctx context.Context, in PurgeRequest) (Purged, error) {
-	client, err := s.admin(ctx)
-	if err != nil {
-		return Purged{}, err
-	}
-	done, err := client.Purge(ctx, in.Topic, in.Scope)
-	if err != nil {
-		return Purged{}, err
-	}
-	return purgedFrom(done, elsewhere(ctx, client, in.Topic)), nil
-}
-
-// UnsubscribeRequest is the query of a preview, and the body of the request that ends a subscription.
-type UnsubscribeRequest struct {
-	GroupRef
-	Topic      string `query:"topic" json:"topic"`
-	Reader     string `query:"reader" json:"reader,omitempty" empty:"refused" doc:"The one member of a broadcast group to forget."`
-	Generation int64  `json:"generation,omitempty" doc:"From a preview. The request is then refused if the topic was made anew since."`
-}
-
-type Unsubscribed struct {
-	Elsewhere
-	Generation int64 `json:"generation" doc:"The topic's."`
-	Unfinished int64 `json:"unfinished" doc:"The messages and due retries that are given up."`
-}
-
-func (s *Service) PreviewUnsubscribe(ctx context.Context, in UnsubscribeRequest) (Unsubscribed, error) {
-	return s.unsubscribe(ctx, in, true)
-}
-
-func (s *Service) Unsubscribe(ctx context.Context, in UnsubscribeRequest) (Unsubscribed, error) {
-	return s.unsubscribe(ctx, in, false)
-}
-
-func (s *Service) unsubscribe(ctx context.Context, in UnsubscribeRequest, dryRun bool) (Unsubscribed, error) {
-	client, err := s.admin(ctx)
-	if err != nil {
-		return Unsubscribed{}, err
-	}
-	forgotten, err := client.ForgetSubscription(ctx, admin.ForgetSpec{Group: in.Group, Topic: in.Topic, Reader: in.Reader, Generation: in.Generation, DryRun: dryRun})
-	if err != nil {
-		return Unsubscribed{}, err
-	}
-	return Unsubscribed{elsewhere(ctx, client, in.Topic), forgotten.Generation, forgotten.Unfinished}, nil
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"strconv"
-	"strings"
 
 	"github.com/perigeemq/perigee/admin-console/notation"
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -76,17 +75,3 @@ func (s *Service) DeleteTopic(ctx context.Context, in DeleteTopicRequest) (None,
 	}
 	return s.do(ctx, func(c *admin.Client) error { return c.DeleteCounted(ctx, spec) })
 }
-
-// basisNumbers reads a list of numbers, none of which is negative.
-func basisNumbers(text, separator string) (numbers []int64, ok bool) {
-	for part := range strings.SplitSeq(text, separator) {
-		n, err := strconv.ParseUint(part, 10, 63)
-		if err != nil {
-			return nil, false
-		}
-		numbers = append(numbers, int64(n))
-	}
-	return numbers, true
-}
-
-var errBadBasis = invalid("give the basis of a preview, unchanged")

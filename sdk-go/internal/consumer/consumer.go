@@ -20,8 +20,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/perigeemq/perigee/proto/errcode"
-	"github.com/perigeemq/perigee/proto/routing"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/handling"
@@ -51,79 +49,6 @@ type Subscription struct {
 	Filter        *wire.Filter // nil for none
 	FilterVersion int32
 	From          position.Position
-}
-
-// Gap is perigee.Gap.
-type Gap struct {
-	Topic      string
-	Queue      int
-	First, End int64
-	Lost       bool
-	Retries    bool
-}
-
-// topic is a subscription to one generation of a topic, on one cluster.
-type topic struct {
-	name string
-	id   int64
-	Subscription
-	// start is where to begin on a broker group that has not been reached yet.
-	start *wire.Place
-	// deleted is also set once a migration has left nothing to read here.
-	deleted bool
-	// placed is, without a group, the queues that have a stream or are not to be read.
-	placed map[int32]bool
-	// withheld is set while any of its streams may be withheld. Until patientUntil, a member's streams also wait for older
-	// queues whose route or lease has yet to arrive.
-	withheld     bool
-	patientUntil time.Duration
-	obstacle     obstacle
-
-	cluster   *cluster.Cluster
-	clusterID int32
-	// route is the last one adopted. fences has its fences' offsets in order, by queue.
-	route             *cluster.Route
-	fences            map[int32][]int64
-	firstLayoutEpochs map[int32]routing.LayoutEpoch
-	// heard is the highest version that a broker has said the topic has.
-	heard int64
-	// vanished are holdings whose lease a view has left out unasked. Only a route of version heard can say why.
-	vanished []*holding
-	// ended has the queues that went while this consumer read them, and toldDiscards what it has reported of others.
-	ended        map[int32]bool
-	toldDiscards []discardKey
-	// retriesPurged is set once a lease has counted retries that a purge deleted.
-	retriesPurged bool
-	// previous and next are the other ends of migrations. next has no route until its cluster has answered.
-	previous, next *topic
-}
-
-func (t *topic) layoutEpoch() routing.LayoutEpoch {
-	return routing.LayoutEpoch(t.route.Topic.Layout.Epoch)
-}
-
-func (t *topic) setRoute(route *cluster.Route) {
-	if t.route == nil {
-		t.id, t.cluster, t.clusterID = route.Topic.ID, route.Cluster, route.ClusterID
-		t.ended = make(map[int32]bool)
-	}
-	layout := route.Topic.Layout
-	t.route, t.heard, t.obstacle = route, max(t.heard, route.Topic.Version), obstacle{}
-	t.fences, t.firstLayoutEpochs = make(map[int32][]int64), make(map[int32]routing.LayoutEpoch)
-	for _, fence := range layout.Fences {
-		t.fences[fence.Queue] = append(t.fences[fence.Queue], fence.Offset)
-	}
-	for _, slot := range slices.Concat(layout.Retired, layout.Slots) {
-		t.firstLayoutEpochs[slot.Queue] = routing.LayoutEpoch(slot.FirstEpoch)
-	}
-}
-
-// currentRoute may be ahead of t.route. Call it with Consumer.mu.
-func (t *topic) currentRoute() (*cluster.Route, error) {
-	if route := t.cluster.Cached(t.name); route != nil && route.Topic.ID == t.id && route.ClusterID == t.clusterID {
-		return route, nil
-	}
-	return nil, cluster.ErrDeleted(t.name)
 }
 
 // Consumer is safe for concurrent use, except that Poll reuses its slice.
@@ -334,40 +259,6 @@ func (c *Consumer) offer(s *stream) {
 	}
 }
 
-// reportGap tells the application of a gap, unless the stream is no longer read. Messages that the group had
-// finished when retention took them are no part of it. Call it without c.mu.
-func (c *Consumer) reportGap(s *stream, gap *wire.Gap) {
-	c.mu.Lock()
-	missed, lost := []span{{first: gap.First, end: gap.End}}, gap.Cause == wire.GapCause_Lost
-	if s.stopped {
-		missed = nil
-	} else if !lost {
-		missed = s.ledger.unfinished(missed[0], s.skipped)
-	}
-	c.mu.Unlock()
-	for _, part := range missed {
-		c.announceGap(Gap{Topic: s.topic.name, Queue: s.source.Queue, First: part.first, End: part.end, Lost: lost, Retries: s.cursor.Lane != ""})
-	}
-}
-
-func (c *Consumer) announceGap(g Gap) {
-	if c.config.OnGap != nil {
-		c.reporting.Lock()
-		defer c.reporting.Unlock()
-		c.config.OnGap(g)
-		return
-	}
-	if g.First == g.End {
-		c.alerts.Warn("a broker group or cluster was lost for good, with an unknown number of messages", "topic", g.Topic, "queue", g.Queue)
-		return
-	}
-	text := "messages were deleted before they were consumed"
-	if g.Lost {
-		text = "the brokers lost messages that were already fetched; their offsets now hold others"
-	}
-	c.alerts.Warn(text, "topic", g.Topic, "queue", g.Queue, "retries", g.Retries, "first_offset", g.First, "messages", g.End-g.First)
-}
-
 // await returns when wake is signalled, the time has passed or the consumer has stopped.
 func (c *Consumer) await(wake <-chan struct{}, limit time.Duration) {
 	timer := time.NewTimer(limit)
@@ -385,40 +276,4 @@ func signal(wake chan struct{}) {
 	case wake <- struct{}{}:
 	default:
 	}
-}
-
-// reach calls fn for each of targets at once, and returns those for which it succeeded. A broker group
-// that is down does not fail the others, nor hold them up for long. It is an error if none is reached.
-func reach[T any](ctx context.Context, targets []T, fn func(context.Context, T) error) ([]T, error) {
-	const grace = 2 * time.Second
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	var (
-		calls   sync.WaitGroup
-		errs    = make([]error, len(targets))
-		giveUp  = sync.OnceValue(func() *time.Timer { return time.AfterFunc(grace, cancel) })
-		reached []T
-	)
-	for i, target := range targets {
-		calls.Go(func() {
-			if errs[i] = fn(ctx, target); errs[i] == nil {
-				giveUp()
-			} else if !Passing(errs[i]) {
-				cancel()
-			}
-		})
-	}
-	calls.Wait()
-	giveUp().Stop()
-	for i, err := range errs {
-		if err == nil {
-			reached = append(reached, targets[i])
-		} else if !Passing(err) || errors.Is(err, errcode.TopicNotFound) {
-			return nil, err
-		}
-	}
-	if len(reached) == 0 {
-		return nil, errs[0]
-	}
-	return reached, nil
 }

@@ -1,8 +1,10 @@
 package consumer
 
 import (
+	"context"
 	"math/bits"
 	"sync"
+	"time"
 	"weak"
 
 	"github.com/perigeemq/perigee/proto/rpc"
@@ -66,4 +68,34 @@ func (m *replyMeter) sweep() {
 // whose size is a power of two. Any other is copied to memory of its own size.
 func fillsBlock(size int) bool {
 	return size >= pullBytes/4 && size > 1<<bits.Len(uint(size-1))/10*7
+}
+
+// Intake makes a Link's replies cheap for the garbage collector, as a session does for its own. It needs the lock.
+type Intake struct {
+	keepsBlock bool
+	meter      replyMeter
+	sweepAt    time.Duration
+}
+
+// Context returns ctx as the next read is to have it.
+func (i *Intake) Context(ctx context.Context) context.Context {
+	if i.keepsBlock {
+		return rpc.Borrow(ctx, new(rpc.Loan)) // never returned, so it is the garbage collector's
+	}
+	return ctx
+}
+
+// Note takes the size of a reply's batches.
+func (i *Intake) Note(size, prefetch int) {
+	i.Sweep()
+	i.keepsBlock = fillsBlock(size)
+	i.meter.note(size, prefetch)
+}
+
+// Sweep gives up the headroom once replies have become few.
+func (i *Intake) Sweep() {
+	if now := now(); now >= i.sweepAt {
+		i.meter.sweep()
+		i.sweepAt = now + briefWait
+	}
 }

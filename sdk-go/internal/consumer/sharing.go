@@ -6,7 +6,6 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
-	"time"
 
 	"github.com/cloudwego/kitex/client/callopt"
 
@@ -116,23 +115,6 @@ func (f Follower) Following() bool {
 // AnnounceGap tells the application of a gap. Call it without the lock.
 func (f Follower) AnnounceGap(g Gap) { f.c.announceGap(g) }
 
-// AnnounceGap tells the application of a gap, for a call that has no consumer.
-func AnnounceGap(cl *cluster.Cluster, config Config, g Gap) {
-	(&Consumer{config: config, alerts: alertsOf(cl, config.Group)}).announceGap(g)
-}
-
-// alertsOf returns the client's logger, unless that would drop a warning.
-func alertsOf(cl *cluster.Cluster, group string) *slog.Logger {
-	alerts := cl.Logger
-	if !alerts.Enabled(context.Background(), slog.LevelWarn) {
-		alerts = slog.Default()
-	}
-	if group != "" {
-		alerts = alerts.With("group", group)
-	}
-	return alerts
-}
-
 // Seek moves the group. Call it without the lock.
 func (f Follower) Seek(ctx context.Context, topic string, to position.Position) error {
 	return f.c.Seek(ctx, topic, to)
@@ -206,15 +188,6 @@ func (k Link) Source(topicID int64, queue int32, lane bool) (message.Source, boo
 	return SourceOf(t.name, k.l.clusterID, k.Group, queue, lane), true
 }
 
-// SourceOf describes a queue, or its lane.
-func SourceOf(topic string, clusterID int32, g *cluster.Group, queue int32, lane bool) message.Source {
-	source := message.Source{Topic: topic, Queue: int(queue), ClusterID: clusterID, GroupHash: g.Hash}
-	if lane {
-		source.OnSystemHeader = restoreOrigin
-	}
-	return source
-}
-
 // Hear takes in what a heartbeat says of a topic, and reports whether the member gets messages of it.
 func (k Link) Hear(news *wire.SharedTopic) bool {
 	c, m, t := k.l.consumer, k.l.member, k.l.topicByID(news.TopicID)
@@ -243,36 +216,6 @@ func (k Link) BreakHeartbeat() {
 
 // NoteRead records the outcome of a read that was made under ctx.
 func (k Link) NoteRead(ctx context.Context, err error) { k.l.noteOutcome(ctx, err) }
-
-// Intake makes a Link's replies cheap for the garbage collector, as a session does for its own. It needs the lock.
-type Intake struct {
-	keepsBlock bool
-	meter      replyMeter
-	sweepAt    time.Duration
-}
-
-// Context returns ctx as the next read is to have it.
-func (i *Intake) Context(ctx context.Context) context.Context {
-	if i.keepsBlock {
-		return rpc.Borrow(ctx, new(rpc.Loan)) // never returned, so it is the garbage collector's
-	}
-	return ctx
-}
-
-// Note takes the size of a reply's batches.
-func (i *Intake) Note(size, prefetch int) {
-	i.Sweep()
-	i.keepsBlock = fillsBlock(size)
-	i.meter.note(size, prefetch)
-}
-
-// Sweep gives up the headroom once replies have become few.
-func (i *Intake) Sweep() {
-	if now := now(); now >= i.sweepAt {
-		i.meter.sweep()
-		i.sweepAt = now + briefWait
-	}
-}
 
 // Pacer spaces the calls of one goroutine while they fail. Use it without the lock.
 type Pacer struct{ p pacer }

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/message"
 )
 
@@ -286,4 +287,13 @@ func (r *rotation) pop() *stream {
 		r.first, s.next, s.queued = s.next, nil, false
 	}
 	return s
+}
+
+// SourceOf describes a queue, or its lane.
+func SourceOf(topic string, clusterID int32, g *cluster.Group, queue int32, lane bool) message.Source {
+	source := message.Source{Topic: topic, Queue: int(queue), ClusterID: clusterID, GroupHash: g.Hash}
+	if lane {
+		source.OnSystemHeader = restoreOrigin
+	}
+	return source
 }

@@ -6,78 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/perigeemq/perigee/admin-console/internal/monitor"
 	"github.com/perigeemq/perigee/admin-console/notation"
 	"github.com/perigeemq/perigee/sdk-go/admin"
 )
-
-type Overview struct {
-	Cluster      string    `json:"cluster"`
-	Time         time.Time `json:"time" doc:"When the cluster was asked."`
-	Problems     []Problem `json:"problems" doc:"The worst first, 50 at most."`
-	ProblemCount int       `json:"problem_count"`
-	Brokers      int       `json:"brokers"`
-	BrokersUp    int       `json:"brokers_up"`
-	Topics       int       `json:"topics"`
-	Groups       int       `json:"groups"`
-	Rate         float64   `json:"rate" doc:"Messages written per second."`
-	Lag          int64     `json:"lag"`
-	DeadLetters  int64     `json:"dead_letters" doc:"Those of deleted groups too."`
-
-	Transactions  int64 `json:"unsettled_transactions"`
-	NameServers   int   `json:"nameservers"`
-	NameServersUp int   `json:"nameservers_up"`
-
-	Incomplete     string `json:"incomplete,omitempty" doc:"Why some broker group's share is missing."`
-	BrokersPartial bool   `json:"brokers_partial,omitempty" doc:"A broker group is down whose size is unknown. It counts as one broker."`
-	GroupsPartial  bool   `json:"groups_partial,omitempty" doc:"groups lacks a share, so it is a lower bound."`
-	LagPartial     bool   `json:"lag_partial,omitempty" doc:"The same for lag."`
-	RatePartial    bool   `json:"rate_partial,omitempty" doc:"The same for rate."`
-	LettersPartial bool   `json:"dead_letters_partial,omitempty" doc:"The same for dead_letters and unsettled_transactions."`
-}
-
-func (s *Service) Overview(ctx context.Context, _ None) (Overview, error) {
-	now, err := s.monitor.Snapshot(ctx)
-	if err != nil {
-		return Overview{}, err
-	}
-	problems := problemsOf(now)
-	out := Overview{
-		Cluster: now.Status.Name, Time: now.Time.UTC(), Problems: listOf(problems[:min(len(problems), defaultLimit)]), ProblemCount: len(problems),
-		Topics: len(now.Topics), Groups: len(now.Groups), Rate: now.Latest().Rate, NameServers: len(now.Status.NameServerStatuses),
-		Incomplete: textOf(now.Incomplete), GroupsPartial: now.GroupsPartial, LagPartial: now.GroupsPartial, LettersPartial: now.LettersPartial,
-		RatePartial: len(now.History) == 0 || len(now.Latest().Uncounted)+len(now.Uncounted) > 0,
-	}
-	for _, ns := range now.Status.NameServerStatuses {
-		if ns.Err == nil {
-			out.NameServersUp++
-		}
-	}
-	for _, g := range now.Status.Groups {
-		if len(g.Replicas) == 0 && !g.Dispensable {
-			out.Brokers, out.BrokersPartial = out.Brokers+1, true
-		}
-		for _, r := range g.Replicas {
-			if r.Removed || r.Err != nil && (g.Dispensable || r.NoMember) {
-				continue
-			}
-			if out.Brokers++; r.Err == nil {
-				out.BrokersUp++
-			}
-		}
-	}
-	for _, g := range now.Groups {
-		out.Lag += g.Lag
-	}
-	for box, letters := range now.DeadLetters {
-		if box.Transactions {
-			out.Transactions += letters
-		} else {
-			out.DeadLetters += letters
-		}
-	}
-	return out, nil
-}
 
 type Brokers struct {
 	Cluster     string        `json:"cluster"`
@@ -209,48 +140,4 @@ func (s *Service) Finalize(ctx context.Context, _ None) (Finalization, error) {
 	}
 	f, err := client.Finalize(ctx)
 	return Finalization{FeatureVersion: f.FeatureVersion}, err
-}
-
-type HistoryQuery struct {
-	Topic string `query:"topic" doc:"Give this topic's rate, not the cluster's."`
-	Group string `query:"group" doc:"Give this consumer group's lag, not that of all."`
-}
-
-type History struct {
-	Samples []Sample `json:"samples" doc:"The last 180 since this console started, oldest first."`
-}
-
-type Sample struct {
-	Time time.Time `json:"time"`
-	Rate float64   `json:"rate" doc:"Messages written per second since the sample before."`
-	Lag  int64     `json:"lag"`
-
-	RatePartial bool `json:"rate_partial,omitempty" doc:"rate lacks a broker group's share, or the topic is not known."`
-	LagPartial  bool `json:"lag_partial,omitempty" doc:"lag lacks a broker group's share."`
-}
-
-func (s *Service) History(ctx context.Context, in HistoryQuery) (History, error) {
-	now, err := s.monitor.Snapshot(ctx)
-	if err != nil {
-		return History{}, err
-	}
-	var topic admin.Topic
-	if i := slices.IndexFunc(now.Topics, func(t admin.Topic) bool { return t.Name == in.Topic }); i >= 0 {
-		topic = now.Topics[i]
-	}
-	return History{convert(now.History, func(p monitor.Point) Sample {
-		sample := Sample{Time: p.Time.UTC(), Rate: p.Rate, Lag: p.Lag, RatePartial: len(p.Uncounted) > 0, LagPartial: p.LagPartial}
-		if in.Topic != "" {
-			sample.Rate, sample.RatePartial = p.Rates[topic.Generation], topic.Name == "" || isOnAny(topic, p.Uncounted)
-		}
-		if in.Group != "" {
-			sample.Lag = p.Lags[in.Group]
-		}
-		return sample
-	})}, nil
-}
-
-// isOnAny reports whether one of some broker groups has a queue of a topic.
-func isOnAny(topic admin.Topic, brokerGroups []string) bool {
-	return len(brokerGroups) > 0 && slices.ContainsFunc(topic.Hosts(), func(host string) bool { return slices.Contains(brokerGroups, host) })
 }

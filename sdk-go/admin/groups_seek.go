@@ -5,11 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/perigeemq/perigee/proto/errcode"
-	"github.com/perigeemq/perigee/proto/names"
 	"github.com/perigeemq/perigee/proto/wire"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
@@ -75,10 +73,10 @@ func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, er
 	for _, m := range planned.Moves {
 		request.Bounds = append(request.Bounds, &wire.QueueOffset{Queue: int32(m.Queue), Offset: m.After})
 	}
-	hosts := position.Address(route, request)
+	hosts, stub := position.Address(route, request), c.cluster.Groups
 	seek := func() ([]*wire.SeekGroupResponse, error) {
 		replies, errs := inParallel(hosts, func(g *cluster.Group) (*wire.SeekGroupResponse, error) {
-			reply, err := cluster.Call(ctx, g, c.cluster.Groups.SeekGroup, request)
+			reply, err := cluster.Call(ctx, g, stub.SeekGroup, request)
 			if errors.Is(err, errcode.GroupNotFound) && spec.DryRun && route.Topic.Layout.Epoch > 1 {
 				return nil, nil
 			}
@@ -106,7 +104,7 @@ func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, er
 			keepProgress(request.Bounds, movesOf(replies))
 		}
 		request.DryRun = false
-		if err := position.Number(ctx, c.cluster.Groups, hosts, request); err != nil {
+		if err := position.Number(ctx, stub, hosts, request); err != nil {
 			return nil, err
 		}
 		if replies, err = seek(); err != nil {
@@ -129,90 +127,4 @@ func movesOf(replies []*wire.SeekGroupResponse) (moves []OffsetMove) {
 		return cmp.Or(cmp.Compare(a.Reader, b.Reader), cmp.Compare(a.Queue, b.Queue))
 	})
 	return moves
-}
-
-func (c *Client) groupTopic(ctx context.Context, group, topic string) (*cluster.Route, *wire.GroupRef, error) {
-	if err := names.ConsumerGroup.Check(group); err != nil {
-		return nil, nil, err
-	}
-	route, err := c.cluster.FreshTopic(ctx, topic)
-	if err != nil {
-		return nil, nil, err
-	}
-	return route, &wire.GroupRef{ClusterID: route.ClusterID, Group: group}, nil
-}
-
-func errNotRead(group, topic string) error {
-	return errcode.New(errcode.GroupNotFound, "group %s has not read topic %s; start a consumer of it first", group, topic)
-}
-
-// SkipSpec names a message that holds up a consumer group.
-type SkipSpec struct {
-	Group, Topic string
-	Queue        int
-	// Offset is the message's. If it is nil, the one that DescribeGroup shows as Failing is meant.
-	Offset *int64
-	// OnlyFailing skips the message at Offset only while it is failing. Set it with an offset that DescribeGroup showed: if
-	// somebody else has skipped that message meanwhile, the error then matches perigee.ErrAlreadyDecided.
-	OnlyFailing bool
-	// Reader names the member of a broadcast group that is held up.
-	Reader string
-}
-
-// Skipped is the message that Skip took out of a group's way.
-type Skipped struct {
-	Offset int64
-	// Retry is set if it was a retry or a resent dead letter. Those have offsets of their own.
-	Retry bool
-	// Expired is set if retention had deleted it, so that no dead letter could be made.
-	Expired bool
-}
-
-// Skip makes a message a dead letter of a consumer group, which then goes on as if it had been handled.
-// If Skip succeeds, the message is not delivered from then on. It waits up to 9 s for the queue's owner.
-//
-// With these errors no dead letter was made: perigee.ErrMessageNotFound if no message is failing, or the one
-// named is committed; perigee.ErrGroupConflict if a member has been given the message, or does not let go of it.
-// An error that also matches perigee.ErrOutcomeUnknown is the exception: an earlier attempt may have made one.
-func (c *Client) Skip(ctx context.Context, spec SkipSpec) (Skipped, error) {
-	route, ref, err := c.groupTopic(ctx, spec.Group, spec.Topic)
-	if err != nil {
-		return Skipped{}, err
-	}
-	if spec.Queue < 0 || spec.Queue > math.MaxInt32 || route.HostOf(int32(spec.Queue)) == nil {
-		return Skipped{}, errcode.New(errcode.InvalidArgument, "topic %q has no queue %d; see `perigee topic describe %s`", spec.Topic, spec.Queue, names.Quote(spec.Topic))
-	}
-	// Without an offset, a repeat could take the next message that fails.
-	policy := cluster.Policy{Once: spec.Offset == nil, Partial: true}
-	reply, err := cluster.CallWith(ctx, route.HostOf(int32(spec.Queue)), policy, c.cluster.Groups.SkipMessage, &wire.SkipMessageRequest{
-		Group: ref, Queue: &wire.QueueRef{TopicID: route.Topic.ID, Queue: int32(spec.Queue)}, Reader: spec.Reader, Offset: spec.Offset,
-		OnlyFailing: &spec.OnlyFailing,
-	})
-	if err != nil {
-		return Skipped{}, err
-	}
-	return Skipped{Offset: reply.Offset, Retry: reply.Retry, Expired: reply.Expired}, nil
-}
-
-// DeleteGroup deletes a consumer group's offsets and settings. It fails with perigee.ErrGroupConflict while
-// the group has members. Its dead letters stay until they expire.
-func (c *Client) DeleteGroup(ctx context.Context, name string) error {
-	d, err := c.DescribeGroup(ctx, name)
-	if err = cmp.Or(err, d.Incomplete); err != nil {
-		return err
-	}
-	if len(d.Members) > 0 {
-		return errcode.New(errcode.GroupConflict, "group %s has running members, such as %s; stop them first", name, d.Members[0].Name)
-	}
-	s, err := c.groupService(ctx)
-	if err != nil {
-		return err
-	}
-	_, err = gather(s.hosts, func(g *cluster.Group) (*wire.Empty, error) {
-		return cluster.Call(ctx, g, s.DeleteGroup, &wire.GroupRef{ClusterID: s.clusterID, Group: name})
-	})
-	if errors.Is(err, errcode.GroupNotFound) {
-		return nil // it is gone, perhaps through an attempt whose reply was lost
-	}
-	return err
 }
