@@ -6,6 +6,7 @@ import (
 	"errors"
 	"hash/crc32"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
@@ -25,6 +26,7 @@ func encode(codec Codec, messages ...Message) []byte {
 	return b.Finish(codec)
 }
 
+// decode also holds Keys to the messages that it reads.
 func decode(t testing.TB, b Batch) []Message {
 	t.Helper()
 	r, err := b.Messages()
@@ -37,6 +39,19 @@ func decode(t testing.TB, b Batch) []Message {
 	}
 	if err := r.Err(); err != nil {
 		t.Fatal(err)
+	}
+	var keys, want []string
+	for key := range b.Keys() {
+		keys = append(keys, string(key))
+	}
+	for _, m := range messages {
+		if m.Key != "" {
+			want = append(want, m.Key)
+		}
+		want = append(want, m.LookupKeys...)
+	}
+	if !slices.Equal(keys, want) {
+		t.Fatalf("Keys yields %q, and the messages have %q", keys, want)
 	}
 	return messages
 }
@@ -145,6 +160,7 @@ func TestValidateRefuses(t *testing.T) {
 		copy(data[at:], with)
 		return reseal(data)
 	}
+	short := encode(None, Message{Key: "key", Body: []byte("hi")}, Message{Key: "key", Body: []byte("hi")})
 	flipped := bytes.Clone(good)
 	flipped[headerSize] ^= 1
 	many := make([]Message, 2000)
@@ -168,6 +184,10 @@ func TestValidateRefuses(t *testing.T) {
 		{"payload past the end", edit(good, 16, 0xff, 0xff, 0xff, 0xff), errcode.MalformedBatch, "payload"},
 		{"header past its block", edit(good, headerSize+2, 9), errcode.MalformedBatch, "headers of message 1"},
 		{"body over the limit", encode(None, Message{Body: make([]byte, maxBody+1)}), errcode.TooLarge, "1001 bytes"},
+		{"short entry's body over the limit", encode(None, Message{Key: "key", Body: make([]byte, maxBody+1)}), errcode.TooLarge, "1001 bytes"},
+		{"short entry's body past the payload", edit(short, headerSize+5, 9), errcode.MalformedBatch, "message 0"},
+		{"short entry beyond the count", edit(short, 4, 1), errcode.MalformedBatch, "no message"},
+		{"short entry's key hidden", edit(short, 3, 0), errcode.MalformedBatch, "flags"},
 		{"zstd past the limit", encode(Zstd, many...), errcode.TooLarge, "decompressed"},
 		{"lz4 past the limit", encode(LZ4, many...), errcode.TooLarge, "decompressed"},
 		{"zstd past its claim", edit(encode(Zstd, many...), 20, 100, 0, 0, 0), errcode.MalformedBatch, "decompress"},

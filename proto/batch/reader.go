@@ -110,7 +110,13 @@ func (r *Reader) Next() bool {
 	// Field by field: a View built aside and copied costs as much as the rest of this function.
 	v.Time, v.headersSize = r.time, 0
 	v.Key, v.Tag, v.lookupKeys = nil, nil, nil
-	if !r.plainEntry() {
+	if e := shortEntryAt(d.rest); e.end > 0 {
+		if e.keyAt < e.end {
+			v.Key, r.flags = d.rest[e.keyAt:e.end:e.end], r.flags|flagKeyed
+		}
+		v.bodySize, d.rest = e.bodySize, d.rest[e.end:]
+		v.Time += int64(e.late>>1 ^ -(e.late & 1))
+	} else {
 		has := d.number(hasUnknown - 1)
 		v.bodySize = d.number(r.payloadLeft)
 		r.optionalFields(has)
@@ -123,39 +129,6 @@ func (r *Reader) Next() bool {
 		end := v.headersSize + v.bodySize
 		v.headers, v.Body, r.payload = r.payload[:v.headersSize], r.payload[v.headersSize:end:end], r.payload[end:]
 	}
-	return true
-}
-
-// plainEntry reads the commonest entries in one step: a body under 16 KiB, and at most a short key and a time
-// close to the batch's. For any other it reads nothing, and reports false.
-func (r *Reader) plainEntry() bool {
-	rest := r.directory.rest
-	if len(rest) < 6 || rest[0]&^(hasTime|hasKey) != 0 {
-		return false
-	}
-	has, size, at, late := rest[0], int(rest[1]), 2, 0
-	if size >= 0x80 {
-		size, at = size&0x7f|int(rest[2])<<7, 3
-	}
-	if has&hasTime != 0 {
-		if late, at = int(rest[at]), at+1; late >= 0x80 {
-			late, at = late&0x7f|int(rest[at])<<7, at+1
-		}
-	}
-	if size >= 1<<14 || late >= 1<<14 {
-		return false
-	}
-	if has&hasKey != 0 {
-		n := int(rest[at])
-		end := at + 1 + n
-		if n == 0 || n >= 0x80 || end > len(rest) {
-			return false
-		}
-		r.Key, at = rest[at+1:end:end], end
-		r.flags |= flagKeyed
-	}
-	r.bodySize, r.directory.rest = size, rest[at:]
-	r.Time += int64(late>>1 ^ -(late & 1))
 	return true
 }
 

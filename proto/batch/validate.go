@@ -26,7 +26,7 @@ func Validate(data []byte, maxBody int) (Batch, error) {
 	if b.flags&flagHeaders != 0 {
 		r.payload = plain.payload
 	}
-	for r.Next() {
+	for r.skipShort(maxBody); r.Next(); r.skipShort(maxBody) {
 		if r.bodySize > maxBody {
 			return Batch{}, errBodySize(r.bodySize, maxBody)
 		}

@@ -49,15 +49,8 @@ func newQueue(topicID int64, id int32, stored *engine.Queue) *Queue {
 func KeyHash(key []byte) uint64 { return xxhash.Sum64(key) }
 
 func appendKeyHashes(hashes []uint64, b *batch.Batch) []uint64 {
-	for r := b.Directory(); r.Next(); {
-		if len(r.Key) > 0 {
-			hashes = append(hashes, KeyHash(r.Key))
-		}
-		if r.HasLookupKeys() {
-			for key := range r.LookupKeys() {
-				hashes = append(hashes, KeyHash(key))
-			}
-		}
+	for key := range b.Keys() {
+		hashes = append(hashes, KeyHash(key))
 	}
 	return hashes
 }

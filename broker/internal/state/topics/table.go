@@ -58,6 +58,9 @@ func (t *Topic) Queue(id int32) *Queue {
 	// search would miss the processor's cache at every step.
 	if last := len(t.ids) - 1; last > 0 {
 		if low, high := t.ids[0], t.ids[last]; id >= low && id <= high {
+			if int(high-low) == last { // all of them are here
+				return t.Hosted[id-low]
+			}
 			if i := int64(id-low) * int64(last) / int64(high-low); t.ids[i] == id {
 				return t.Hosted[i]
 			}
