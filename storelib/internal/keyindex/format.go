@@ -19,6 +19,8 @@ const (
 	blockSize    = 64
 	wordsPerLine = 7
 	keysPerLine  = 4 * wordsPerLine // 16 bits a key: about 1 look-up in 200 passes the filter wrongly
+	// itemBound is the most that a batch takes in a directory, beside its fingerprints.
+	itemBound = 8 * binary.MaxVarintLen64
 )
 
 var le = binary.LittleEndian
@@ -100,6 +102,11 @@ func (s *stretch) keysOf(i int) []Key {
 	return s.keys[s.keyEnds[i-1]:s.keyEnds[i]]
 }
 
+// sizeBound is at least what appendTo appends.
+func (s *stretch) sizeBound() int {
+	return 3*blockSize + int(FilterSize(len(s.keys))) + len(s.items)*itemBound + 2*len(s.keys)
+}
+
 // appendTo appends the stretch as it is on disk: header, filter and directory.
 func (s *stretch) appendTo(b []byte) []byte {
 	start, lines := len(b), linesFor(len(s.keys))
@@ -149,9 +156,8 @@ func fillFilter(filter []byte, keys []Key, salt uint32) {
 }
 
 func appendItem(b []byte, it, previous *Item, keys []Key) []byte {
-	const fields = 8
 	n := len(b)
-	b = slices.Grow(b, fields*binary.MaxVarintLen64+2*len(keys))
+	b = slices.Grow(b, itemBound+2*len(keys))
 	b = b[:cap(b)]
 	n += binary.PutUvarint(b[n:], it.Serial)
 	n += binary.PutUvarint(b[n:], it.Offset)

@@ -149,7 +149,10 @@ func (x *Index) Add(it *Item, seed uint64, hashes []uint64) {
 	if len(s.items) >= maxItems || len(s.keys) >= maxKeys {
 		items, keys := len(s.items), min(len(s.keys), 2*maxKeys)
 		x.seal()
-		// The next stretch is likely to be like this one.
+		// The next stretch is likely to be like this one. New memory gets a margin, which saves copying it all at the end.
+		if cap(s.keys) < keys {
+			keys += keys / 8
+		}
 		s.items, s.keyEnds, s.keys = slices.Grow(s.items, items), slices.Grow(s.keyEnds, items), slices.Grow(s.keys, keys)
 	}
 	x.mu.Unlock()
@@ -219,7 +222,11 @@ func (x *Index) spill(stretches []sealed, newFile bool) error {
 	files := slices.Clone(x.files) // only the worker writes it
 	image := images.Get().(*[]byte)
 	defer images.Put(image)
-	b := (*image)[:0]
+	size := blockSize
+	for i := range stretches {
+		size += stretches[i].sizeBound()
+	}
+	b := slices.Grow((*image)[:0], size)
 	if first := stretches[0].items[0]; newFile || len(files) == 0 {
 		files = append(files, File{Point: Point{File: first.Position}, firstOrdinal: first.Ordinal})
 		b = append(b, fileHeader{first.Ordinal, x.end}.encode()...)
