@@ -5,7 +5,6 @@ import (
 	"hash/crc32"
 
 	"github.com/perigeemq/perigee/proto/errcode"
-	"github.com/perigeemq/perigee/proto/prefetch"
 )
 
 // Header is a name and a value that travel with a message.
@@ -65,9 +64,6 @@ func errOver(what string, size, limit int) error {
 func errBodySize(size, limit int) error {
 	return errcode.New(errcode.TooLarge, "a body of %d bytes is over the limit of %d (the broker's max_body setting)", size, limit)
 }
-
-// prefetchFrom is the room from which a batch is likely to get its next message while the cache still remembers.
-const prefetchFrom = 16 << 10
 
 // Builder encodes one batch after another, and keeps its buffers between them. Call Reset first.
 type Builder struct {
@@ -132,12 +128,6 @@ func (b *Builder) Add(m *Message) {
 	d[entry] = has
 	b.directory = d
 	b.count++
-	// Keys spread messages over more batches than the processor can follow by itself, and it would wait
-	// for memory on every one.
-	if m.Key != "" && cap(b.buf) > prefetchFrom {
-		room := b.buf[len(b.buf):cap(b.buf)]
-		prefetch.Bytes(room[:min(len(room), len(m.Body)+64, 1<<10)])
-	}
 }
 
 func appendSized(dst []byte, s string) []byte {

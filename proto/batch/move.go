@@ -17,5 +17,13 @@ func (b *Builder) Move(dst []byte) []byte {
 // Spare returns where the next message will go.
 func (b *Builder) Spare() prefetch.Address { return prefetch.End(b.buf) }
 
+// PrefetchRoom brings into the processor's cache the room for the next entry of the directory, and size bytes of the
+// payload's that begin skip bytes on.
+func (b *Builder) PrefetchRoom(skip, size int) {
+	const entry = 32
+	prefetch.Room(b.buf, skip, size)
+	prefetch.Room(b.directory, 0, entry)
+}
+
 // Prefetch brings the first bytes of the batch, up to most, into the processor's cache.
 func (b *Builder) Prefetch(most int) { prefetch.Bytes(b.buf[:min(len(b.buf), most)]) }

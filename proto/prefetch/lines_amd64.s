@@ -10,7 +10,9 @@ TEXT ·lines(SB), NOSPLIT, $0-16
 next:
 	CMPQ AX, BX
 	JAE  done
-	PREFETCHT0 (AX)
+
+	// PREFETCHW (AX), which the assembler has no name for.
+	BYTE $0x0F; BYTE $0x0D; BYTE $0x08
 	ADDQ $64, AX
 	JMP  next
 

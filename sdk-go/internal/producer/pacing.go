@@ -16,6 +16,11 @@ const (
 	// worthOwnRequest is how many bytes start a request whatever is in flight.
 	worthOwnRequest = 256 << 10
 
+	// A producer is flooded while it gets floodMessages a tick, and nobody waits for a result. Behind a request in
+	// flight, the next then waits until it is worthOwnRequest and its batches average floodBatch, or it is full.
+	floodMessages = 12_500
+	floodBatch    = 16 << 10
+
 	// A producer is crowded while it gets crowdMessages a tick for topics of wideTopic queues or more, and nobody
 	// waits for a result. Sent at once, every one would pay for a batch. So batches go on filling until they
 	// average worthOwnBatch, are gatherPatience old, or the buffer is nearly full.
@@ -25,23 +30,25 @@ const (
 	gatherPatience = 3 * tick
 )
 
-// crowd tells whether a producer is crowded.
+// crowd tells whether a producer is flooded or crowded.
 type crowd struct {
-	crowded bool
+	flooded, crowded bool
 	// These are of the present tick.
-	messages int
-	awaited  bool
+	messages, wideMessages int
+	awaited                bool
 }
 
 func (c *crowd) note(t *topic, awaited bool) {
-	if awaited {
-		c.crowded, c.awaited = false, true
+	if c.messages++; awaited {
+		c.flooded, c.crowded, c.awaited = false, false, true
 	} else if len(t.queues) >= wideTopic {
-		c.messages++
+		c.wideMessages++
 	}
 }
 
-func (c *crowd) turn() { *c = crowd{crowded: c.messages >= crowdMessages && !c.awaited} }
+func (c *crowd) turn() {
+	*c = crowd{flooded: c.messages >= floodMessages && !c.awaited, crowded: c.wideMessages >= crowdMessages && !c.awaited}
+}
 
 // roundTrips remembers the quickest of the recent calls on a link.
 type roundTrips struct {
@@ -68,7 +75,11 @@ func (p *Producer) deserves(l *link, inFlight int) bool {
 		return false
 	case p.crowd.crowded && len(p.flushes) == 0 && l.readyBytes < l.readyQueues*worthOwnBatch:
 		return p.buffered >= p.config.BufferBytes/8*7 || p.tickMs-l.firstReady.listedMs >= gatherPatience.Milliseconds()
-	case inFlight <= int(l.trips.before/promptStep), l.readyBytes >= worthOwnRequest:
+	case inFlight <= int(l.trips.before/promptStep):
+		return true
+	case p.crowd.flooded && len(p.flushes) == 0 && p.buffered < p.config.BufferBytes/2:
+		return l.readyBytes >= min(max(worthOwnRequest, l.readyQueues*floodBatch), requestBytes)
+	case l.readyBytes >= worthOwnRequest:
 		return true
 	}
 	// Callers that wait for their results settle into two equal groups, and keep both ends busy.

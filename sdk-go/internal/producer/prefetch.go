@@ -3,14 +3,28 @@ package producer
 import "github.com/perigeemq/perigee/proto/prefetch"
 
 // With thousands of active queues, every queue, batch and buffer has left the processor's cache by the time it is
-// next used, and waiting for them one after the other would be most of a message's cost.
+// next used, and waiting for them one after the other would be most of a message's cost. With few,
+// a buffer is still in the cache of the core that last sent it, and the release of the lock waits for every store.
 
 const (
 	// prefetchAhead is how many batches ahead of its use something is asked for.
 	prefetchAhead = 2
 	// prefetchBytes of a buffer get the processor's own prefetching started.
 	prefetchBytes = 1 << 10
+	// Messages without keys follow each other in one batch. The processor keeps ahead of those under streamedSize by
+	// itself, and the room for larger ones is asked for streamAhead bytes early.
+	streamedSize = 512
+	streamAhead  = 2 << 10
 )
+
+// prefetchRoom follows the adding of a message, and asks for the room of one like it that is still some way off.
+func (b *pending) prefetchRoom(size int, keyed bool) {
+	if keyed {
+		b.builder.PrefetchRoom(0, min(size, prefetchBytes))
+	} else if size >= streamedSize {
+		b.builder.PrefetchRoom(streamAhead, min(size, streamAhead))
+	}
+}
 
 // prefetchBack asks at once for all that adding a message of size bytes will touch.
 func (q *queue) prefetchBack(size int) {

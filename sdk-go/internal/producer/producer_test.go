@@ -198,7 +198,7 @@ func (r rig) awaitBuffered(n int) {
 		r.mu.Lock()
 		count = 0
 		for b := r.topics["t"].queues[0].front; b != nil; b = b.next {
-			count += len(b.entries)
+			count += b.count()
 		}
 		r.mu.Unlock()
 	}
@@ -263,6 +263,43 @@ func TestCancelledSendDisturbsNobody(t *testing.T) {
 	must(t, r.Flush(t.Context()))
 	if got, want := b.bodies(), []string{"in flight", "before", "after"}; !slices.Equal(got, want) {
 		t.Errorf("stored %q, want %q", got, want)
+	}
+}
+
+func TestCallbacksAmongMessagesWithoutGetTheirOwnOffsets(t *testing.T) {
+	b := holding()
+	r := newRig(t, b, 1, func(c *Config) { c.MaxInFlight = 1 })
+	must(t, r.SendAsync(t.Context(), keyed("k", "in flight"), nil))
+	<-b.arrived
+	var offsets []int64
+	note := func(receipt message.Receipt, _ error) { offsets = append(offsets, receipt.Offset) }
+	for _, done := range []func(message.Receipt, error){nil, nil, note, nil, note, nil} {
+		must(t, r.SendAsync(t.Context(), keyed("k", ""), done))
+	}
+	close(b.proceed)
+	must(t, r.Flush(t.Context()))
+	if want := []int64{2, 4}; !slices.Equal(offsets, want) { // the scripted broker gives every batch offset zero
+		t.Errorf("the callbacks got offsets %v, want %v", offsets, want)
+	}
+}
+
+func TestFlushReportsAFailureThatNoCallbackHeard(t *testing.T) {
+	note := func(message.Receipt, error) {}
+	for name, c := range map[string]struct {
+		first, second func(message.Receipt, error)
+		unheard       bool
+	}{"neither": {nil, nil, true}, "the first": {note, nil, true}, "the second": {nil, note, true}, "both": {note, note, false}} {
+		r := newRig(t, holding(), 1, nil)
+		r.mu.Lock()
+		q, err := r.admit(t.Context(), keyed("k", ""), entry{done: c.first}, waitForRoom)
+		must(t, err)
+		_, err = r.admit(t.Context(), keyed("k", ""), entry{done: c.second}, waitForRoom)
+		must(t, err)
+		r.giveUp(q, errcode.New(errcode.TopicPaused, "paused"))
+		r.mu.Unlock()
+		if err := r.Flush(t.Context()); errors.Is(err, errcode.TopicPaused) != c.unheard {
+			t.Errorf("with a callback for %s, Flush returned %v", name, err)
+		}
 	}
 }
 

@@ -72,9 +72,10 @@ type pending struct {
 	// sealed is room for an envelope and then the finished batch; nil while the builder has the bytes.
 	sealed []byte
 	// frozen is set once it takes no more messages. Whoever has it in flight may then seal it unlocked.
-	frozen  bool
+	frozen bool
+	// entries has one for each message, up to the last that has somebody to tell.
 	entries []entry
-	// keyless and callbacks count the entries without a key and with a callback.
+	// keyless and callbacks count the messages without a key and with a callback.
 	keyless, callbacks int
 	charged            int
 
@@ -101,16 +102,20 @@ var pendings = sync.Pool{New: func() any {
 	return b
 }}
 
+// count returns how many messages b holds.
+func (b *pending) count() int { return b.builder.Count() }
+
 // takes reports whether a message can join b, which may be nil. from is the batch that it comes out of.
 func (b *pending) takes(size int, from *pending, config *Config) bool {
-	return b != nil && !b.frozen && b.builder.Size()+size+framing <= b.queue.topic.slow.batchLimit(config) && len(b.entries) < batch.MaxMessages &&
+	return b != nil && !b.frozen && b.builder.Size()+size+framing <= b.queue.topic.slow.batchLimit(config) && b.count() < batch.MaxMessages &&
 		b.inherited == (from != nil) && (from == nil || from.serial == b.serial && from.doubtful == b.doubtful)
 }
 
 // add copies a message, which adds at most size bytes, to the end of q.
 func (p *Producer) add(q *queue, m *batch.Message, size int, e entry, from *pending) {
 	b := q.back
-	if len(q.topic.queues) >= wideTopic {
+	wide := len(q.topic.queues) >= wideTopic
+	if wide {
 		q.prefetchBack(size)
 	}
 	if !b.takes(size, from, &p.config) {
@@ -122,7 +127,11 @@ func (p *Producer) add(q *queue, m *batch.Message, size int, e entry, from *pend
 		m.Time = p.tickMs // the batch has been open for a while
 	}
 	b.builder.Add(m)
-	q.spare = b.builder.Spare()
+	if wide {
+		q.spare = b.builder.Spare()
+	} else {
+		b.prefetchRoom(size, m.Key != "")
+	}
 	b.enter(e, m.Key == "")
 	p.charge(b, q.link, size+entryCost)
 	if q.listed {
@@ -133,14 +142,24 @@ func (p *Producer) add(q *queue, m *batch.Message, size int, e entry, from *pend
 	}
 }
 
+// enter accounts for the message that was added last.
 func (b *pending) enter(e entry, keyless bool) {
-	b.entries = append(b.entries, e)
 	if keyless {
 		b.keyless++
 	}
+	if e.done != nil || e.ticket != nil {
+		b.listen(e)
+	}
+}
+
+func (b *pending) listen(e entry) {
+	for len(b.entries) < b.count()-1 {
+		b.entries = append(b.entries, entry{})
+	}
+	b.entries = append(b.entries, e)
 	if e.done != nil {
 		b.callbacks++
-	} else if e.ticket != nil && e.ticket != forsaken {
+	} else if e.ticket != forsaken {
 		e.ticket.batch = b
 	}
 }
@@ -216,7 +235,11 @@ func (b *pending) messages() iter.Seq2[*batch.Message, entry] {
 		}
 		var m batch.Message
 		for r.Next() {
-			if m = r.Message(); !yield(&m, entries[r.Index]) {
+			var e entry
+			if r.Index < len(entries) {
+				e = entries[r.Index]
+			}
+			if m = r.Message(); !yield(&m, e) {
 				return
 			}
 		}
@@ -241,7 +264,7 @@ func (p *Producer) dropForsaken(b *pending) {
 	}
 	rpc.PutBuffer(old)
 	p.announceRoom()
-	if len(b.entries) == 0 {
+	if b.count() == 0 {
 		q.remove(b)
 		p.release(b)
 		q.offer()

@@ -70,6 +70,9 @@ func (q *queue) failure(cause error) error {
 // they never wait for a callback.
 func (p *Producer) finish(b *pending) {
 	b.dropBytes()
+	if p.unheard == nil && len(b.entries) < b.count() {
+		p.unheard = b.err
+	}
 	if b.callbacks < len(b.entries) {
 		for i, e := range b.entries {
 			switch {
@@ -139,7 +142,7 @@ func (p *Producer) release(b *pending) {
 	b.dropBytes()
 	clear(b.entries)
 	*b = pending{builder: b.builder, entries: b.entries[:0]}
-	if cap(b.entries) <= batch.MaxMessages/8 {
+	if b.count() <= batch.MaxMessages/8 {
 		pendings.Put(b)
 	}
 }

@@ -101,7 +101,7 @@ func (p *Producer) recut(q *queue) {
 	}
 	q.recutIn = t.slow.spells
 	for b := q.front; b != nil; b = b.next {
-		if len(b.entries) > 1 && b.size() > 2*t.slow.batchBytes {
+		if b.count() > 1 && b.size() > 2*t.slow.batchBytes {
 			p.redistribute(t, q.cutAfter(nil), q)
 			return
 		}

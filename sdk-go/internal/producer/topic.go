@@ -269,7 +269,7 @@ func (p *Producer) evacuate(q *queue, now time.Time) {
 	}
 	var keep *pending
 	for b := range q.fixed {
-		keep, stays = b, stays || b.keyless < len(b.entries)
+		keep, stays = b, stays || b.keyless < b.count()
 	}
 	first := q.unfixed
 	if !stays {
