@@ -177,7 +177,7 @@ func (b *Broker) newServices(log *command.Log) *services {
 	front.ShippingTo = scheduler.ShippingTo
 	p.groups = groups.New(groups.Config{
 		Table: p.consumers, Topics: p.topics, Log: log, Reader: reader, HandBack: scheduler.HandBackOne, Lease: c.ConsumerLease,
-		WaitingRetries: p.parked.RetriesIn, Client: client, NameServers: p.home.NameServers, Logger: c.Logger,
+		WaitingRetries: p.parked.RetriesOf, Client: client, NameServers: p.home.NameServers, Logger: c.Logger,
 	})
 	keeper.Groups = p.groups
 	shares := sharing.New(sharing.Config{

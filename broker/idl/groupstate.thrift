@@ -27,6 +27,8 @@ struct FirstPlace {
     5: bool start_open
     // A lane already holds retries for the group.
     6: bool retries_waiting
+    // As in Subscription.
+    7: optional bool start_whole
 }
 
 // Who made a call. Commands have it from feature version 2, if the broker has users.
@@ -80,6 +82,8 @@ struct Seek {
     5: i64 generation
     6: list<string> broker_groups
     7: optional Caller caller
+    // From feature version 2, as in groups.SeekGroupRequest.
+    8: optional list<groups.SkipLimit> skip_limits
 }
 
 struct DoneFlag {
@@ -228,6 +232,8 @@ struct Step {
     8: list<i64> ranges
     // For Admit in a lane, how many deliveries the messages of each pair have had.
     9: list<i32> attempts
+    // For Parked, Rewind and Tell. They join the subscription's `untold`, unless the step is void.
+    10: optional list<shared.SharedGap> gaps
 }
 
 // Leases the first `count` ready messages of a queue or lane, or else the one suspect at `alone`.
@@ -259,6 +265,8 @@ struct Share {
     3: list<shared.Settlement> settlements
     4: list<Step> steps
     5: list<Ask> asks
+    // These leave their subscriptions' `untold`.
+    6: optional list<shared.SharedGap> told
 }
 
 // Changes how long a member of a shared group may be silent.
@@ -318,6 +326,8 @@ struct Passed {
     1: list<groups.Span> spans
     // Spans below this offset have been forgotten.
     2: i64 known_from
+    // In order: what the group had come past by reading when a seek brought it back. It may cover more than that.
+    3: optional list<groups.Span> replayed
 }
 
 struct Queue {
@@ -382,6 +392,10 @@ struct Subscription {
     17: optional string user
     // From feature version 2, in order of cause.
     18: optional list<groups.DroppedTotal> dropped
+    // From feature version 2: a queue that still has its very first message in the log is read whole, whatever `start` says.
+    19: optional bool start_whole
+    // In a shared group, the gaps that no receiver has confirmed yet, oldest first.
+    20: optional list<shared.SharedGap> untold
 }
 
 struct Group {

@@ -67,10 +67,11 @@ struct Start {
     4: i64 time
     5: i32 layout_epoch
     6: bool open
-    // A broker of the first release leaves out these three.
+    // A broker of the first release leaves out the rest.
     7: string reader
     8: optional groups.QueueOffset one
     9: optional Settings settings
+    10: optional bool whole
 }
 
 struct StartsResponse {

@@ -44,6 +44,8 @@ const (
 	LetterOffsets Version = 2
 	// Senders stores what the trace of a message needs: who sent it, and what seeks have moved a group past.
 	Senders Version = 2
+	// SkipLimits lets a seek be refused, when it is applied, if it would pass over more than was shown.
+	SkipLimits Version = 2
 	// Highest is the latest version that this build understands.
 	Highest Version = 2
 )

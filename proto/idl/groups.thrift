@@ -447,6 +447,8 @@ struct GroupDescription {
     10: string protocol
     11: bool shared
     12: optional GroupSettings settings
+    // The retries that are not yet due. A broker of the first release leaves it out.
+    13: optional i64 waiting_retries
 }
 
 struct ListGroupsRequest {
@@ -475,6 +477,12 @@ struct ListGroupsResponse {
     1: list<GroupSummary> groups
 }
 
+// How many unfinished messages a seek may pass over in one queue, for all members of a broadcast group together.
+struct SkipLimit {
+    1: i32 queue
+    2: i64 messages
+}
+
 struct SeekGroupRequest {
     1: GroupRef group
     2: i64 topic_id
@@ -488,6 +496,8 @@ struct SeekGroupRequest {
     7: list<string> hosts
     // From a dry run. If there are any, only these queues move, and none to beyond its offset here.
     8: optional list<QueueOffset> bounds
+    // ChangeConflict, and nothing moves here, if the seek would exceed one of these.
+    9: optional list<SkipLimit> skip_limits
 }
 
 struct OffsetMove {

@@ -80,7 +80,7 @@ enum SharedGapCause {
     PurgedRetries = 4
 }
 
-// Messages that the group has missed. One receiver is told.
+// Messages that the group has missed. One receiver is told, and another if that one does not confirm it with Settle.
 struct SharedGap {
     1: i64 topic_id
     2: i32 queue
@@ -149,6 +149,8 @@ struct SettleRequest {
     2: list<Settlement> settlements
     // Receives of non-members whose replies nobody will read, 256 at most. They end, and what they got is given back.
     3: optional list<i64> abandoned
+    // Gaps that have been reported to the application, 4,096 at most.
+    4: optional list<SharedGap> told
 }
 
 struct SettleResponse {

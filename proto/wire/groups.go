@@ -2984,6 +2984,8 @@ type GroupDescription struct {
 	Protocol string         `thrift:"protocol,10" frugal:"10,default,string" json:"protocol"`
 	Shared   bool           `thrift:"shared,11" frugal:"11,default,bool" json:"shared"`
 	Settings *GroupSettings `thrift:"settings,12,optional" frugal:"12,optional,GroupSettings" json:"settings,omitempty"`
+	// The retries that are not yet due. A broker of the first release leaves it out.
+	WaitingRetries *int64 `thrift:"waiting_retries,13,optional" frugal:"13,optional,i64" json:"waiting_retries,omitempty"`
 }
 
 func NewGroupDescription() *GroupDescription {
@@ -3045,6 +3047,15 @@ func (p *GroupDescription) GetSettings() (v *GroupSettings) {
 	}
 	return p.Settings
 }
+
+var GroupDescription_WaitingRetries_DEFAULT int64
+
+func (p *GroupDescription) GetWaitingRetries() (v int64) {
+	if !p.IsSetWaitingRetries() {
+		return GroupDescription_WaitingRetries_DEFAULT
+	}
+	return *p.WaitingRetries
+}
 func (p *GroupDescription) SetName(val string) {
 	p.Name = val
 }
@@ -3081,9 +3092,16 @@ func (p *GroupDescription) SetShared(val bool) {
 func (p *GroupDescription) SetSettings(val *GroupSettings) {
 	p.Settings = val
 }
+func (p *GroupDescription) SetWaitingRetries(val *int64) {
+	p.WaitingRetries = val
+}
 
 func (p *GroupDescription) IsSetSettings() bool {
 	return p.Settings != nil
+}
+
+func (p *GroupDescription) IsSetWaitingRetries() bool {
+	return p.WaitingRetries != nil
 }
 
 func (p *GroupDescription) String() string {
@@ -3106,6 +3124,7 @@ var fieldIDToName_GroupDescription = map[int16]string{
 	10: "protocol",
 	11: "shared",
 	12: "settings",
+	13: "waiting_retries",
 }
 
 type ListGroupsRequest struct {
@@ -3306,6 +3325,45 @@ var fieldIDToName_ListGroupsResponse = map[int16]string{
 	1: "groups",
 }
 
+// How many unfinished messages a seek may pass over in one queue, for all members of a broadcast group together.
+type SkipLimit struct {
+	Queue    int32 `thrift:"queue,1" frugal:"1,default,i32" json:"queue"`
+	Messages int64 `thrift:"messages,2" frugal:"2,default,i64" json:"messages"`
+}
+
+func NewSkipLimit() *SkipLimit {
+	return &SkipLimit{}
+}
+
+func (p *SkipLimit) InitDefault() {
+}
+
+func (p *SkipLimit) GetQueue() (v int32) {
+	return p.Queue
+}
+
+func (p *SkipLimit) GetMessages() (v int64) {
+	return p.Messages
+}
+func (p *SkipLimit) SetQueue(val int32) {
+	p.Queue = val
+}
+func (p *SkipLimit) SetMessages(val int64) {
+	p.Messages = val
+}
+
+func (p *SkipLimit) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("SkipLimit(%+v)", *p)
+}
+
+var fieldIDToName_SkipLimit = map[int16]string{
+	1: "queue",
+	2: "messages",
+}
+
 type SeekGroupRequest struct {
 	Group   *GroupRef `thrift:"group,1" frugal:"1,default,GroupRef" json:"group"`
 	TopicID int64     `thrift:"topic_id,2" frugal:"2,default,i64" json:"topic_id"`
@@ -3319,6 +3377,8 @@ type SeekGroupRequest struct {
 	Hosts      []string `thrift:"hosts,7" frugal:"7,default,list<string>" json:"hosts"`
 	// From a dry run. If there are any, only these queues move, and none to beyond its offset here.
 	Bounds []*QueueOffset `thrift:"bounds,8,optional" frugal:"8,optional,list<QueueOffset>" json:"bounds,omitempty"`
+	// ChangeConflict, and nothing moves here, if the seek would exceed one of these.
+	SkipLimits []*SkipLimit `thrift:"skip_limits,9,optional" frugal:"9,optional,list<SkipLimit>" json:"skip_limits,omitempty"`
 }
 
 func NewSeekGroupRequest() *SeekGroupRequest {
@@ -3374,6 +3434,15 @@ func (p *SeekGroupRequest) GetBounds() (v []*QueueOffset) {
 	}
 	return p.Bounds
 }
+
+var SeekGroupRequest_SkipLimits_DEFAULT []*SkipLimit
+
+func (p *SeekGroupRequest) GetSkipLimits() (v []*SkipLimit) {
+	if !p.IsSetSkipLimits() {
+		return SeekGroupRequest_SkipLimits_DEFAULT
+	}
+	return p.SkipLimits
+}
 func (p *SeekGroupRequest) SetGroup(val *GroupRef) {
 	p.Group = val
 }
@@ -3398,6 +3467,9 @@ func (p *SeekGroupRequest) SetHosts(val []string) {
 func (p *SeekGroupRequest) SetBounds(val []*QueueOffset) {
 	p.Bounds = val
 }
+func (p *SeekGroupRequest) SetSkipLimits(val []*SkipLimit) {
+	p.SkipLimits = val
+}
 
 func (p *SeekGroupRequest) IsSetGroup() bool {
 	return p.Group != nil
@@ -3409,6 +3481,10 @@ func (p *SeekGroupRequest) IsSetTo() bool {
 
 func (p *SeekGroupRequest) IsSetBounds() bool {
 	return p.Bounds != nil
+}
+
+func (p *SeekGroupRequest) IsSetSkipLimits() bool {
+	return p.SkipLimits != nil
 }
 
 func (p *SeekGroupRequest) String() string {
@@ -3427,6 +3503,7 @@ var fieldIDToName_SeekGroupRequest = map[int16]string{
 	6: "generation",
 	7: "hosts",
 	8: "bounds",
+	9: "skip_limits",
 }
 
 type OffsetMove struct {

@@ -491,7 +491,7 @@ var fieldIDToName_Delivery = map[int16]string{
 	6: "end",
 }
 
-// Messages that the group has missed. One receiver is told.
+// Messages that the group has missed. One receiver is told, and another if that one does not confirm it with Settle.
 type SharedGap struct {
 	TopicID int64          `thrift:"topic_id,1" frugal:"1,default,i64" json:"topic_id"`
 	Queue   int32          `thrift:"queue,2" frugal:"2,default,i32" json:"queue"`
@@ -851,6 +851,8 @@ type SettleRequest struct {
 	Settlements []*Settlement `thrift:"settlements,2" frugal:"2,default,list<Settlement>" json:"settlements"`
 	// Receives of non-members whose replies nobody will read, 256 at most. They end, and what they got is given back.
 	Abandoned []int64 `thrift:"abandoned,3,optional" frugal:"3,optional,list<i64>" json:"abandoned,omitempty"`
+	// Gaps that have been reported to the application, 4,096 at most.
+	Told []*SharedGap `thrift:"told,4,optional" frugal:"4,optional,list<SharedGap>" json:"told,omitempty"`
 }
 
 func NewSettleRequest() *SettleRequest {
@@ -881,6 +883,15 @@ func (p *SettleRequest) GetAbandoned() (v []int64) {
 	}
 	return p.Abandoned
 }
+
+var SettleRequest_Told_DEFAULT []*SharedGap
+
+func (p *SettleRequest) GetTold() (v []*SharedGap) {
+	if !p.IsSetTold() {
+		return SettleRequest_Told_DEFAULT
+	}
+	return p.Told
+}
 func (p *SettleRequest) SetGroup(val *GroupRef) {
 	p.Group = val
 }
@@ -890,6 +901,9 @@ func (p *SettleRequest) SetSettlements(val []*Settlement) {
 func (p *SettleRequest) SetAbandoned(val []int64) {
 	p.Abandoned = val
 }
+func (p *SettleRequest) SetTold(val []*SharedGap) {
+	p.Told = val
+}
 
 func (p *SettleRequest) IsSetGroup() bool {
 	return p.Group != nil
@@ -897,6 +911,10 @@ func (p *SettleRequest) IsSetGroup() bool {
 
 func (p *SettleRequest) IsSetAbandoned() bool {
 	return p.Abandoned != nil
+}
+
+func (p *SettleRequest) IsSetTold() bool {
+	return p.Told != nil
 }
 
 func (p *SettleRequest) String() string {
@@ -910,6 +928,7 @@ var fieldIDToName_SettleRequest = map[int16]string{
 	1: "group",
 	2: "settlements",
 	3: "abandoned",
+	4: "told",
 }
 
 type SettleResponse struct {

@@ -29,6 +29,9 @@ type GroupDescription struct {
 	// Filters are in order of topic and reader, and Queues also of queue.
 	Filters []GroupFilter
 	Queues  []GroupQueue
+	// WaitingRetries counts the retries that are not yet due, and so are in no queue's lag. It is nil if that is not
+	// known, because a broker group is down or too old to say.
+	WaitingRetries *int64
 	// Incomplete is set if some broker group did not answer, so that its queues are missing.
 	Incomplete error
 
@@ -169,8 +172,21 @@ func (s *groupService) describe(ctx context.Context, name string, topicID *int64
 		return GroupDescription{}, err
 	}
 	d := mergeDescriptions(shares)
-	d.Incomplete = err
+	if d.Incomplete = err; err == nil {
+		d.WaitingRetries = waitingRetries(shares)
+	}
 	return d, nil
+}
+
+func waitingRetries(shares []*wire.GroupDescription) *int64 {
+	var total int64
+	for _, share := range shares {
+		if share.WaitingRetries == nil {
+			return nil
+		}
+		total += *share.WaitingRetries
+	}
+	return &total
 }
 
 // seeks has the generation of each subscription's last seek, on each broker group.

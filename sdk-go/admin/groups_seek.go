@@ -103,11 +103,13 @@ func (c *Client) SeekGroup(ctx context.Context, spec SeekSpec) ([]OffsetMove, er
 		if spec.To == perigee.Latest() {
 			keepProgress(request.Bounds, movesOf(replies))
 		}
-		request.DryRun = false
+		request.DryRun, request.SkipLimits = false, skipLimits(spec)
 		if err := position.Number(ctx, stub, hosts, request); err != nil {
 			return nil, err
 		}
-		if replies, err = seek(); err != nil {
+		if replies, err = seek(); errors.Is(err, errcode.ChangeConflict) && len(hosts) == 1 {
+			return nil, fmt.Errorf("nothing was moved: %w", err)
+		} else if err != nil {
 			return nil, fmt.Errorf("some queues may have moved, so repeat the seek: %w", err)
 		}
 	}

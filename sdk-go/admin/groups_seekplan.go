@@ -2,6 +2,8 @@ package admin
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -49,6 +51,18 @@ func checkPlanned(spec SeekSpec, moves []OffsetMove) error {
 		}
 	}
 	return nil
+}
+
+// skipLimits has each broker group repeat checkPlanned as it applies the seek.
+func skipLimits(spec SeekSpec) (limits []*wire.SkipLimit) {
+	if spec.Planned == nil {
+		return nil
+	}
+	shown := spec.Planned.SkippedByQueue()
+	for _, queue := range slices.Sorted(maps.Keys(shown)) {
+		limits = append(limits, &wire.SkipLimit{Queue: int32(queue), Messages: shown[queue]})
+	}
+	return limits
 }
 
 // checkFollowed refuses a seek that no consumer would follow. Those of other protocols read the cluster that they are given.

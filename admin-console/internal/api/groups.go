@@ -90,6 +90,7 @@ type Group struct {
 	Protocol   string       `json:"protocol,omitempty" doc:"What its members speak, if not Perigee's own protocol: rocketmq."`
 	Allocation string       `json:"allocation" doc:"Means nothing if there is a protocol, or in a shared group."`
 	Lag        int64        `json:"lag" doc:"Retries that are due included."`
+	Waiting    *int64       `json:"waiting_retries,omitempty" doc:"Retries that are not yet due. Absent if that is not known."`
 	Members    []Member     `json:"members"`
 	Filters    []Filter     `json:"filters"`
 	Queues     []GroupQueue `json:"queues" doc:"Those with a failing message first."`
@@ -160,6 +161,9 @@ type Failing struct {
 	Error    string `json:"error"`
 }
 
+// WaitingRetries returns Waiting, or zero if that is not known.
+func (g Group) WaitingRetries() int64 { return *cmp.Or(g.Waiting, new(int64)) }
+
 // Topics returns those that the group reads, by name.
 func (g Group) Topics() []string {
 	return slices.Compact(convert(g.Filters, func(f Filter) string { return f.Topic }))
@@ -177,7 +181,7 @@ func (s *Service) Group(ctx context.Context, in GroupRef) (Group, error) {
 	out := Group{
 		Name: d.Name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Unpaused: d.Unpaused, Protocol: d.Protocol,
 		Allocation: d.Allocation.String(), Oldest: oldest(d.Age()), Incomplete: textOf(d.Incomplete), Partial: d.Incomplete != nil,
-		Shared: d.Shared, InFlight: d.InFlight(), Settings: notation.FormatGroupSettings(d.Settings),
+		Waiting: d.WaitingRetries, Shared: d.Shared, InFlight: d.InFlight(), Settings: notation.FormatGroupSettings(d.Settings),
 		Members: convert(d.Members, func(m admin.GroupMember) Member {
 			return Member{Name: m.Name, Joined: m.Joined.UTC(), Topics: listOf(m.Topics), Outdated: listOf(m.Outdated), Queues: m.Queues, InFlight: m.InFlight}
 		}),

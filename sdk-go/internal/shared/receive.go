@@ -9,7 +9,6 @@ import (
 	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/proto/wire"
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
-	"github.com/perigeemq/perigee/sdk-go/internal/consumer"
 )
 
 // failurePause follows a reply that has nothing but failures, since the next would come at once with the same.
@@ -128,26 +127,6 @@ func verify(reply *wire.ReceiveResponse) (lots []*lot, err error) {
 		}
 	}
 	return lots, nil
-}
-
-func gapOf(topic string, g *wire.SharedGap) consumer.Gap {
-	return consumer.Gap{
-		Topic: topic, Queue: int(g.Queue), First: g.First, End: g.End,
-		Lost: g.Cause == wire.SharedGapCause_Lost, Retries: g.Retry || g.Cause == wire.SharedGapCause_PurgedRetries,
-	}
-}
-
-// announceGaps is called without the lock.
-func (l *link) announceGaps(gaps []*wire.SharedGap) {
-	c := l.consumer
-	for _, g := range gaps {
-		c.mu.Lock()
-		source, read := l.Source(g.TopicID, g.Queue, false)
-		c.mu.Unlock()
-		if read {
-			c.follower.AnnounceGap(gapOf(source.Topic, g))
-		}
-	}
 }
 
 // takeIn queues the messages of a reply, and returns how long to pause.

@@ -229,7 +229,7 @@ func (r *reception) probe(ctx context.Context, routes []*cluster.Route, hosts []
 			continue
 		}
 		if a.reply != nil {
-			a.err = r.readNews(a.reply)
+			a.err = r.readNews(ctx, hosts[i], a.reply)
 			pause = pause || a.err != nil
 		}
 		if a.reply != nil && a.reply.Available {
@@ -245,10 +245,8 @@ func (r *reception) probe(ctx context.Context, routes []*cluster.Route, hosts []
 }
 
 // readNews reports the gaps of a reply, and returns its first failure.
-func (r *reception) readNews(reply *wire.ReceiveResponse) error {
-	for _, g := range reply.Gaps {
-		consumer.AnnounceGap(r.cluster, r.Config.Config, gapOf(r.topic, g))
-	}
+func (r *reception) readNews(ctx context.Context, h host, reply *wire.ReceiveResponse) error {
+	r.announceGaps(ctx, h, reply.Gaps)
 	if len(reply.Failures) > 0 {
 		return unreadable(r.topic, reply.Failures[0].Queue, errcode.From(reply.Failures[0].Failure))
 	}
@@ -275,7 +273,7 @@ func (r *reception) take(ctx context.Context, h host) error {
 		had := len(r.got)
 		// The broker counts from the start of the millisecond in which it made the leases.
 		if err = r.decode(ctx, h, reply, began.Add(time.Duration(reply.InvisibleMs-1)*time.Millisecond)); err == nil {
-			return r.readNews(reply)
+			return r.readNews(ctx, h, reply)
 		}
 		r.got = r.got[:had]
 	case !errcode.Of(err).Uncertain():

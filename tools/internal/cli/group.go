@@ -131,6 +131,7 @@ type groupDescriptionJSON struct {
 	Allocation string                 `json:"allocation,omitempty"`
 	Lag        int64                  `json:"lag"`
 	Age        *float64               `json:"lag_seconds"`
+	Waiting    *int64                 `json:"waiting_retries"`
 	Shared     bool                   `json:"shared"`
 	InFlight   int64                  `json:"in_flight"`
 	Settings   notation.GroupSettings `json:"settings"`
@@ -224,7 +225,7 @@ func groupLag(d *admin.GroupDescription) (lag int64) {
 func groupAsJSON(d *admin.GroupDescription) groupDescriptionJSON {
 	out := groupDescriptionJSON{
 		Name: d.Name, Ordered: d.Ordered, Broadcast: d.Broadcast, Paused: d.Paused, Protocol: d.Protocol, Lag: groupLag(d), Age: notation.AgeSeconds(d.Age()),
-		Shared: d.Shared, InFlight: d.InFlight(), Settings: notation.FormatGroupSettings(d.Settings),
+		Waiting: d.WaitingRetries, Shared: d.Shared, InFlight: d.InFlight(), Settings: notation.FormatGroupSettings(d.Settings),
 		Partial: d.Incomplete != nil, Unpaused: d.Unpaused, Members: []groupMemberJSON{}, Filters: []groupFilterJSON{}, Queues: []groupQueueJSON{},
 	}
 	if d.Protocol == "" && !d.Shared {
@@ -262,6 +263,11 @@ func (a *app) printGroup(d *admin.GroupDescription) error {
 	}
 	t.row("Lag:", figure(groupLag(d), d.Incomplete))
 	t.row("Oldest:", notation.FormatOldest(d.Age()))
+	if d.WaitingRetries == nil {
+		t.row("Retries:", "unknown")
+	} else if *d.WaitingRetries > 0 {
+		t.row("Retries:", fmt.Sprint(*d.WaitingRetries, " not yet due"))
+	}
 	// Nobody owns a shared group's queues, so what is in flight takes the place of owners.
 	memberHolds, queueHeld := "QUEUES", "OWNER"
 	if d.Shared {

@@ -36,6 +36,8 @@ type Seek struct {
 	To     wire.Place
 	// Bounds, if there are any, are the only queues to move, each with the highest offset that it may get.
 	Bounds []*wire.QueueOffset
+	// SkipLimits refuse the seek if it would pass over more.
+	SkipLimits []*wire.SkipLimit
 	// In a topic with fences, Generation is the same on each of BrokerGroups, which are all that the seek goes to.
 	Generation   int64
 	BrokerGroups []string
@@ -51,6 +53,9 @@ func (s *Service) Seek(ctx context.Context, c consumers.Client, req Seek) (moves
 	}
 	result, err := s.Table.PreviewSeek(c, seek)
 	if err == nil && !req.DryRun {
+		if s.Log.Feature() < feature.SkipLimits {
+			seek.SkipLimits = nil // the preview has checked them
+		}
 		proposal := command.New(consumers.SeekGroup, seek)
 		proposal.Sync = len(seek.BrokerGroups) > 0 // the others wait for this one to have it
 		result, err = command.Propose[*wire.SeekGroupResponse](ctx, s.Log, proposal)
@@ -68,6 +73,9 @@ func (s *Service) Seek(ctx context.Context, c consumers.Client, req Seek) (moves
 func (s *Service) seekCommand(c consumers.Client, req Seek) (*groupstate.Seek, error) {
 	if req.Generation < 0 || req.Generation > 1<<62 || len(req.BrokerGroups) > maxSeekBrokerGroups {
 		return nil, errcode.New(errcode.InvalidArgument, "a seek needs a generation from 0 to 2^62, and at most %d broker groups", maxSeekBrokerGroups)
+	}
+	if len(req.SkipLimits) > topics.MaxQueues {
+		return nil, errcode.New(errcode.InvalidArgument, "a seek has limits for %d queues at most", topics.MaxQueues)
 	}
 	for _, name := range req.BrokerGroups {
 		if err := names.BrokerGroup.Check(name); err != nil {
@@ -101,7 +109,7 @@ func (s *Service) seekCommand(c consumers.Client, req Seek) (*groupstate.Seek, e
 	}
 	return &groupstate.Seek{
 		Group: c.Group, TopicID: req.TopicID, Reader: req.Reader, Queues: queues, Generation: req.Generation, BrokerGroups: req.BrokerGroups,
-		Caller: s.logged(c).StoredCaller(),
+		Caller: s.logged(c).StoredCaller(), SkipLimits: req.SkipLimits,
 	}, nil
 }
 
@@ -173,7 +181,7 @@ func (s *Service) Forget(ctx context.Context, forget *wire.ForgetSubscriptionReq
 		return 0, errcode.New(errcode.InvalidArgument, "a subscription is named by a topic's id, and by a member's name of up to %d bytes", maxClientID)
 	}
 	if unfinished, err = s.Table.PreviewForget(forget); err == nil && forget.Reader == "" {
-		unfinished += s.WaitingRetries(forget.TopicID)[forget.Group.Group]
+		unfinished += s.WaitingRetries(forget.Group.Group, forget.TopicID)
 	}
 	// One that is missing here is logged too, so that it is not inherited while the others forget it.
 	missing := errors.Is(err, errcode.GroupNotFound) && s.Log.Feature() >= feature.TopicRetention

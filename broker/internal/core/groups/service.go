@@ -49,8 +49,8 @@ type Config struct {
 	Reader *reading.Reader
 	// HandBack parks a failed message, once for each token.
 	HandBack func(ctx context.Context, group string, m wire.FailedMessage, token int64) error
-	// WaitingRetries counts, by group, the retries of a topic that are not yet due.
-	WaitingRetries func(topicID int64) map[string]int64
+	// WaitingRetries counts a group's retries that are not yet due, in one topic or, with zero, in all.
+	WaitingRetries func(group string, topicID int64) int64
 	// Lease is how long a member may be silent, unless it joins with a time of its own.
 	Lease time.Duration
 	// Client is how other brokers are called, and NameServers returns the present list.

@@ -12,6 +12,7 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/state/consumers"
 	"github.com/perigeemq/perigee/broker/internal/state/topics"
 	"github.com/perigeemq/perigee/proto/errcode"
+	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/routing"
 	"github.com/perigeemq/perigee/proto/sleep"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -43,8 +44,9 @@ type beginning struct {
 }
 
 func inherited(start *readerwire.Start) beginning {
-	// An unleased client can name no time, so one that is stored stands for its start from the latest.
-	whole := start.Protocol != "" && start.Reader == "" && !start.Open && start.One == nil
+	// Below feature version 2 the flag is not stored. But an unleased client can name no time, so one that is stored
+	// stands for its start from the latest.
+	whole := start.GetWhole() || start.Protocol != "" && start.Reader == "" && !start.Open && start.One == nil
 	return beginning{Start{Place: wire.Place{Time: start.Time, One: start.One}, Open: start.Open, WholeIfYoung: whole}, start.Time, routing.LayoutEpoch(start.LayoutEpoch)}
 }
 
@@ -127,6 +129,9 @@ func (s *Service) place(group string, topicID int64, b beginning) (*groupstate.F
 		return nil, err
 	}
 	first := &groupstate.FirstPlace{TopicID: topicID, Start: &wire.Place{Time: b.began, One: b.One}, StartLayoutEpoch: int32(b.layoutEpoch), StartOpen: b.Open}
+	if b.WholeIfYoung && s.Log.Feature() >= feature.InheritedGroups {
+		first.StartWhole = new(true)
+	}
 	if first.Queues, err = s.locate(group, topic, &b.Place); err != nil {
 		return nil, err
 	}
@@ -186,4 +191,11 @@ func (s *Service) locate(group string, topic *topics.Topic, place *wire.Place) (
 func (s *Service) termBefore(q *topics.Queue, offset int64) (int64, error) {
 	term, err := s.Reader.TermBefore(q, offset)
 	return int64(term), err
+}
+
+// Young reports whether a queue still has its very first message in the commit log.
+func Young(q *topics.Queue) bool {
+	start, _ := q.Stored.Bounds()
+	archived, _ := q.Stored.Archived()
+	return start == 0 && archived == 0
 }

@@ -13,7 +13,7 @@ import (
 func (s *Service) Where(group, reader string, at consumers.TrackID, offset int64) (consumers.Whereabouts, error) {
 	p, err := s.Table.Place(group, reader, at, offset)
 	switch {
-	case err != nil || at.Retry || p.Attempts > 0 || p.Kept || p.Stage == consumers.Skipped || p.Stage == consumers.Dropped:
+	case err != nil || at.Retry || p.Attempts > 0 || p.Kept || p.Stage == consumers.Skipped || p.Stage == consumers.Dropped || p.Stage == consumers.SoughtTwice:
 		return p.Whereabouts, err
 	case (p.Stage == consumers.Finished || p.Stage == consumers.Refiltered) && offset < int64(p.Standing.Began()):
 		return consumers.Whereabouts{Stage: consumers.BeforeStart}, nil

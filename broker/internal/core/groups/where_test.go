@@ -101,6 +101,12 @@ func TestWhereAMessageStands(t *testing.T) {
 	}))
 	expect("leased", early, done, passed, done, done, moving)
 
+	for _, offset := range []int64{3, 6} {
+		log.Must(command.New(consumers.SeekGroup, &groupstate.Seek{Group: "leased", TopicID: track.TopicID, Queues: []*groupstate.QueuePlace{{Offset: offset}}}))
+	}
+	unknown := consumers.Whereabouts{Stage: consumers.SoughtTwice}
+	expect("leased", early, done, passed, unknown, unknown, consumers.Whereabouts{Stage: consumers.Skipped})
+
 	stock, _ := table.Sharing("shared").Stock(catalog.Named("t"), track)
 	admit := consumers.NewStep(groupstate.StepKind_Admit, track, stock.Placed)
 	admit.First, admit.End, admit.Ranges = 1, 5, []int64{1, 2, 3, 5}

@@ -35,6 +35,7 @@ const (
 type chore struct {
 	settlements []*wire.Settlement
 	steps       []*groupstate.Step
+	told        []*wire.SharedGap
 	// abandoned, if set, has receives whose replies nobody will read.
 	abandoned *abandoned
 	// unreadable has tracks that are to rest.
@@ -53,7 +54,7 @@ type inbox struct {
 	arrived, withdrawn []*receiver
 	chores             []*chore
 	scanned            []*scan
-	// untold has gaps that were given to a receiver which had gone, and failed messages that were deleted before they were parked.
+	// untold has gaps that were given to a receiver which had gone.
 	untold []*wire.SharedGap
 	// parked says that the goroutine which parks failed messages has ended.
 	parked bool
@@ -165,7 +166,7 @@ func (d *dispatcher) run() {
 
 // retire ends the dispatcher's place in its reign, unless it has work.
 func (d *dispatcher) retire() bool {
-	if d.parking || d.scanning > 0 || d.group.Busy() || slices.ContainsFunc(d.feeds, func(f *feed) bool { return f.awaited() || len(f.untold.Gaps) > 0 }) {
+	if d.parking || d.scanning > 0 || d.group.Busy() || slices.ContainsFunc(d.feeds, (*feed).awaited) {
 		return false
 	}
 	d.mu.Lock()
@@ -229,8 +230,8 @@ func (d *dispatcher) collect() error {
 		d.feeds = slices.DeleteFunc(d.feeds, func(f *feed) bool { return !d.refresh(f) })
 	}
 	for _, gap := range in.untold {
-		if f, err := d.feedOf(gap.TopicID); err == nil {
-			f.addGaps(gap)
+		if f := d.findFeed(gap.TopicID); f != nil {
+			delete(f.given, *gap)
 		}
 	}
 	for _, w := range in.arrived {
@@ -258,9 +259,9 @@ type round struct {
 	groupstate.Share
 	now    time.Time
 	chores []*chore
-	// askers has the receiver of each ask, and effects what follows from each step of the dispatcher's own.
-	askers  []*receiver
-	effects []effect
+	// askers has the receiver of each ask, and tracks the track of each step, or nil if the step is a chore's or a sweep's.
+	askers []*receiver
+	tracks []*track
 	// given says, by instance, whether what a member gets in this round is a suspect.
 	given map[int64]bool
 	// deciders has the receivers, among those that are no members, which get a deciding attempt.
@@ -269,17 +270,10 @@ type round struct {
 	takes, scans, unblocks int
 }
 
-// effect is what a step means to its track, which may be nil.
-type effect struct {
-	track *track
-	// gaps are told if the step is not void.
-	gaps []*wire.SharedGap
-}
-
 func (r *round) empty() bool { return len(r.chores)+len(r.Steps)+len(r.Asks) == 0 }
 
-func (r *round) addStep(step *groupstate.Step, e effect) {
-	r.Steps, r.effects = append(r.Steps, step), append(r.effects, e)
+func (r *round) addStep(step *groupstate.Step, t *track) {
+	r.Steps, r.tracks = append(r.Steps, step), append(r.tracks, t)
 }
 
 func (d *dispatcher) plan() *round {
@@ -295,6 +289,9 @@ func (d *dispatcher) plan() *round {
 		d.helpers.Go(d.park)
 	}
 	d.restock()
+	for _, f := range d.feeds {
+		d.loadGaps(f, r.now)
+	}
 	d.dealSuspects(r)
 	for _, f := range d.feeds {
 		d.deal(r, f)
@@ -319,13 +316,13 @@ func (d *dispatcher) takeChores(r *round) {
 				t.rest(r.now, f.err)
 			}
 		}
-		if len(c.settlements)+len(c.steps) == 0 {
+		if len(c.settlements)+len(c.steps)+len(c.told) == 0 {
 			close(c.done)
 			continue
 		}
-		r.chores, r.Settlements = append(r.chores, c), append(r.Settlements, c.settlements...)
+		r.chores, r.Settlements, r.Told = append(r.chores, c), append(r.Settlements, c.settlements...), append(r.Told, c.told...)
 		for _, step := range c.steps {
-			r.addStep(step, effect{})
+			r.addStep(step, nil)
 		}
 		size += max(c.size, settlementBytes*len(c.settlements))
 	}
@@ -339,7 +336,7 @@ func (d *dispatcher) sweep(r *round) {
 		var steps []*groupstate.Step
 		steps, d.nextDue = d.group.Due(now, roundMessages)
 		for _, step := range steps {
-			r.addStep(step, effect{})
+			r.addStep(step, nil)
 		}
 		d.sweepAfter = r.now.Add(max(sweepPause, sweepRest*time.Since(r.now)))
 	}
@@ -384,7 +381,7 @@ func (d *dispatcher) fail(r *round, err error) {
 func (d *dispatcher) follow(r *round, result *consumers.Round) {
 	for i, step := range r.Steps {
 		_, void := slices.BinarySearch(result.Void, i)
-		switch t := r.effects[i].track; {
+		switch t := r.tracks[i]; {
 		case step.Kind == groupstate.StepKind_Skip:
 			if t = d.trackOf(consumers.TrackID{TopicID: step.TopicID, Queue: step.Queue, Retry: step.Retry}); t != nil && !void {
 				t.forgetKeys() // the message's holder may yet be at work on it
@@ -393,14 +390,10 @@ func (d *dispatcher) follow(r *round, result *consumers.Round) {
 		case void, step.Kind == groupstate.StepKind_Drop:
 			t.forgetKeys()
 			d.mark(t)
-		default:
-			t.feed.addGaps(r.effects[i].gaps...)
 		}
 	}
-	for _, gone := range result.Dropped {
-		if t := d.trackOf(gone.TrackID); t != nil {
-			t.feed.addGaps(gapOf(gone, wire.SharedGapCause_Expired))
-		}
+	for _, f := range d.feeds {
+		d.loadGaps(f, r.now)
 	}
 	for _, done := range result.Finished {
 		if t := d.trackOf(done.TrackID); t != nil && t.keys != nil {

@@ -19,8 +19,8 @@ import (
 // This file has the topics that a dispatcher serves, and the receives that wait for them. Each receive sleeps on a channel
 // of its own, so one message wakes one of them.
 
-// noticesKept bounds the gaps, and the failures, that wait for a receiver of one topic.
-const noticesKept = 1 << 12
+// failuresKept bounds the failures that wait for a receiver of one topic.
+const failuresKept = 1 << 12
 
 // receiver is a Receive in a dispatcher's hands, until done is closed.
 type receiver struct {
@@ -104,6 +104,10 @@ type feed struct {
 	promisedUntil time.Time
 	// untold is for the next receiver that is answered.
 	untold Notices
+	// given has the gaps that a receiver has been given, and until when it may confirm them.
+	given map[wire.SharedGap]time.Time
+	// gapRoom is how many more gaps the round that is being planned may make.
+	gapRoom int
 	// Until faultUntil, a probe that does not wait is told of lastFault, since a track that rests looks empty.
 	lastFault  fault
 	faultUntil time.Time
@@ -116,14 +120,6 @@ func (f *feed) offer(t *track) {
 	if !t.due && !t.gone {
 		t.due, f.due = true, append(f.due, t)
 	}
-}
-
-func (f *feed) addGaps(gaps ...*wire.SharedGap) {
-	f.untold.Gaps = append(f.untold.Gaps, gaps[:min(len(gaps), noticesKept-len(f.untold.Gaps))]...)
-}
-
-func gapOf(missed consumers.Stretch, cause wire.SharedGapCause) *wire.SharedGap {
-	return &wire.SharedGap{TopicID: missed.TopicID, Queue: missed.Queue, Retry: missed.Retry, Cause: cause, First: missed.First, End: missed.End}
 }
 
 // queue is a hosted queue of a feed.
@@ -332,8 +328,7 @@ func (d *dispatcher) answer(w *receiver) {
 			delete(f.lines, at.queue)
 		}
 		if w.err == nil && !w.gone.Load() {
-			w.Gaps, w.Failures = append(w.Gaps, f.untold.Gaps...), append(w.Failures, f.untold.Failures...)
-			f.untold = Notices{}
+			d.notify(f, w)
 		}
 	}
 	if own := d.waiting[w.Client.Instance]; own[w.Request] == w {

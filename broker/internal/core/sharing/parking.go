@@ -64,20 +64,16 @@ func (d *dispatcher) parkSome(leavers []consumers.Leaver) (parked bool, err erro
 		c    chore
 		step *groupstate.Step
 		last consumers.TrackID
-		gaps []*wire.SharedGap
 	)
 	for i, l := range leavers {
+		deleted := false
 		if len(refusals) > 0 && refusals[0].Item == i {
 			refusal := refusals[0].Err
+			refusals = refusals[1:]
 			_, missing := d.Topics.Queue(l.TopicID, l.Queue)
-			if refusals = refusals[1:]; missing == nil && !errors.Is(refusal, errcode.MessageNotFound) { // what is deleted cannot be kept
+			if deleted = missing != nil || errors.Is(refusal, errcode.MessageNotFound); !deleted {
 				err = refusal
 				continue
-			}
-			if n := len(gaps); n > 0 && gaps[n-1].TopicID == l.TopicID && gaps[n-1].End == l.Offset && gaps[n-1].Queue == l.Queue && gaps[n-1].Retry == l.Retry {
-				gaps[n-1].End++
-			} else {
-				gaps = append(gaps, gapOf(consumers.Stretch{TrackID: l.TrackID, First: l.Offset, End: l.Offset + 1}, wire.SharedGapCause_Expired))
 			}
 		}
 		if step == nil || l.TrackID != last {
@@ -85,6 +81,13 @@ func (d *dispatcher) parkSome(leavers []consumers.Leaver) (parked bool, err erro
 			c.steps = append(c.steps, step)
 		}
 		step.Ranges = consumers.AppendRange(step.Ranges, l.Offset, l.Offset+1)
+		switch n := len(step.Gaps); {
+		case !deleted:
+		case n > 0 && step.Gaps[n-1].End == l.Offset:
+			step.Gaps[n-1].End++
+		default:
+			step.Gaps = append(step.Gaps, consumers.Stretch{TrackID: l.TrackID, First: l.Offset, End: l.Offset + 1}.Gap(wire.SharedGapCause_Expired))
+		}
 	}
 	if step == nil {
 		return false, err
@@ -92,7 +95,6 @@ func (d *dispatcher) parkSome(leavers []consumers.Leaver) (parked bool, err erro
 	if err := d.do(d.reign.ctx, d.name, &c); err != nil {
 		return false, err
 	}
-	d.tell(func(in *inbox) { in.untold = append(in.untold, gaps...) })
 	return true, err
 }
 

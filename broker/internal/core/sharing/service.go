@@ -10,6 +10,7 @@
 //	settle.go      Settle, Abandon and Skip; renew.go has a member's heartbeat
 //	dispatcher.go  the rounds; lines.go has the receives that wait
 //	deal.go        who gets how many messages; alone.go who gets those whose leases have expired
+//	gaps.go        tells receivers of missing messages, until one confirms
 //	supply.go      what a queue has to give; scan.go reads it where that is needed, and keys.go keeps keys in order
 //	parking.go     makes retries and dead letters of failed messages
 package sharing

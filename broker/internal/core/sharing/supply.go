@@ -130,10 +130,13 @@ func (d *dispatcher) supply(r *round, t *track, wanted int64) (count int64, agai
 	case stock.Unchecked != nil:
 		d.check(r, t, q)
 		return 0, true
+	case stock.Waiting < int64(start) && t.feed.gapRoom <= 0:
+		return 0, true
 	case stock.Waiting < int64(start):
+		t.feed.gapRoom--
 		step := t.newStep(groupstate.StepKind_Drop)
 		step.End, t.feed.working = int64(start), true
-		r.addStep(step, effect{track: t})
+		r.addStep(step, t)
 		return 0, true
 	case d.kind.Ordered && !d.knowKeys(r, t, q):
 		return stock.Ready, true
@@ -165,7 +168,7 @@ func (d *dispatcher) admit(r *round, t *track, q *topics.Queue, wanted, end int6
 	if d.asStored(t) {
 		step.End = min(end, step.First+min(wanted, stock.Room))
 		step.Ranges = []int64{step.First, step.End}
-		r.addStep(step, effect{track: t})
+		r.addStep(step, t)
 		return step.End - step.First
 	}
 	limit := wanted
@@ -178,7 +181,7 @@ func (d *dispatcher) admit(r *round, t *track, q *topics.Queue, wanted, end int6
 		return 0
 	}
 	step.End, step.Ranges, step.Attempts = found.next, found.matches, found.attempts
-	r.addStep(step, effect{track: t})
+	r.addStep(step, t)
 	r.scans = max(r.scans-int(max(found.count, (found.next-step.First)/8)), 0)
 	t.feed.working = t.feed.working || found.next < end && found.count < stock.Room
 	if t.keys == nil {
@@ -204,7 +207,7 @@ func (d *dispatcher) unblock(r *round, t *track) int64 {
 	for _, offset := range freed {
 		step.Ranges = consumers.AppendRange(step.Ranges, offset, offset+1)
 	}
-	r.addStep(step, effect{track: t})
+	r.addStep(step, t)
 	r.unblocks -= len(freed)
 	return int64(len(freed))
 }
@@ -235,11 +238,11 @@ func (d *dispatcher) check(r *round, t *track, q *topics.Queue) {
 	if found == nil {
 		return
 	}
-	step, e := t.newStep(groupstate.StepKind_Rewind), effect{track: t}
+	step := t.newStep(groupstate.StepKind_Rewind)
 	if step.First, t.feed.working = found.next, true; found.next < p.Offset {
-		e.gaps = append(e.gaps, gapOf(consumers.Stretch{TrackID: t.id, First: found.next, End: p.Offset}, wire.SharedGapCause_Lost))
+		step.Gaps = append(step.Gaps, consumers.Stretch{TrackID: t.id, First: found.next, End: p.Offset}.Gap(wire.SharedGapCause_Lost))
 	}
-	r.addStep(step, e)
+	r.addStep(step, t)
 }
 
 // scan returns what a job finds, or nil if that is not known yet. One that may take long runs beside the rounds.
@@ -279,7 +282,7 @@ func (d *dispatcher) scan(r *round, t *track, q *topics.Queue, job *scan) *scan 
 	default:
 		t.rest(r.now, job.err)
 		d.wakeAt(t.restUntil)
-		if len(t.feed.untold.Failures) < noticesKept {
+		if len(t.feed.untold.Failures) < failuresKept {
 			t.feed.untold.addFailure(t.id.TopicID, t.id.Queue, job.err)
 		}
 	}
@@ -291,7 +294,8 @@ func (d *dispatcher) tellLosses(r *round, t *track) {
 	if t.id.Retry {
 		return
 	}
-	told, e := t.stock.Told, effect{track: t}
+	told := t.stock.Told
+	var gaps []*wire.SharedGap
 	for _, discard := range t.feed.topic.Discards {
 		if discard.Queue != t.id.Queue || discard.Number <= t.stock.Told.Discard {
 			continue
@@ -304,18 +308,18 @@ func (d *dispatcher) tellLosses(r *round, t *track) {
 		}
 		told.Discard = max(told.Discard, discard.Number)
 		for _, lost := range ranges {
-			e.gaps = append(e.gaps, &wire.SharedGap{TopicID: t.id.TopicID, Queue: lost.Queue, Cause: wire.SharedGapCause_Discarded, First: lost.First, End: lost.End})
+			gaps = append(gaps, &wire.SharedGap{TopicID: t.id.TopicID, Queue: lost.Queue, Cause: wire.SharedGapCause_Discarded, First: lost.First, End: lost.End})
 		}
 	}
 	if purged := t.stock.PurgedRetries; told.PurgedRetries < purged {
-		e.gaps = append(e.gaps, &wire.SharedGap{
+		gaps = append(gaps, &wire.SharedGap{
 			TopicID: t.id.TopicID, Queue: t.id.Queue, Retry: true, Cause: wire.SharedGapCause_PurgedRetries, First: told.PurgedRetries, End: purged,
 		})
 		told.PurgedRetries = purged
 	}
 	if told != t.stock.Told {
 		step := t.newStep(groupstate.StepKind_Tell)
-		step.First, step.End, t.feed.working = told.Discard, told.PurgedRetries, true
-		r.addStep(step, e)
+		step.First, step.End, step.Gaps, t.feed.working = told.Discard, told.PurgedRetries, gaps, true
+		r.addStep(step, t)
 	}
 }

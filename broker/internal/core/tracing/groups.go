@@ -92,6 +92,8 @@ func (t *trace) inTrack(ctx context.Context, r consumers.QueueReader, at consume
 	switch {
 	case w.Stage == consumers.Forgotten:
 		g.Error = "the group has finished it or been moved past it, and has been moved too often since to tell which"
+	case w.Stage == consumers.SoughtTwice:
+		g.Error = "the group may have handled it before one seek brought it back, and another seek has moved the group past it"
 	case w.Stage == consumers.Refiltered:
 		g.Error = "the group's filter has changed since it came this far, so it may have handled the message or passed over it"
 	case !r.Shared && !w.Kept && (w.Stage == consumers.Waiting || w.Stage == consumers.InFlight) && (r.Owner != 0 || r.Unleased):

@@ -121,7 +121,7 @@ func (p *Policy) Rules() auth.Rules {
 		// A token is no secret, and gives no right.
 		"Settle": auth.On(func(u *auth.User, r *wire.SettleRequest) error {
 			ref := &wire.MemberRef{ClusterID: orZero(r.Group).ClusterID, Group: orZero(r.Group).Group}
-			return member(p, u, ref, r.Settlements, func(s *wire.Settlement) int64 { return s.TopicID })
+			return cmp.Or(member(p, u, ref, r.Settlements, (*wire.Settlement).GetTopicID), member(p, u, ref, r.Told, (*wire.SharedGap).GetTopicID))
 		}),
 		"Renew":    auth.On(func(u *auth.User, r *wire.RenewRequest) error { return u.Group(auth.Consume, orZero(r.Member).Group) }),
 		"SetGroup": auth.On(func(u *auth.User, r *wire.SetGroupRequest) error { return group(u, auth.Admin, r.Group) }),

@@ -134,6 +134,7 @@ func (g *Groups) DescribeGroup(ctx context.Context, req *wire.GroupRef) (*wire.G
 	d, err := g.Groups.Table.Describe(req.Group, req.GetTopicID())
 	if err == nil {
 		g.Lag.Describe(ctx, d, req.GetTopicID())
+		d.WaitingRetries = new(g.Groups.WaitingRetries(req.Group, req.GetTopicID()))
 	}
 	return d, err
 }
@@ -155,7 +156,8 @@ func (g *Groups) SeekGroup(ctx context.Context, req *wire.SeekGroupRequest) (*wi
 		return nil, errcode.New(errcode.InvalidArgument, "a seek needs a place")
 	}
 	moves, generation, err := g.Groups.Seek(ctx, c, groups.Seek{
-		TopicID: req.TopicID, Reader: req.Reader, To: *req.To, Bounds: req.Bounds, Generation: req.Generation, BrokerGroups: req.Hosts, DryRun: req.DryRun,
+		TopicID: req.TopicID, Reader: req.Reader, To: *req.To, Bounds: req.Bounds, SkipLimits: req.SkipLimits,
+		Generation: req.Generation, BrokerGroups: req.Hosts, DryRun: req.DryRun,
 	})
 	return &wire.SeekGroupResponse{Moves: moves, Generation: generation}, err
 }

@@ -109,6 +109,9 @@ func (s *Shared) Settle(ctx context.Context, req *wire.SettleRequest) (*wire.Set
 	if err == nil && len(req.Abandoned) > 0 {
 		err = s.Sharing.Abandon(ctx, c.Group, req.Abandoned)
 	}
+	if err == nil {
+		err = s.Sharing.Confirm(ctx, c.Group, req.Told)
+	}
 	if err != nil {
 		return nil, err
 	}

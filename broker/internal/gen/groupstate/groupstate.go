@@ -160,6 +160,8 @@ type FirstPlace struct {
 	StartOpen        bool  `thrift:"start_open,5" frugal:"5,default,bool" json:"start_open"`
 	// A lane already holds retries for the group.
 	RetriesWaiting bool `thrift:"retries_waiting,6" frugal:"6,default,bool" json:"retries_waiting"`
+	// As in Subscription.
+	StartWhole *bool `thrift:"start_whole,7,optional" frugal:"7,optional,bool" json:"start_whole,omitempty"`
 }
 
 func NewFirstPlace() *FirstPlace {
@@ -197,6 +199,15 @@ func (p *FirstPlace) GetStartOpen() (v bool) {
 func (p *FirstPlace) GetRetriesWaiting() (v bool) {
 	return p.RetriesWaiting
 }
+
+var FirstPlace_StartWhole_DEFAULT bool
+
+func (p *FirstPlace) GetStartWhole() (v bool) {
+	if !p.IsSetStartWhole() {
+		return FirstPlace_StartWhole_DEFAULT
+	}
+	return *p.StartWhole
+}
 func (p *FirstPlace) SetTopicID(val int64) {
 	p.TopicID = val
 }
@@ -215,9 +226,16 @@ func (p *FirstPlace) SetStartOpen(val bool) {
 func (p *FirstPlace) SetRetriesWaiting(val bool) {
 	p.RetriesWaiting = val
 }
+func (p *FirstPlace) SetStartWhole(val *bool) {
+	p.StartWhole = val
+}
 
 func (p *FirstPlace) IsSetStart() bool {
 	return p.Start != nil
+}
+
+func (p *FirstPlace) IsSetStartWhole() bool {
+	return p.StartWhole != nil
 }
 
 func (p *FirstPlace) String() string {
@@ -234,6 +252,7 @@ var fieldIDToName_FirstPlace = map[int16]string{
 	4: "start_layout_epoch",
 	5: "start_open",
 	6: "retries_waiting",
+	7: "start_whole",
 }
 
 // Who made a call. Commands have it from feature version 2, if the broker has users.
@@ -579,6 +598,8 @@ type Seek struct {
 	Generation   int64         `thrift:"generation,5" frugal:"5,default,i64" json:"generation"`
 	BrokerGroups []string      `thrift:"broker_groups,6" frugal:"6,default,list<string>" json:"broker_groups"`
 	Caller       *Caller       `thrift:"caller,7,optional" frugal:"7,optional,Caller" json:"caller,omitempty"`
+	// From feature version 2, as in groups.SeekGroupRequest.
+	SkipLimits []*wire.SkipLimit `thrift:"skip_limits,8,optional" frugal:"8,optional,list<wire.SkipLimit>" json:"skip_limits,omitempty"`
 }
 
 func NewSeek() *Seek {
@@ -620,6 +641,15 @@ func (p *Seek) GetCaller() (v *Caller) {
 	}
 	return p.Caller
 }
+
+var Seek_SkipLimits_DEFAULT []*wire.SkipLimit
+
+func (p *Seek) GetSkipLimits() (v []*wire.SkipLimit) {
+	if !p.IsSetSkipLimits() {
+		return Seek_SkipLimits_DEFAULT
+	}
+	return p.SkipLimits
+}
 func (p *Seek) SetGroup(val string) {
 	p.Group = val
 }
@@ -641,9 +671,16 @@ func (p *Seek) SetBrokerGroups(val []string) {
 func (p *Seek) SetCaller(val *Caller) {
 	p.Caller = val
 }
+func (p *Seek) SetSkipLimits(val []*wire.SkipLimit) {
+	p.SkipLimits = val
+}
 
 func (p *Seek) IsSetCaller() bool {
 	return p.Caller != nil
+}
+
+func (p *Seek) IsSetSkipLimits() bool {
+	return p.SkipLimits != nil
 }
 
 func (p *Seek) String() string {
@@ -661,6 +698,7 @@ var fieldIDToName_Seek = map[int16]string{
 	5: "generation",
 	6: "broker_groups",
 	7: "caller",
+	8: "skip_limits",
 }
 
 type DoneFlag struct {
@@ -1533,6 +1571,8 @@ type Step struct {
 	Ranges []int64 `thrift:"ranges,8" frugal:"8,default,list<i64>" json:"ranges"`
 	// For Admit in a lane, how many deliveries the messages of each pair have had.
 	Attempts []int32 `thrift:"attempts,9" frugal:"9,default,list<i32>" json:"attempts"`
+	// For Parked, Rewind and Tell. They join the subscription's `untold`, unless the step is void.
+	Gaps []*wire.SharedGap `thrift:"gaps,10,optional" frugal:"10,optional,list<wire.SharedGap>" json:"gaps,omitempty"`
 }
 
 func NewStep() *Step {
@@ -1577,6 +1617,15 @@ func (p *Step) GetRanges() (v []int64) {
 func (p *Step) GetAttempts() (v []int32) {
 	return p.Attempts
 }
+
+var Step_Gaps_DEFAULT []*wire.SharedGap
+
+func (p *Step) GetGaps() (v []*wire.SharedGap) {
+	if !p.IsSetGaps() {
+		return Step_Gaps_DEFAULT
+	}
+	return p.Gaps
+}
 func (p *Step) SetKind(val StepKind) {
 	p.Kind = val
 }
@@ -1604,6 +1653,13 @@ func (p *Step) SetRanges(val []int64) {
 func (p *Step) SetAttempts(val []int32) {
 	p.Attempts = val
 }
+func (p *Step) SetGaps(val []*wire.SharedGap) {
+	p.Gaps = val
+}
+
+func (p *Step) IsSetGaps() bool {
+	return p.Gaps != nil
+}
 
 func (p *Step) String() string {
 	if p == nil {
@@ -1613,15 +1669,16 @@ func (p *Step) String() string {
 }
 
 var fieldIDToName_Step = map[int16]string{
-	1: "kind",
-	2: "topic_id",
-	3: "queue",
-	4: "retry",
-	5: "placed",
-	6: "first",
-	7: "end",
-	8: "ranges",
-	9: "attempts",
+	1:  "kind",
+	2:  "topic_id",
+	3:  "queue",
+	4:  "retry",
+	5:  "placed",
+	6:  "first",
+	7:  "end",
+	8:  "ranges",
+	9:  "attempts",
+	10: "gaps",
 }
 
 // Leases the first `count` ready messages of a queue or lane, or else the one suspect at `alone`.
@@ -1784,6 +1841,8 @@ type Share struct {
 	Settlements []*wire.Settlement `thrift:"settlements,3" frugal:"3,default,list<wire.Settlement>" json:"settlements"`
 	Steps       []*Step            `thrift:"steps,4" frugal:"4,default,list<Step>" json:"steps"`
 	Asks        []*Ask             `thrift:"asks,5" frugal:"5,default,list<Ask>" json:"asks"`
+	// These leave their subscriptions' `untold`.
+	Told []*wire.SharedGap `thrift:"told,6,optional" frugal:"6,optional,list<wire.SharedGap>" json:"told,omitempty"`
 }
 
 func NewShare() *Share {
@@ -1812,6 +1871,15 @@ func (p *Share) GetSteps() (v []*Step) {
 func (p *Share) GetAsks() (v []*Ask) {
 	return p.Asks
 }
+
+var Share_Told_DEFAULT []*wire.SharedGap
+
+func (p *Share) GetTold() (v []*wire.SharedGap) {
+	if !p.IsSetTold() {
+		return Share_Told_DEFAULT
+	}
+	return p.Told
+}
 func (p *Share) SetGroup(val string) {
 	p.Group = val
 }
@@ -1827,6 +1895,13 @@ func (p *Share) SetSteps(val []*Step) {
 func (p *Share) SetAsks(val []*Ask) {
 	p.Asks = val
 }
+func (p *Share) SetTold(val []*wire.SharedGap) {
+	p.Told = val
+}
+
+func (p *Share) IsSetTold() bool {
+	return p.Told != nil
+}
 
 func (p *Share) String() string {
 	if p == nil {
@@ -1841,6 +1916,7 @@ var fieldIDToName_Share = map[int16]string{
 	3: "settlements",
 	4: "steps",
 	5: "asks",
+	6: "told",
 }
 
 // Changes how long a member of a shared group may be silent.
@@ -2230,6 +2306,8 @@ type Passed struct {
 	Spans []*wire.Span `thrift:"spans,1" frugal:"1,default,list<wire.Span>" json:"spans"`
 	// Spans below this offset have been forgotten.
 	KnownFrom int64 `thrift:"known_from,2" frugal:"2,default,i64" json:"known_from"`
+	// In order: what the group had come past by reading when a seek brought it back. It may cover more than that.
+	Replayed []*wire.Span `thrift:"replayed,3,optional" frugal:"3,optional,list<wire.Span>" json:"replayed,omitempty"`
 }
 
 func NewPassed() *Passed {
@@ -2246,11 +2324,27 @@ func (p *Passed) GetSpans() (v []*wire.Span) {
 func (p *Passed) GetKnownFrom() (v int64) {
 	return p.KnownFrom
 }
+
+var Passed_Replayed_DEFAULT []*wire.Span
+
+func (p *Passed) GetReplayed() (v []*wire.Span) {
+	if !p.IsSetReplayed() {
+		return Passed_Replayed_DEFAULT
+	}
+	return p.Replayed
+}
 func (p *Passed) SetSpans(val []*wire.Span) {
 	p.Spans = val
 }
 func (p *Passed) SetKnownFrom(val int64) {
 	p.KnownFrom = val
+}
+func (p *Passed) SetReplayed(val []*wire.Span) {
+	p.Replayed = val
+}
+
+func (p *Passed) IsSetReplayed() bool {
+	return p.Replayed != nil
 }
 
 func (p *Passed) String() string {
@@ -2263,6 +2357,7 @@ func (p *Passed) String() string {
 var fieldIDToName_Passed = map[int16]string{
 	1: "spans",
 	2: "known_from",
+	3: "replayed",
 }
 
 type Queue struct {
@@ -2569,6 +2664,10 @@ type Subscription struct {
 	User *string `thrift:"user,17,optional" frugal:"17,optional,string" json:"user,omitempty"`
 	// From feature version 2, in order of cause.
 	Dropped []*wire.DroppedTotal `thrift:"dropped,18,optional" frugal:"18,optional,list<wire.DroppedTotal>" json:"dropped,omitempty"`
+	// From feature version 2: a queue that still has its very first message in the log is read whole, whatever `start` says.
+	StartWhole *bool `thrift:"start_whole,19,optional" frugal:"19,optional,bool" json:"start_whole,omitempty"`
+	// In a shared group, the gaps that no receiver has confirmed yet, oldest first.
+	Untold []*wire.SharedGap `thrift:"untold,20,optional" frugal:"20,optional,list<wire.SharedGap>" json:"untold,omitempty"`
 }
 
 func NewSubscription() *Subscription {
@@ -2669,6 +2768,24 @@ func (p *Subscription) GetDropped() (v []*wire.DroppedTotal) {
 	}
 	return p.Dropped
 }
+
+var Subscription_StartWhole_DEFAULT bool
+
+func (p *Subscription) GetStartWhole() (v bool) {
+	if !p.IsSetStartWhole() {
+		return Subscription_StartWhole_DEFAULT
+	}
+	return *p.StartWhole
+}
+
+var Subscription_Untold_DEFAULT []*wire.SharedGap
+
+func (p *Subscription) GetUntold() (v []*wire.SharedGap) {
+	if !p.IsSetUntold() {
+		return Subscription_Untold_DEFAULT
+	}
+	return p.Untold
+}
 func (p *Subscription) SetTopicID(val int64) {
 	p.TopicID = val
 }
@@ -2723,6 +2840,12 @@ func (p *Subscription) SetUser(val *string) {
 func (p *Subscription) SetDropped(val []*wire.DroppedTotal) {
 	p.Dropped = val
 }
+func (p *Subscription) SetStartWhole(val *bool) {
+	p.StartWhole = val
+}
+func (p *Subscription) SetUntold(val []*wire.SharedGap) {
+	p.Untold = val
+}
 
 func (p *Subscription) IsSetFilter() bool {
 	return p.Filter != nil
@@ -2738,6 +2861,14 @@ func (p *Subscription) IsSetUser() bool {
 
 func (p *Subscription) IsSetDropped() bool {
 	return p.Dropped != nil
+}
+
+func (p *Subscription) IsSetStartWhole() bool {
+	return p.StartWhole != nil
+}
+
+func (p *Subscription) IsSetUntold() bool {
+	return p.Untold != nil
 }
 
 func (p *Subscription) String() string {
@@ -2766,6 +2897,8 @@ var fieldIDToName_Subscription = map[int16]string{
 	16: "made",
 	17: "user",
 	18: "dropped",
+	19: "start_whole",
+	20: "untold",
 }
 
 type Group struct {

@@ -390,10 +390,11 @@ type Start struct {
 	Time        int64        `thrift:"time,4" frugal:"4,default,i64" json:"time"`
 	LayoutEpoch int32        `thrift:"layout_epoch,5" frugal:"5,default,i32" json:"layout_epoch"`
 	Open        bool         `thrift:"open,6" frugal:"6,default,bool" json:"open"`
-	// A broker of the first release leaves out these three.
+	// A broker of the first release leaves out the rest.
 	Reader   string            `thrift:"reader,7" frugal:"7,default,string" json:"reader"`
 	One      *wire.QueueOffset `thrift:"one,8,optional" frugal:"8,optional,wire.QueueOffset" json:"one,omitempty"`
 	Settings *Settings         `thrift:"settings,9,optional" frugal:"9,optional,Settings" json:"settings,omitempty"`
+	Whole    *bool             `thrift:"whole,10,optional" frugal:"10,optional,bool" json:"whole,omitempty"`
 }
 
 func NewStart() *Start {
@@ -453,6 +454,15 @@ func (p *Start) GetSettings() (v *Settings) {
 	}
 	return p.Settings
 }
+
+var Start_Whole_DEFAULT bool
+
+func (p *Start) GetWhole() (v bool) {
+	if !p.IsSetWhole() {
+		return Start_Whole_DEFAULT
+	}
+	return *p.Whole
+}
 func (p *Start) SetGroup(val string) {
 	p.Group = val
 }
@@ -480,6 +490,9 @@ func (p *Start) SetOne(val *wire.QueueOffset) {
 func (p *Start) SetSettings(val *Settings) {
 	p.Settings = val
 }
+func (p *Start) SetWhole(val *bool) {
+	p.Whole = val
+}
 
 func (p *Start) IsSetFilter() bool {
 	return p.Filter != nil
@@ -493,6 +506,10 @@ func (p *Start) IsSetSettings() bool {
 	return p.Settings != nil
 }
 
+func (p *Start) IsSetWhole() bool {
+	return p.Whole != nil
+}
+
 func (p *Start) String() string {
 	if p == nil {
 		return "<nil>"
@@ -501,15 +518,16 @@ func (p *Start) String() string {
 }
 
 var fieldIDToName_Start = map[int16]string{
-	1: "group",
-	2: "protocol",
-	3: "filter",
-	4: "time",
-	5: "layout_epoch",
-	6: "open",
-	7: "reader",
-	8: "one",
-	9: "settings",
+	1:  "group",
+	2:  "protocol",
+	3:  "filter",
+	4:  "time",
+	5:  "layout_epoch",
+	6:  "open",
+	7:  "reader",
+	8:  "one",
+	9:  "settings",
+	10: "whole",
 }
 
 type StartsResponse struct {

@@ -241,7 +241,8 @@ func (t *Table) subscribe(g *group, a *Admission, wanted *wire.MemberTopic, e re
 func newSubscription(g *group, a *Admission, place *groupstate.FirstPlace, filter *wire.Filter, e replication.Entry) *groupstate.Subscription {
 	s := &groupstate.Subscription{
 		TopicID: place.TopicID, Reader: a.Reader(), Unnamed: g.Broadcast && (a.Unnamed || !a.Leased()), Filter: filter,
-		Start: place.Start, StartLayoutEpoch: place.StartLayoutEpoch, StartOpen: place.StartOpen, Made: stampOf(e), Placed: stampOf(e), Generation: g.Generation,
+		Start: place.Start, StartLayoutEpoch: place.StartLayoutEpoch, StartOpen: place.StartOpen, StartWhole: place.StartWhole,
+		Made: stampOf(e), Placed: stampOf(e), Generation: g.Generation,
 	}
 	g.replaysOf(s).made = e.Time
 	for _, at := range place.Queues {

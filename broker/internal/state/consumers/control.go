@@ -1,6 +1,8 @@
 package consumers
 
 import (
+	"cmp"
+
 	"github.com/perigeemq/perigee/broker/internal/gen/groupstate"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -50,7 +52,22 @@ func (t *Table) moves(g *group, seek *groupstate.Seek) (*wire.SeekGroupResponse,
 			response.Moves = append(response.Moves, move)
 		}
 	}
-	return response, err
+	return response, cmp.Or(err, checkSkipLimits(seek, response.Moves))
+}
+
+// checkSkipLimits refuses a seek that would pass over more than its operator was shown.
+func checkSkipLimits(seek *groupstate.Seek, moves []*wire.OffsetMove) error {
+	skipped := make(map[int32]int64)
+	for _, m := range moves {
+		skipped[m.Queue] += max(m.After-m.Before, 0) - m.GetFinishedPassed()
+	}
+	for _, limit := range seek.SkipLimits {
+		if skipped[limit.Queue] > limit.Messages {
+			return errcode.New(errcode.ChangeConflict, "group %s has changed since the preview, and would pass over %d of queue %d's messages, not %d; preview the seek again",
+				seek.Group, skipped[limit.Queue], limit.Queue, limit.Messages)
+		}
+	}
+	return nil
 }
 
 // PreviewSeek returns what a seek by c would change, or why it would be refused.
@@ -105,8 +122,8 @@ func (t *Table) seek(e replication.Entry, seek *groupstate.Seek) (frame.Struct, 
 		for _, at := range seek.Queues {
 			q := queueOf(s, at.Queue)
 			g.keepQueue(s, q)
-			t.lowerBegan(e, s, q, at.Offset)
 			g.notePassed(e, q, at.Offset)
+			t.lowerBegan(e, s, q, at.Offset)
 			g.noteReplay(e, s, q, at.Offset)
 			if at.Offset < q.GetRefiltered() {
 				q.Refiltered = new(at.Offset)

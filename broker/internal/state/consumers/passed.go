@@ -21,7 +21,8 @@ func (g *group) notePassed(e replication.Entry, q *groupstate.Queue, to int64) {
 		return
 	}
 	old := cmp.Or(q.Passed, &groupstate.Passed{})
-	passed := &groupstate.Passed{KnownFrom: min(old.KnownFrom, to)}
+	progress := g.progress(q.Main)
+	passed := &groupstate.Passed{KnownFrom: min(old.KnownFrom, to), Replayed: replayedAfter(q, progress, to)}
 	add := func(first, end int64) {
 		switch end = min(end, to); {
 		case first >= end:
@@ -35,7 +36,6 @@ func (g *group) notePassed(e replication.Entry, q *groupstate.Queue, to int64) {
 	for _, span := range old.Spans {
 		add(span.First, span.End)
 	}
-	progress := g.progress(q.Main)
 	from := progress.Offset
 	for _, done := range progress.Done {
 		add(from, done.First)
@@ -45,9 +45,27 @@ func (g *group) notePassed(e replication.Entry, q *groupstate.Queue, to int64) {
 	if over := len(passed.Spans) - maxPassed; over > 0 {
 		passed.KnownFrom, passed.Spans = passed.Spans[over-1].End, passed.Spans[over:]
 	}
-	if q.Passed = passed; len(passed.Spans) == 0 && passed.KnownFrom == 0 {
+	if q.Passed = passed; len(passed.Spans)+len(passed.Replayed) == 0 && passed.KnownFrom == 0 {
 		q.Passed = nil
 	}
+}
+
+// replayedAfter returns what a group may have handled, among all that seeks have brought back, once it has been moved to
+// an offset. If the spans are too many, the lowest are joined.
+func replayedAfter(q *groupstate.Queue, progress *wire.Progress, to int64) (joined []*wire.Span) {
+	old := cmp.Or(q.Passed, &groupstate.Passed{})
+	read := without(without(finishedBy(progress), []*wire.Span{{End: max(to, q.GetBegan())}}), old.Spans)
+	for _, s := range slices.SortedFunc(slices.Values(slices.Concat(old.Replayed, read)), byFirst) {
+		if last := len(joined) - 1; last >= 0 && joined[last].End >= s.First {
+			joined[last].End = max(joined[last].End, s.End)
+		} else {
+			joined = append(joined, &wire.Span{First: s.First, End: s.End})
+		}
+	}
+	if over := len(joined) - maxPassed; over > 0 {
+		joined[over].First, joined = joined[0].First, joined[over:]
+	}
+	return joined
 }
 
 // noteRefiltered records that a queue has come as far as it has by a filter that is not, or no longer, the group's.
@@ -90,6 +108,8 @@ func finishedOrPassed(q *groupstate.Queue, offset int64) Stage {
 	case q.Passed == nil:
 	case offset < q.Passed.KnownFrom:
 		return Forgotten
+	case covers(q.Passed.Spans, offset) && covers(q.Passed.Replayed, offset):
+		return SoughtTwice
 	case covers(q.Passed.Spans, offset):
 		return Skipped
 	}

@@ -33,8 +33,6 @@ type Round struct {
 	Granted [][]Leased
 	// Finished, in an ordered group, has what no longer blocks its key.
 	Finished []Stretch
-	// Dropped has what Drop steps gave up.
-	Dropped []Stretch
 	// Touched has the tracks that the round has changed. None of them is due before Earliest, and Leaving is set if any
 	// has messages to be parked.
 	Touched  []TrackID
@@ -100,6 +98,7 @@ func (t *Table) share(e replication.Entry, share *groupstate.Share) (frame.Struc
 	for i, ask := range share.Asks {
 		r.Granted[i] = r.ask(ask)
 	}
+	g.removeTold(share.Told)
 	r.finish()
 	return &r.Round, nil
 }
@@ -158,7 +157,7 @@ func (r *rounding) step(step *groupstate.Step) bool {
 	case groupstate.StepKind_Admit:
 		return r.admitMessages(o.ledger, step)
 	case groupstate.StepKind_Drop:
-		r.drop(o.ledger, step.End)
+		o.drop(step.End)
 	case groupstate.StepKind_Rewind:
 		o.rewind(step.First)
 	case groupstate.StepKind_Skip:
@@ -166,6 +165,7 @@ func (r *rounding) step(step *groupstate.Step) bool {
 	case groupstate.StepKind_Tell:
 		o.queue.Told = &wire.Told{Discard: step.First, PurgedRetries: step.End}
 	}
+	addUntold(o.subscription, step.Gaps...)
 	for pair := range slices.Chunk(step.Ranges, 2) {
 		switch first, end := pair[0], pair[1]; step.Kind {
 		case groupstate.StepKind_Unblock:
@@ -269,7 +269,8 @@ func (r *rounding) finished(l *ledger, first, end int64) {
 	}
 }
 
-func (r *rounding) drop(l *ledger, start int64) {
+func (o opened) drop(start int64) {
+	l := o.ledger
 	gap := Stretch{TrackID: l.id, First: l.firstOf(ready, blocked, suspect, delayed)}
 	for _, p := range []phase{ready, blocked, suspect, delayed} {
 		for gone := range l.take(p, 0, start, nil) {
@@ -280,7 +281,7 @@ func (r *rounding) drop(l *ledger, start int64) {
 		l.frontier, gap.End = start, start
 	}
 	if gap.First < gap.End {
-		r.Dropped = append(r.Dropped, gap)
+		addUntold(o.subscription, gap.Gap(wire.SharedGapCause_Expired))
 	}
 }
 

@@ -240,7 +240,8 @@ func TestSharedRounds(t *testing.T) {
 		}, "r0 r0 r0 r0 -"},
 		{"what is deleted is given up, unless it is leased", false, func(s *shop) {
 			s.take(1, 1)
-			if got := s.step(groupstate.StepKind_Drop, 0, 5).Dropped; !slices.Equal(got, []Stretch{{queue0, 1, 5}}) {
+			s.step(groupstate.StepKind_Drop, 0, 5)
+			if got := s.table.Sharing("g").Untold(1); len(got) != 1 || got[0].First != 1 || got[0].End != 5 {
 				s.Errorf("the gap is %v", got)
 			}
 		}, "l1 . . . ."},

@@ -27,7 +27,11 @@ func (t *Table) Starts(c Client) (starts []*wire.TopicStart, err error) {
 	}
 	_ = t.inspect(c.Group, func(g *group) error {
 		for s := range g.subscriptionsOf(g.reader(c.Name)) {
-			starts = append(starts, &wire.TopicStart{TopicID: s.TopicID, Start: s.Start})
+			start := &wire.TopicStart{TopicID: s.TopicID, Start: s.Start}
+			if s.GetStartWhole() { // a place cannot say that, and a message too many is better than a loss
+				start.Start = &wire.Place{}
+			}
+			starts = append(starts, start)
 		}
 		return nil
 	})
@@ -73,7 +77,7 @@ func (t *Table) StartsIn(req *readerwire.StartsRequest, now int64) *readerwire.S
 func (g *group) startOf(s *groupstate.Subscription, now int64) *readerwire.Start {
 	return &readerwire.Start{
 		Group: g.Name, Protocol: g.Protocol, Reader: s.Reader, Filter: s.Filter,
-		Time: s.Start.Time, One: s.Start.One, LayoutEpoch: s.StartLayoutEpoch, Open: s.StartOpen,
+		Time: s.Start.Time, One: s.Start.One, LayoutEpoch: s.StartLayoutEpoch, Open: s.StartOpen, Whole: s.StartWhole,
 		Settings: &readerwire.Settings{
 			Ordered: g.Ordered, Paused: g.Paused, Allocation: g.Allocation, Unnamed: s.Unnamed, FilterVersion: s.FilterVersion, User: s.User,
 			Ends: g.table.ends.count(g.Name, s.Reader, s.TopicID, now), Shared: g.GetShared(), Stored: g.Settings,

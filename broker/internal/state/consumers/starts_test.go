@@ -76,3 +76,17 @@ func TestStartsComeInPagesWithEachOnce(t *testing.T) {
 		t.Errorf("a caller of the first release is told of %d leased groups", len(old.Starts))
 	}
 }
+
+func TestAStartThatReadsYoungQueuesWholeIsToldOnByAnyKindOfGroup(t *testing.T) {
+	for _, sharing := range []*groupstate.Sharing{nil, {}} {
+		b, join := newBench(t), joinOf(1, "x", 0)
+		join.Sharing, join.Places[0].Start.Time, join.Places[0].StartWhole = sharing, 7, new(true)
+		b.must(JoinGroup, join)
+		if start := b.table.StartsIn(&readerwire.StartsRequest{TopicID: 1, Group: "g"}, 0).Starts[0]; !start.GetWhole() || start.Time != 7 {
+			t.Errorf("another broker group is told %+v", start)
+		}
+		if starts, _ := b.table.Starts(Client{Group: "g"}); *starts[0].Start != (wire.Place{}) {
+			t.Errorf("a member is told %+v", starts[0].Start)
+		}
+	}
+}

@@ -35,6 +35,8 @@ const (
 	Forgotten
 	// Refiltered ones were finished or passed over, perhaps by a filter that the group no longer has.
 	Refiltered
+	// SoughtTwice ones may have been handled before one seek brought them back and another moved the group past them.
+	SoughtTwice
 )
 
 // Whereabouts is where one message stands in a group.
@@ -83,7 +85,7 @@ func (t *Table) Place(name, reader string, id TrackID, offset int64) (p Placing,
 			p.Hold = g.hold(g.withholding(topic, s), q, g.attended(s))
 		}
 		if !id.Retry && p.Stage == Finished {
-			if p.Stage = finishedOrPassed(q, offset); p.Stage != Skipped && offset < q.GetRefiltered() {
+			if p.Stage = finishedOrPassed(q, offset); p.Stage != Skipped && p.Stage != SoughtTwice && offset < q.GetRefiltered() {
 				p.Stage = Refiltered
 			}
 		}

@@ -23,6 +23,12 @@ func (s *Store) RetriesIn(topicID int64) map[string]int64 {
 	return counts
 }
 
+// RetriesOf counts a group's pending retries in one topic or, with zero, in all.
+func (s *Store) RetriesOf(group string, topicID int64) int64 {
+	_, total := s.Page(Set{Retry, group, topicID}, 0, 0)
+	return total
+}
+
 // PurgeRetries forgets a topic's pending retries with an id below before, and returns how many they were, by group.
 // Only a Part's Apply calls it.
 func (s *Store) PurgeRetries(topicID int64, before uint64) map[string]int64 {

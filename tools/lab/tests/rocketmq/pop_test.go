@@ -58,8 +58,9 @@ func TestPopAndToolsByFrames(t *testing.T) {
 	}
 	sideBySide(t, map[string]func(*testing.T){
 		"leases": on(1, popLeases), "ordered": on(1, popInOrder), "filters": on(1, popWithTwoFilters), "many failures": on(1, popUntilDead),
-		"from last": func(t *testing.T) { popFromLast(newScene(t, b, 2, "a", "b")) },
-		"quota":     on(1, popOverQuota), "assignments": on(5, assignToPull), "notices": on(1, noticesGoAtOnce), "reset with fences": on(1, resetAfterExpansion),
+		"from last":               func(t *testing.T) { popFromLast(newScene(t, b, 2, "a", "b")) },
+		"from last, partly young": func(t *testing.T) { popPartlyYoung(newScene(t, b, 2, "a", "b")) },
+		"quota":                   on(1, popOverQuota), "assignments": on(5, assignToPull), "notices": on(1, noticesGoAtOnce), "reset with fences": on(1, resetAfterExpansion),
 		"create on each": on(1, createOnEachGroup),
 	})
 }
@@ -139,6 +140,27 @@ func TestPopThroughLeaderKill(t *testing.T) {
 	r.ask(remoting.Success, remoting.AckMessage, handleOf(held[3]))
 	r.pop(remoting.PollingTimeout, nil)
 	s.awaitCommits()
+}
+
+// A young queue is read whole, also if its broker group takes the start from one whose queue is old.
+func popPartlyYoung(s *scene) {
+	s.put(perigee.Message{Key: "k", Body: []byte("purged")})
+	fixture.Get(s.Operator.Purge(s.Ctx, s.name, fixture.Get(s.Operator.PlanPurge(s.Ctx, s.name, time.Time{}))(s.TB).Scope))(s.TB)
+	s.fill("m", 32)
+	filled := time.Now()
+	s.Until("the next millisecond", func() bool { return time.Since(filled) > 2*time.Millisecond })
+	ranges := fixture.Get(s.Operator.DescribeTopic(s.Ctx, s.name))(s.TB).Ranges
+	old, young := ranges[0], ranges[1]
+	if old.Start == 0 {
+		old, young = young, old
+	}
+	on := func(q admin.QueueRange) rawReader {
+		return rawReader{dialRaw(s.TB, s.Leader(q.Group).RocketMQAddr(), nil), s}
+	}
+	on(old).pop(remoting.PollingTimeout, rawFields{"initMode": "1", "pollTime": "10"})
+	if got := len(on(young).pop(remoting.Success, rawFields{"initMode": "1", "pollTime": "5000"})); got != int(young.End) {
+		s.Errorf("%d of a young queue's %d messages were popped", got, young.End)
+	}
 }
 
 // The second broker group takes its start from the first.

@@ -164,7 +164,7 @@ func (s *Service) join(ctx context.Context, se *session, m *member) error {
 		}
 		in := groups.Interest{TopicID: topic.ID, Filter: w.stored, Start: m.start}
 		if client.Shared {
-			in.Start = s.popStart(topic, m.from == remoting.FromFirst, w.since)
+			in.Start = s.popStart(m.from == remoting.FromFirst, w.since)
 		} else if in.Start.Latest && topic.Created > s.Groups.Log.Now().Add(-time.Since(w.since)).UnixMilli() {
 			in.Start = groups.Start{} // all of it was sent after the client subscribed
 		}

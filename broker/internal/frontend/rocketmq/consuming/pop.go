@@ -37,10 +37,10 @@ const (
 	initFromFirst = 0
 )
 
-// popStart returns where a shared group starts whose consumer has subscribed at a time. As in RocketMQ, a young topic is
-// read whole. That is said as a start from the first message, since the other broker groups take only the place from here.
-func (s *Service) popStart(topic *topics.Topic, fromFirst bool, subscribed time.Time) groups.Start {
-	if fromFirst || !slices.ContainsFunc(topic.Hosted, func(q *topics.Queue) bool { return !groups.Young(q) }) {
+// popStart returns where a shared group starts whose consumer has subscribed at a time. As in RocketMQ, a young queue is
+// read whole.
+func (s *Service) popStart(fromFirst bool, subscribed time.Time) groups.Start {
+	if fromFirst {
 		return groups.Start{}
 	}
 	return groups.Start{Place: wire.Place{Time: s.Groups.Log.Now().Add(-time.Since(subscribed)).UnixMilli()}, WholeIfYoung: true}
@@ -135,6 +135,7 @@ func (s *Service) pop(ctx context.Context, r *remoting.Request) (remoting.Respon
 		s.Logger.Warn("a RocketMQ consumer has missed messages", "consumer_group", p.call.Client.Group, "topic", p.topic.Name,
 			"queue", gap.Queue, "cause", gap.Cause.String(), "first", gap.First, "end", gap.End)
 	}
+	_ = s.Sharing.Confirm(ctx, p.call.Client.Group, got.Gaps) // otherwise they are logged again
 	if err == nil && len(got.Deliveries) == 0 && len(got.Failures) > 0 {
 		err = errcode.From(got.Failures[0].Failure)
 	}
@@ -157,7 +158,7 @@ func (p *pop) subscribe(ctx context.Context) (err error) {
 		se.endChange()
 	}
 	if _, missing := p.Groups.Table.Sharing(group).Subscription(source.TopicID); err == nil && missing != nil {
-		in := groups.Interest{TopicID: source.TopicID, Filter: source.Filter, Start: p.popStart(p.topic, p.fromFirst, time.Now())}
+		in := groups.Interest{TopicID: source.TopicID, Filter: source.Filter, Start: p.popStart(p.fromFirst, time.Now())}
 		err = p.Groups.Attend(ctx, &groups.Joining{Client: p.call.Client, Silence: silence, Interests: []groups.Interest{in}})
 	}
 	if err == nil && p.request.Bool("order") && !p.Groups.Table.Ordered(group) {
