@@ -40,9 +40,6 @@ func (b *Broker) serveRocketMQ(s *services) error {
 	if c.RocketMQListen == "" {
 		return nil
 	}
-	if err := b.security.CheckExposure("rocketmq_listen", c.RocketMQListen); err != nil {
-		return err
-	}
 	listener, err := c.Network.Listener(c.RocketMQListen)
 	if err != nil {
 		return err

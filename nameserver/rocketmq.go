@@ -32,9 +32,6 @@ func (s *Server) serveRocketMQ(config *Config, service *service) error {
 	if config.RocketMQListen == "" {
 		return nil
 	}
-	if err := s.security.CheckExposure("rocketmq_listen", config.RocketMQListen); err != nil {
-		return err
-	}
 	listener, err := config.Network.Listener(config.RocketMQListen)
 	if err != nil {
 		return err

@@ -167,10 +167,15 @@ func (c *Catalog) AllHosts() []string {
 // Next returns the delta that makes the next version, in which topic is created, changed or deleted. It
 // sets the topic's Version.
 func (c *Catalog) Next(topic *wire.Topic) *wire.CatalogDelta {
-	topic.Version = c.version + 1
+	delta := c.nextDelta()
+	topic.Version, delta.Topics = delta.Version, []*wire.Topic{topic}
+	return delta
+}
+
+// nextDelta returns the delta to the next version, as yet without a change.
+func (c *Catalog) nextDelta() *wire.CatalogDelta {
 	return &wire.CatalogDelta{
-		ClusterID: c.clusterID, Base: c.version, Version: topic.Version, Home: c.home, Floor: c.floor, FeatureVersion: FeatureField(c.feature),
-		Topics: []*wire.Topic{topic},
+		ClusterID: c.clusterID, Base: c.version, Version: c.version + 1, Home: c.home, Floor: c.floor, FeatureVersion: FeatureField(c.feature),
 	}
 }
 

@@ -44,11 +44,9 @@ func (c *Catalog) TakenNames() []string {
 // NextGroup returns the delta that makes the next version, in which a record is added or replaced. It sets the
 // record's Version.
 func (c *Catalog) NextGroup(record *wire.GroupRecord) *wire.CatalogDelta {
-	record.Version = c.version + 1
-	return &wire.CatalogDelta{
-		ClusterID: c.clusterID, Base: c.version, Version: record.Version, Home: c.home, Floor: c.floor, FeatureVersion: FeatureField(c.feature),
-		Groups: []*wire.GroupRecord{record},
-	}
+	delta := c.nextDelta()
+	record.Version, delta.Groups = delta.Version, []*wire.GroupRecord{record}
+	return delta
 }
 
 func (c *Catalog) countHosted(topic *wire.Topic, by int) {

@@ -46,11 +46,9 @@ func (c *Catalog) QuotaUsers() int { return len(c.userQuotas) }
 // NextUserQuota returns the delta that makes the next version, in which a record is added or replaced. It sets the
 // record's Version.
 func (c *Catalog) NextUserQuota(record *wire.UserQuota) *wire.CatalogDelta {
-	record.Version = c.version + 1
-	return &wire.CatalogDelta{
-		ClusterID: c.clusterID, Base: c.version, Version: record.Version, Home: c.home, Floor: c.floor, FeatureVersion: FeatureField(c.feature),
-		Quotas: []*wire.UserQuota{record},
-	}
+	delta := c.nextDelta()
+	record.Version, delta.Quotas = delta.Version, []*wire.UserQuota{record}
+	return delta
 }
 
 // quotasSince returns the records of a later version, by user.

@@ -116,8 +116,8 @@ type State struct {
 	Dispute *Dispute
 	// Since is the time from which this server, or a replica that agrees with it, has seen all time pass.
 	Since int64
-	// Confirmed says that another server has agreed with the time, and Witnessed that one has answered.
-	Confirmed, Witnessed bool
+	// Witnessed says that another server has answered.
+	Witnessed bool
 }
 
 // Dispute names a server whose clock disagrees.
@@ -132,7 +132,7 @@ func (c *Clock) State() State {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.look()
-	return State{Skew: c.skew(), Dispute: c.dispute, Since: c.since, Confirmed: c.confirmed, Witnessed: c.witnessed}
+	return State{Skew: c.skew(), Dispute: c.dispute, Since: c.since, Witnessed: c.witnessed}
 }
 
 func (c *Clock) skew() time.Duration {

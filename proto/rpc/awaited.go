@@ -5,14 +5,6 @@ import (
 	"net"
 )
 
-// Peer returns the address of the caller of ctx's call. Outside a call it is nil.
-func Peer(ctx context.Context) net.Addr {
-	if call := servedCall(ctx); call != nil {
-		return call.link.socket.RemoteAddr()
-	}
-	return nil
-}
-
 // Awaited reports whether the caller of ctx's call may still read its reply. A caller says nothing while it waits, so
 // anything that has come from it since is taken for its end. The answer costs a system call, and is for a handler that
 // has waited long and is about to give something away. Outside a call it is true.

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"net"
 
 	"github.com/perigeemq/perigee/proto/errcode"
 )
@@ -144,4 +145,12 @@ func (c *served) finish() {
 		c.link.watch.holds(nil)
 	}
 	c.frame, c.reply, c.after, c.held = nil, nil, nil, nil // a handler may have kept its context
+}
+
+// Peer returns the address of the caller of ctx's call. Outside a call it is nil.
+func Peer(ctx context.Context) net.Addr {
+	if call := servedCall(ctx); call != nil {
+		return call.link.socket.RemoteAddr()
+	}
+	return nil
 }

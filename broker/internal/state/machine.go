@@ -68,10 +68,8 @@ func (m *Machine) Snapshot() []byte {
 
 func (m *Machine) Restore(store *engine.Engine, snapshot []byte) error {
 	var state records.MachineState
-	if len(snapshot) > 0 {
-		if err := frame.Unmarshal(snapshot, &state); err != nil {
-			return fmt.Errorf("read the checkpoint: %w", err)
-		}
+	if err := command.ReadSnapshot(snapshot, &state); err != nil {
+		return fmt.Errorf("read the checkpoint: %w", err)
 	}
 	var snapshots [256][]byte
 	for _, part := range state.Parts {

@@ -126,10 +126,8 @@ func (t *Time) Snapshot() []byte {
 
 func (t *Time) Restore(store *engine.Engine, snapshot []byte) error {
 	var steps records.TimeState
-	if len(snapshot) > 0 {
-		if err := frame.Unmarshal(snapshot, &steps); err != nil {
-			return err
-		}
+	if err := command.ReadSnapshot(snapshot, &steps); err != nil {
+		return err
 	}
 	t.store = store
 	t.adopt(&steps)

@@ -196,9 +196,5 @@ func (r *Registry) Expire(cutoff time.Time) {
 		}
 	}
 	maps.DeleteFunc(r.refused, func(_ int64, o *refusal) bool { return !o.lastHeard.After(cutoff) })
-	for name, d := range r.departed {
-		if !d.at.After(cutoff) {
-			delete(r.departed, name)
-		}
-	}
+	maps.DeleteFunc(r.departed, func(_ brokerName, d departure) bool { return !d.at.After(cutoff) })
 }

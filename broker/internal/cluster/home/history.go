@@ -197,3 +197,8 @@ func (h *Home) catchUp(ctx context.Context, log *command.Log, routes locate.Rout
 	}
 	return h.merge(ctx, log, "a NameServer", whole)
 }
+
+func (h *Home) version() int64 {
+	head, _ := h.Topics.Head()
+	return head.Version
+}

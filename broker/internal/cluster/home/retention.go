@@ -39,11 +39,6 @@ func (h *Home) SetRetention(ctx context.Context, req *wire.SetRetentionRequest) 
 	return h.spreadTo(ctx, topic, groupsOf(topic.Layout.Slots, topic.Layout.Retired)), nil
 }
 
-func (h *Home) version() int64 {
-	head, _ := h.Topics.Head()
-	return head.Version
-}
-
 // retained returns the topic with the requested retention, or nil if it has that already.
 func retained(topic wire.Topic, req *wire.SetRetentionRequest, now int64) (*wire.Topic, error) {
 	old := catalog.RetentionOf(&topic)

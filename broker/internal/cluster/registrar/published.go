@@ -63,3 +63,10 @@ func (r *Registrar) AwaitCatalog(ctx context.Context, version int64) {
 		}
 	}
 }
+
+// Registered returns how many NameServers accepted the broker's last report to them.
+func (r *Registrar) Registered() int {
+	r.published.mu.Lock()
+	defer r.published.mu.Unlock()
+	return len(r.published.versions)
+}

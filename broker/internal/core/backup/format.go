@@ -8,12 +8,12 @@ import (
 	"errors"
 	"fmt"
 	"hash"
-	"hash/crc32"
 	"io"
 	"slices"
 
 	"github.com/perigeemq/perigee/broker/internal/gen/backupwire"
 	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/internal/crc"
 	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/proto/names"
@@ -45,10 +45,7 @@ const (
 	blockEnd      = 'E'
 )
 
-var (
-	le         = binary.LittleEndian
-	castagnoli = crc32.MakeTable(crc32.Castagnoli)
-)
+var le = binary.LittleEndian
 
 // Manifest says what a backup holds.
 type Manifest = backupwire.Manifest
@@ -122,7 +119,7 @@ func (w *writer) object(o engine.Object, data []byte) {
 }
 
 func blockChecksum(header, body []byte) uint32 {
-	return crc32.Update(crc32.Checksum(header, castagnoli), castagnoli, body)
+	return crc.Update(crc.Update(0, header), body)
 }
 
 func (w *writer) end() error {

@@ -17,7 +17,7 @@ import (
 func run(term replication.Term, data string) []byte {
 	b := le.AppendUint64(le.AppendUint64(nil, uint64(term)), 258)
 	b = append(le.AppendUint32(append(b, 0, 7, 0), uint32(len(data))), data...)
-	return le.AppendUint32(b, crc32.Checksum(b, castagnoli))
+	return le.AppendUint32(b, crc32.Checksum(b, crc32.MakeTable(crc32.Castagnoli)))
 }
 
 func sample(lastIndex int64, runs ...[]byte) []byte {
@@ -123,7 +123,7 @@ func FuzzReader(f *testing.F) {
 		w := newWriter(&withManifest, new(Manifest))
 		withManifest.Truncate(preambleSize)
 		w.block(blockManifest, data)
-		sealed := le.AppendUint32(slices.Clone(data), crc32.Checksum(data, castagnoli))
+		sealed := le.AppendUint32(slices.Clone(data), crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli)))
 		files := [][]byte{data, withManifest.Bytes(), sample(1, sealed), withObjects(storedObject{objects[0].Object, data})}
 		if o, err := engine.DecodeObject(data); err == nil {
 			files = append(files, withObjects(storedObject{o, objects[0].data}))

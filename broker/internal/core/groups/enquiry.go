@@ -70,7 +70,7 @@ func (k *enquiries) change(member consumers.MemberKey, change func([]*enquiry) [
 }
 
 // Enquire returns what the owner of a queue says of an unfinished message, and who that is. The stage is unknown if it
-// does not say, and the error then has the reason.
+// does not say, and the sighting's Error then says why.
 func (s *Service) Enquire(ctx context.Context, r consumers.QueueReader, at consumers.TrackID, offset, ordinal int64) (member string, seen *wire.Sighting) {
 	if r.Unleased {
 		s.enquiries.mu.Lock()
@@ -103,11 +103,4 @@ func (s *Service) Enquire(ctx context.Context, r consumers.QueueReader, at consu
 	case <-ctx.Done():
 	}
 	return r.OwnerName, &wire.Sighting{Error: "it is not committed, and the member that has its queue did not answer"}
-}
-
-// rouse has the heartbeats that are held look again.
-func (k *skips) rouse() {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.announce()
 }

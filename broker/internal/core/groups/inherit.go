@@ -32,50 +32,50 @@ const (
 	inheritWidth = 64
 )
 
-// lessons has, for each topic, when each other broker group last told this leader of all its subscriptions. It is safe
+// listings has, for each topic, when each other broker group last told this leader of all its subscriptions. It is safe
 // for concurrent use.
-type lessons struct {
+type listings struct {
 	mu      sync.Mutex
-	byTopic map[int64]map[string]lesson
+	byTopic map[int64]map[string]listing
 }
 
-// lesson counts only while the topic has its layout epoch.
-type lesson struct {
+// listing is one such answer. It counts only while the topic has the layout epoch in which it was given.
+type listing struct {
 	layoutEpoch routing.LayoutEpoch
 	// asked is by the log's clock, in Unix milliseconds.
 	asked int64
-	// whole is false if it was had below feature.InheritedGroups, when a broker of the first release may have given it.
+	// whole is false if it was given below feature.InheritedGroups, when a broker of the first release may have given it.
 	whole bool
 }
 
-func (l *lessons) note(topicID int64, brokerGroup string, had lesson) {
+func (l *listings) note(topicID int64, brokerGroup string, had listing) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.byTopic == nil {
-		l.byTopic = make(map[int64]map[string]lesson)
+		l.byTopic = make(map[int64]map[string]listing)
 	}
 	if l.byTopic[topicID] == nil {
-		l.byTopic[topicID] = make(map[string]lesson)
+		l.byTopic[topicID] = make(map[string]listing)
 	}
 	l.byTopic[topicID][brokerGroup] = had
 }
 
-func (l *lessons) of(topic *topics.Topic, brokerGroup string) lesson {
+func (l *listings) of(topic *topics.Topic, brokerGroup string) listing {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if had := l.byTopic[topic.ID][brokerGroup]; had.layoutEpoch == topic.LayoutEpoch() {
 		return had
 	}
-	return lesson{}
+	return listing{}
 }
 
 // cover reports whether all of some broker groups have told of a topic since it got its present layout.
-func (l *lessons) cover(topic *topics.Topic, brokerGroups []string) bool {
+func (l *listings) cover(topic *topics.Topic, brokerGroups []string) bool {
 	return !slices.ContainsFunc(brokerGroups, func(name string) bool { return !l.of(topic, name).whole })
 }
 
-// when returns the time of a broker group's lesson, or zero if there is none or the clock has since been set back.
-func (l *lessons) when(topic *topics.Topic, brokerGroup string, now int64) int64 {
+// when returns the time of a broker group's listing, or zero if there is none or the clock has since been set back.
+func (l *listings) when(topic *topics.Topic, brokerGroup string, now int64) int64 {
 	if asked := l.of(topic, brokerGroup).asked; asked <= now {
 		return asked
 	}
@@ -83,7 +83,7 @@ func (l *lessons) when(topic *topics.Topic, brokerGroup string, now int64) int64
 }
 
 // forget drops what is known of some topics, or of all.
-func (l *lessons) forget(topicIDs []int64, all bool) {
+func (l *listings) forget(topicIDs []int64, all bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if all {
@@ -103,14 +103,14 @@ type source struct {
 
 // keepInheriting takes over the subscriptions that this broker group lacks, for one term.
 func (s *Service) keepInheriting(ctx context.Context) {
-	defer s.lessons.forget(nil, true)
+	defer s.listings.forget(nil, true)
 	follower, sources := catalogFollower{catalog: s.Topics}, make(map[string]*source)
 	for whole := false; ctx.Err() == nil; {
 		if !whole && s.Log.Feature() >= feature.InheritedGroups {
 			whole, follower.version = true, 0 // until now the log could take only some
 		}
 		topicIDs, all, changed := follower.changes()
-		s.lessons.forget(slices.DeleteFunc(slices.Clone(topicIDs), s.isLive), all)
+		s.listings.forget(slices.DeleteFunc(slices.Clone(topicIDs), s.isLive), all)
 		for _, id := range topicIDs {
 			for _, name := range s.sourcesOf(id) {
 				if sources[name] == nil {
@@ -173,9 +173,9 @@ func (s *Service) inheritFrom(ctx context.Context, from *source) {
 	}
 }
 
-// inheritTopic takes over one broker group's subscriptions to a topic. It notes a lesson if none is then missing here.
+// inheritTopic takes over one broker group's subscriptions to a topic. It notes a listing if none is then missing here.
 func (s *Service) inheritTopic(ctx context.Context, topic *topics.Topic, brokerGroup string, leader *locate.Leader) (answered bool, refused error) {
-	had := lesson{topic.LayoutEpoch(), s.Log.Now().UnixMilli(), s.Log.Feature() >= feature.InheritedGroups}
+	had := listing{topic.LayoutEpoch(), s.Log.Now().UnixMilli(), s.Log.Feature() >= feature.InheritedGroups}
 	var commits errgroup.Group
 	commits.SetLimit(inheritWidth)
 	answered, complete := true, true
@@ -200,7 +200,7 @@ func (s *Service) inheritTopic(ctx context.Context, topic *topics.Topic, brokerG
 		}
 	}
 	if refused = commits.Wait(); answered && refused == nil && complete {
-		s.lessons.note(topic.ID, brokerGroup, had)
+		s.listings.note(topic.ID, brokerGroup, had)
 	}
 	return answered, refused
 }

@@ -20,13 +20,13 @@ func (s *Service) Learn(ctx context.Context, topic *topics.Topic, since int64) (
 	told := make([]int64, len(others))
 	var calls sync.WaitGroup
 	for i, name := range others {
-		if told[i] = s.lessons.when(topic, name, s.Log.Now().UnixMilli()); told[i] < since {
+		if told[i] = s.listings.when(topic, name, s.Log.Now().UnixMilli()); told[i] < since {
 			calls.Go(func() {
-				s.teachers.of(name).ask(ctx, func(leader *locate.Leader) bool {
+				s.peerLines.of(name).ask(ctx, func(leader *locate.Leader) bool {
 					answered, _ := s.inheritTopic(ctx, topic, name, leader)
 					return answered
 				})
-				told[i] = s.lessons.when(topic, name, s.Log.Now().UnixMilli())
+				told[i] = s.listings.when(topic, name, s.Log.Now().UnixMilli())
 			})
 		}
 	}
@@ -40,33 +40,33 @@ func (s *Service) Learn(ctx context.Context, topic *topics.Topic, since int64) (
 	return learned, silent
 }
 
-// teachers has one for each broker group that Learn has asked. It is safe for concurrent use.
-type teachers struct {
+// peerLines has one for each broker group that Learn has asked. It is safe for concurrent use.
+type peerLines struct {
 	mu     sync.Mutex
-	byName map[string]*teacher
+	byName map[string]*peerLine
 }
 
-// teacher is asked about one topic at a time. Whoever has taken the token owns the other fields.
-type teacher struct {
+// peerLine lets one question at a time go to a broker group. Whoever has taken the token owns the other fields.
+type peerLine struct {
 	token  chan struct{}
 	leader locate.Leader
 	failed time.Time
 }
 
-func (ts *teachers) of(brokerGroup string) *teacher {
+func (ts *peerLines) of(brokerGroup string) *peerLine {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
 	if ts.byName == nil {
-		ts.byName = make(map[string]*teacher)
+		ts.byName = make(map[string]*peerLine)
 	}
 	if ts.byName[brokerGroup] == nil {
-		ts.byName[brokerGroup] = &teacher{token: make(chan struct{}, 1)}
+		ts.byName[brokerGroup] = &peerLine{token: make(chan struct{}, 1)}
 	}
 	return ts.byName[brokerGroup]
 }
 
-// ask calls question, unless the teacher has just failed to answer one.
-func (t *teacher) ask(ctx context.Context, question func(*locate.Leader) (answered bool)) {
+// ask calls question, unless the broker group has just failed to answer one.
+func (t *peerLine) ask(ctx context.Context, question func(*locate.Leader) (answered bool)) {
 	select {
 	case t.token <- struct{}{}:
 	case <-ctx.Done():

@@ -52,10 +52,8 @@ func (s *Service) Sync(ctx context.Context, c consumers.Client, h Heartbeat) (Sy
 		roleChanged := s.Log.Changed()
 		o, skipsChanged, err := s.outlook(c.Key(), h)
 		asked := s.enquiries.hear(c.Key(), h.Sightings) // after the outlook, whose channel tells of later ones
-		if now, notLeading := s.Log.Leading(); notLeading != nil {
-			return Synced{}, notLeading
-		} else if now != term {
-			return Synced{}, errcode.New(errcode.NotLeader, "the broker no longer leads in term %d", term)
+		if deposed := command.CheckTerm(s.Log, term); deposed != nil {
+			return Synced{}, deposed
 		}
 		switch {
 		case err != nil:
@@ -67,7 +65,7 @@ func (s *Service) Sync(ctx context.Context, c consumers.Client, h Heartbeat) (Sy
 			}
 			continue
 		case o.View != nil || over || len(asked) > 0:
-			return Synced{o.Lease - min(max(arrived.Sub(s.lastConfirmed()), 0), o.Lease), o.View, asked}, nil
+			return Synced{s.Trusted(Hearing{term, arrived}, o.Lease), o.View, asked}, nil
 		case len(o.Free) > 0:
 			if err := s.grant(ctx, c, o.Free, h.KnowsKept); err != nil {
 				return Synced{}, err

@@ -219,3 +219,23 @@ func (s *Service) removeSilent(ctx context.Context, term replication.Term) {
 		}
 	}
 }
+
+// Hearing is the arrival of a member's heartbeat.
+type Hearing struct {
+	Term    replication.Term
+	arrived time.Time
+}
+
+// Hear notes that a member is running, which renews all its leases.
+func (s *Service) Hear(c consumers.Client) (h Hearing, err error) {
+	if h.Term, err = s.Log.Leading(); err == nil {
+		h.arrived = time.Now()
+		_, err = s.hear(h.Term, c, h.arrived)
+	}
+	return h, err
+}
+
+// Trusted returns for how long from a hearing no lease of that length is revoked, by this leader or by another.
+func (s *Service) Trusted(h Hearing, lease time.Duration) time.Duration {
+	return lease - min(max(h.arrived.Sub(s.lastConfirmed()), 0), lease)
+}

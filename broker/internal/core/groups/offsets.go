@@ -228,3 +228,12 @@ func (s *Service) proposeMarks(ctx context.Context, term replication.Term, taken
 	}
 	return nil
 }
+
+// MarkLetters is the commit of an unleased client that reads the dead letters of a group. Its own group must exist.
+func (s *Service) MarkLetters(ctx context.Context, c consumers.Client, of string, next int64) error {
+	if err := s.Log.Raise(ctx, feature.LetterOffsets); err != nil {
+		return err
+	}
+	mark := &groupstate.LettersMark{Group: c.Group, Offset: &groupstate.LettersOffset{Of: of, Next: next}}
+	return command.Commit(ctx, s.Log, command.New(consumers.MarkOffsets, &groupstate.Marks{Letters: mark}))
+}

@@ -9,7 +9,7 @@
 //	offsets.go   the commits of unleased clients, and locks.go their locks
 //	control.go   what operators do; skipping.go holds a message back meanwhile
 //	opener.go    opens new queues to the ordered groups that have drained the old ones
-//	shared.go    stored settings, and what package sharing needs; where.go says where one message stands
+//	settings.go  stored settings; where.go says where one message stands
 //	enquiry.go   asks the owner of a queue about one message
 //	peers.go     what the leaders of broker groups ask each other
 package groups
@@ -64,8 +64,8 @@ type Service struct {
 	Config
 	presence  presence
 	enquiries enquiries
-	lessons   lessons
-	teachers  teachers
+	listings  listings
+	peerLines peerLines
 	skips     *skips
 	marks     *marks
 	locks     *locks

@@ -181,3 +181,10 @@ func (s *Service) holdBack(ctx context.Context, term replication.Term, p *pendin
 		}
 	}
 }
+
+// rouse has the heartbeats that are held look again.
+func (k *skips) rouse() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.announce()
+}

@@ -94,7 +94,7 @@ func (s *Service) firstPlace(ctx context.Context, c consumers.Client, in Interes
 		if err := s.inheritOne(ctx, topic.ID, known, b); err != nil && !errors.Is(err, consumers.ErrEnded) {
 			return nil, err
 		}
-	} else if len(silent) > 0 && chooses && (!c.Leased() || !s.lessons.cover(topic, silent)) {
+	} else if len(silent) > 0 && chooses && (!c.Leased() || !s.listings.cover(topic, silent)) {
 		b.layoutEpoch = 1 // the group may be older than every change, and a repeat is better than a loss
 	}
 	first, err := s.place(c.Group, topic.ID, b)

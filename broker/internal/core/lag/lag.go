@@ -58,13 +58,11 @@ func (m *Meter) Measure(ctx context.Context, groups []string, topicID int64, vis
 
 // lookUp reads the answer from the consume queue, if that has it.
 func lookUp(left *consumers.Unfinished) finding {
-	if archived, _ := left.Queue.Stored.Archived(); left.First < int64(archived) || filters(left.Filter) {
+	if archived, _ := left.Queue.Stored.Archived(); left.First < int64(archived) || consumers.Selects(left.Filter) {
 		return finding{}
 	}
 	return entryOf(left, left.First)
 }
-
-func filters(f *wire.Filter) bool { return f != nil && (len(f.Tags) > 0 || f.SQL != "") }
 
 func entryOf(left *consumers.Unfinished, offset int64) finding {
 	var one [1]engine.Entry

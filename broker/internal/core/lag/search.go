@@ -142,7 +142,7 @@ func (m *Meter) forgetIdle() {
 // search returns the turn that has, or will have, the answer for a queue.
 func (m *Meter) search(left consumers.Unfinished, term replication.Term) *turn {
 	key, assumed := searchKey{left.Group, left.Reader, left.Queue}, basis{term: term, sought: left.Sought}
-	if filters(left.Filter) {
+	if consumers.Selects(left.Filter) {
 		assumed.filter = fmt.Sprintf("%q%s", left.Filter.Tags, left.Filter.SQL)
 	}
 	turns := m.near

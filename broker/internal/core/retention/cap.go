@@ -8,10 +8,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/dustin/go-humanize"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/perigeemq/perigee/broker/internal/state/topics"
+	"github.com/perigeemq/perigee/internal/units"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/names"
@@ -53,7 +53,7 @@ func (k *Keeper) Admit(topicID int64, size int) error {
 		remedy = "raise that, or " + freeing(name)
 	}
 	return errcode.New(errcode.DiskFull, "topic %s is kept for ever, and such topics fill retention_bytes = %s on broker group %s; %s",
-		name, humanize.IBytes(uint64(room.limit)), k.Topics.Group(), remedy)
+		name, units.Size(room.limit), k.Topics.Group(), remedy)
 }
 
 func freeing(topic string) string {

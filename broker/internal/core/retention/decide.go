@@ -8,8 +8,8 @@ import (
 	"github.com/perigeemq/perigee/storelib/engine"
 )
 
-// lessonLife is how long what the other broker groups have said of a topic's subscriptions is gone by, while they answer.
-const lessonLife = time.Minute
+// listingLife is how long what the other broker groups have said of a topic's subscriptions is gone by, while they answer.
+const listingLife = time.Minute
 
 // edge is the first batch of a queue that was not too old when it was last looked at.
 type edge struct {
@@ -42,7 +42,7 @@ func (k *Keeper) judgeAges(ctx context.Context, topic *topics.Topic, views []*vi
 	}
 	// A message may go only if the subscriptions were learned after it was stored.
 	youngest := max(r.cutoff, r.laneCutoff)
-	learned, silent := k.learn(ctx, topic, max(youngest, r.now-lessonLife.Milliseconds()))
+	learned, silent := k.learn(ctx, topic, max(youngest, r.now-listingLife.Milliseconds()))
 	if learned < youngest {
 		for _, v := range due {
 			var err error

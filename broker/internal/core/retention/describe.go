@@ -16,8 +16,8 @@ import (
 const (
 	// usagePageBytes is about how much one page of Describe holds.
 	usagePageBytes = 1 << 20
-	// freshLesson is how old what is known of other broker groups may be for a caller that is about to drop queues.
-	freshLesson = time.Second
+	// freshListing is how old what is known of other broker groups may be for a caller that is about to drop queues.
+	freshListing = time.Second
 )
 
 // topicAt returns a topic, once this broker group has some version of it.
@@ -104,7 +104,7 @@ func newHoldings() *wire.Holdings {
 func (k *Keeper) holdingsOf(ctx context.Context, topic *topics.Topic, views []*view, offset offsetOf, ask bool) *wire.TopicUsage {
 	var since int64
 	if ask {
-		since = k.Time.Ages().Now - freshLesson.Milliseconds()
+		since = k.Time.Ages().Now - freshListing.Milliseconds()
 	}
 	learned, _ := k.learn(ctx, topic, since)
 	unfinished := make(map[*view]int64)

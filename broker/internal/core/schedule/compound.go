@@ -154,31 +154,3 @@ func (s *Service) seeThrough(ctx context.Context, term replication.Term, ids []*
 		}
 	}
 }
-
-// messagesOf returns all of a batch whose checksum has been verified. There is at least one.
-func messagesOf(data []byte) ([]batch.Message, error) {
-	b, err := batch.ParseVerified(data)
-	if err != nil {
-		return nil, err
-	}
-	r, err := b.Messages()
-	if err != nil {
-		return nil, err
-	}
-	messages := make([]batch.Message, max(b.Count, 1))
-	for i := range messages {
-		if messages[i], err = seek(&r, i); err != nil {
-			return nil, err
-		}
-	}
-	return messages, nil
-}
-
-func batchOf(messages ...batch.Message) []byte {
-	var b batch.Builder
-	b.Reset(nil, messages[0].Time)
-	for i := range messages {
-		b.Add(&messages[i])
-	}
-	return b.Finish(batch.None)
-}

@@ -131,10 +131,7 @@ func (s *Service) failedRecord(group string, failed *wire.FailedMessage, m batch
 		r.Kind, r.Due = parked.Retry, r.Time+failed.DelayMs
 		m.Headers = append(m.Headers, batch.Header{Name: attemptHeader, Value: strconv.FormatInt(int64(attempt)+1, 10)})
 	}
-	var b batch.Builder
-	b.Reset(nil, m.Time)
-	b.Add(&m)
-	r.Message = b.Finish(batch.None)
+	r.Message = batchOf(m)
 	return r
 }
 

@@ -8,7 +8,6 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/state/command"
 	"github.com/perigeemq/perigee/broker/internal/state/parked"
 	"github.com/perigeemq/perigee/proto/batch"
-	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/feature"
 	"github.com/perigeemq/perigee/proto/routing"
 )
@@ -136,27 +135,4 @@ func (p *plan) commit(ctx context.Context, term replication.Term) error {
 		p.applied = settled.Applied
 	}
 	return err
-}
-
-// messageAt returns one message of a batch whose checksum has been verified.
-func messageAt(data []byte, index int) (batch.Message, error) {
-	b, err := batch.ParseVerified(data)
-	if err != nil {
-		return batch.Message{}, err
-	}
-	r, err := b.Messages()
-	if err != nil {
-		return batch.Message{}, err
-	}
-	return seek(&r, index)
-}
-
-// seek moves r forward to a message.
-func seek(r *batch.Reader, index int) (batch.Message, error) {
-	for r.Index < index {
-		if !r.Next() {
-			return batch.Message{}, errcode.New(errcode.MalformedBatch, "a stored batch ends before its message %d", index)
-		}
-	}
-	return r.Message(), nil
 }

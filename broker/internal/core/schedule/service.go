@@ -7,7 +7,7 @@
 //	fire.go         acts on whatever comes due
 //	future.go       finds what a clock that was ahead has put off
 //	route.go        finds a parked message's queue by the layout of the moment
-//	plan.go         gathers what enters queues here into one command
+//	plan.go         gathers what enters queues here into one command; batches.go takes messages out of batches
 //	dispatch.go     sends what belongs on another broker group
 //	accept.go       takes what another broker group sends
 //	vacate.go       carries away what is parked for a topic that has left

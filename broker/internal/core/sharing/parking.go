@@ -27,7 +27,7 @@ const (
 // park runs beside the rounds until no message is left to be parked.
 func (d *dispatcher) park() {
 	defer d.tell(func(in *inbox) { in.parked = true })
-	ctx, warned := d.reign.ctx, false
+	ctx, warned := d.leadership.ctx, false
 	for ctx.Err() == nil {
 		leavers := d.group.Leavers(parkAtOnce)
 		if len(leavers) == 0 {
@@ -56,7 +56,7 @@ func (d *dispatcher) parkSome(leavers []consumers.Leaver) (parked bool, err erro
 			messages[i].Lane = d.name
 		}
 	}
-	refusals, err := d.HandBack(d.reign.ctx, d.name, messages, func(i int) int64 { return d.tokenOf(&leavers[i]) })
+	refusals, err := d.HandBack(d.leadership.ctx, d.name, messages, func(i int) int64 { return d.tokenOf(&leavers[i]) })
 	if err != nil {
 		return false, err
 	}
@@ -92,7 +92,7 @@ func (d *dispatcher) parkSome(leavers []consumers.Leaver) (parked bool, err erro
 	if step == nil {
 		return false, err
 	}
-	if err := d.do(d.reign.ctx, d.name, &c); err != nil {
+	if err := d.do(d.leadership.ctx, d.name, &c); err != nil {
 		return false, err
 	}
 	return true, err

@@ -19,7 +19,8 @@ const (
 	maxReceive      = 1 << 16
 	maxSources      = 256
 	maxReceiveBytes = 8 << 20
-	defaultBytes    = 1 << 20
+	// DefaultBytes is what a receive gets that names no size.
+	DefaultBytes = 1 << 20
 	// searchPatience is how long a receive that does not wait for new messages waits for those that are being looked for.
 	searchPatience = 5 * time.Second
 	// surelyAwaited is how long a receive may have waited without a look at whether its caller is still there.
@@ -65,7 +66,7 @@ type Receive struct {
 	Reserve reading.Reserve
 }
 
-func (r *Receive) pageBytes() int { return min(cmp.Or(r.Bytes, defaultBytes), maxReceiveBytes) }
+func (r *Receive) pageBytes() int { return min(cmp.Or(r.Bytes, DefaultBytes), maxReceiveBytes) }
 
 func (r *Receive) maxRetries() int32 {
 	if r.MaxRetries == nil {

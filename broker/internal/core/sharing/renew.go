@@ -8,7 +8,6 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/gen/groupstate"
 	"github.com/perigeemq/perigee/broker/internal/state/command"
 	"github.com/perigeemq/perigee/broker/internal/state/consumers"
-	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
@@ -37,10 +36,8 @@ func (s *Service) Renew(ctx context.Context, c consumers.Client, h Heartbeat) (*
 	for over := false; ; {
 		roleChanged := s.Log.Changed()
 		n, err := s.Table.Sharing(c.Group).Renewal(c.Instance)
-		if now, notLeading := s.Log.Leading(); notLeading != nil {
-			return nil, notLeading
-		} else if now != heard.Term {
-			return nil, errcode.New(errcode.NotLeader, "the broker no longer leads in term %d", heard.Term)
+		if deposed := command.CheckTerm(s.Log, heard.Term); deposed != nil {
+			return nil, deposed
 		}
 		if err != nil {
 			return nil, err

@@ -8,7 +8,7 @@
 //
 //	receive.go     Receive waits in line, and then reads what it was leased
 //	settle.go      Settle, Abandon and Skip; renew.go has a member's heartbeat
-//	dispatcher.go  the rounds; lines.go has the receives that wait
+//	dispatcher.go  a group's goroutine; round.go has its rounds, feeds.go its topics, and lines.go the receives that wait
 //	deal.go        who gets how many messages; alone.go who gets those whose leases have expired
 //	gaps.go        tells receivers of missing messages, until one confirms
 //	supply.go      what a queue has to give; scan.go reads it where that is needed, and keys.go keeps keys in order
@@ -51,13 +51,13 @@ type Config struct {
 type Service struct {
 	Config
 
-	// mu guards reign, its dispatchers and their inboxes.
-	mu    sync.Mutex
-	reign *reign
+	// mu guards leadership, its dispatchers and their inboxes.
+	mu         sync.Mutex
+	leadership *leadership
 }
 
-// reign is one term of leading.
-type reign struct {
+// leadership is one term of leading.
+type leadership struct {
 	ctx         context.Context
 	term        replication.Term
 	began       time.Time
@@ -72,10 +72,10 @@ var errStopping = errcode.New(errcode.Stopping, "the broker is stopping")
 
 // Lead is work for command.WhileLeading.
 func (s *Service) Lead(ctx context.Context, term replication.Term) {
-	r := &reign{ctx: ctx, term: term, began: time.Now(), dispatchers: make(map[string]*dispatcher)}
+	r := &leadership{ctx: ctx, term: term, began: time.Now(), dispatchers: make(map[string]*dispatcher)}
 	busy := s.Table.Busy()
 	s.mu.Lock()
-	s.reign = r
+	s.leadership = r
 	for _, name := range busy {
 		s.dispatcherOf(name)
 	}
@@ -83,18 +83,18 @@ func (s *Service) Lead(ctx context.Context, term replication.Term) {
 
 	<-ctx.Done()
 	s.mu.Lock()
-	s.reign = nil
+	s.leadership = nil
 	s.mu.Unlock()
 	r.work.Wait()
 }
 
-// dispatcherOf starts one if need be. Call it with mu, during a reign.
+// dispatcherOf starts one if need be. Call it with mu, during a leadership.
 func (s *Service) dispatcherOf(group string) *dispatcher {
-	d := s.reign.dispatchers[group]
+	d := s.leadership.dispatchers[group]
 	if d == nil {
-		d = newDispatcher(s, s.reign, group)
-		s.reign.dispatchers[group] = d
-		s.reign.work.Go(d.run)
+		d = newDispatcher(s, s.leadership, group)
+		s.leadership.dispatchers[group] = d
+		s.leadership.work.Go(d.run)
 	}
 	return d
 }
@@ -107,7 +107,7 @@ func (s *Service) post(group string, put func(*inbox)) (*dispatcher, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if r := s.reign; r == nil || r.term != term || r.ctx.Err() != nil {
+	if r := s.leadership; r == nil || r.term != term || r.ctx.Err() != nil {
 		return nil, errcode.New(errcode.Busy, "the broker is just beginning or ending its term as leader; try again")
 	}
 	d := s.dispatcherOf(group)

@@ -266,12 +266,12 @@ func (d *dispatcher) scan(r *round, t *track, q *topics.Queue, job *scan) *scan 
 		t.scanning, t.feed.working = true, true
 		d.scanning++
 		d.helpers.Go(func() {
-			job.run(d.reign.ctx, d.Reader)
+			job.run(d.leadership.ctx, d.Reader)
 			d.tell(func(in *inbox) { in.scanned = append(in.scanned, job) })
 		})
 		return nil
 	default:
-		job.run(d.reign.ctx, d.Reader)
+		job.run(d.leadership.ctx, d.Reader)
 	}
 	switch {
 	case job.err == nil:

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/perigeemq/perigee/broker/internal/core/sharing"
 	"github.com/perigeemq/perigee/broker/internal/frontend/quota"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/wire"
@@ -56,7 +57,7 @@ func (s *limitedShared) Receive(ctx context.Context, req *wire.ReceiveRequest) (
 // narrow cuts a request down to what its quotas allow now. If that is nothing it waits, and returns for which
 // topic, or that the wait is over.
 func (s *limitedShared) narrow(ctx context.Context, c quota.Client, req *wire.ReceiveRequest) (awaited int64, over bool, _ error) {
-	lower := func(room int) { req.MaxBytes = min(cmp.Or(req.MaxBytes, usualBytes), int32(room)) }
+	lower := func(room int) { req.MaxBytes = min(cmp.Or(req.MaxBytes, sharing.DefaultBytes), int32(room)) }
 	var soonest *wire.ReceiveTopic
 	var after time.Duration
 	req.Topics = slices.DeleteFunc(req.Topics, func(t *wire.ReceiveTopic) bool {
@@ -88,6 +89,3 @@ func (s *limitedShared) narrow(ctx context.Context, c quota.Client, req *wire.Re
 	req.MaxMessages = 0 // its wait is over, and it ends as a long poll does that finds nothing
 	return 0, true, nil
 }
-
-// usualBytes is what a receive gets that names no size.
-const usualBytes = 1 << 20

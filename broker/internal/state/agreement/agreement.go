@@ -58,10 +58,8 @@ func (t *Table) Snapshot() []byte {
 
 func (t *Table) Restore(_ *engine.Engine, snapshot []byte) error {
 	var state records.Settings
-	if len(snapshot) > 0 {
-		if err := frame.Unmarshal(snapshot, &state); err != nil {
-			return err
-		}
+	if err := command.ReadSnapshot(snapshot, &state); err != nil {
+		return err
 	}
 	t.all.Store(&state.Settings)
 	return nil

@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/perigeemq/perigee/broker/internal/replication"
+	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/frame"
 	"github.com/perigeemq/perigee/storelib/engine"
 )
@@ -102,6 +103,14 @@ func Decode[T any, P interface {
 	return data, nil
 }
 
+// ReadSnapshot decodes what a Part's Snapshot returned. An empty one leaves state as it is.
+func ReadSnapshot(snapshot []byte, state frame.Struct) error {
+	if len(snapshot) == 0 {
+		return nil
+	}
+	return frame.Unmarshal(snapshot, state)
+}
+
 // Run decodes a command, and applies it.
 func Run[T any, P interface {
 	*T
@@ -127,6 +136,15 @@ func PositionOf(e replication.Entry, part []byte) (int64, error) {
 		return 0, fmt.Errorf("a batch lies outside entry %d", e.Index)
 	}
 	return e.Position + int64(at), nil
+}
+
+// CheckTerm fails unless the node still leads in a term.
+func CheckTerm(log *Log, term replication.Term) error {
+	now, err := log.Leading()
+	if err == nil && now != term {
+		return errcode.New(errcode.NotLeader, "the broker no longer leads in term %d", term)
+	}
+	return err
 }
 
 // WhileLeading runs work for each term in which the node leads with its state current, until ctx ends.

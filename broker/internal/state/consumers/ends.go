@@ -31,16 +31,10 @@ func keyOfEnd(e *groupstate.End) endKey { return endKey{e.Group, e.Reader, e.Top
 
 // ends is the requests that are remembered. Its zero value has none.
 type ends struct {
-	all   []*groupstate.End // oldest first
-	byKey map[endKey][]*groupstate.End
+	indexed[endKey, *groupstate.End]
 }
 
-func (es *ends) add(e *groupstate.End) {
-	if es.byKey == nil {
-		es.byKey = make(map[endKey][]*groupstate.End)
-	}
-	es.all, es.byKey[keyOfEnd(e)] = append(es.all, e), append(es.byKey[keyOfEnd(e)], e)
-}
+func (es *ends) add(e *groupstate.End) { es.push(keyOfEnd(e), e) }
 
 // note remembers the request of an entry, if it succeeded or found nothing to end.
 func (es *ends) note(e replication.Entry, end *groupstate.End, outcome error) {
@@ -48,10 +42,7 @@ func (es *ends) note(e replication.Entry, end *groupstate.End, outcome error) {
 		return
 	}
 	for len(es.all) >= endsKept || len(es.all) > 0 && e.Time-es.all[0].Time > endLifeMs {
-		key := keyOfEnd(es.all[0])
-		if es.all, es.byKey[key] = es.all[1:], es.byKey[key][1:]; len(es.byKey[key]) == 0 {
-			delete(es.byKey, key)
-		}
+		es.dropOldest(keyOfEnd(es.all[0]))
 	}
 	end.Time = e.Time
 	es.add(end)

@@ -80,8 +80,6 @@ func (g *group) reads(m *member, s *groupstate.Subscription) bool {
 	return filter != nil && !m.GetClosing() && g.reader(m.Name) == s.Reader && sameFilter(filter, s.Filter)
 }
 
-func (g *group) offsets() int { return g.offsetCount }
-
 func compareQueues(a, b wire.QueueRef) int {
 	return cmp.Or(cmp.Compare(a.TopicID, b.TopicID), cmp.Compare(a.Queue, b.Queue))
 }
@@ -110,6 +108,9 @@ func newQueue(at *groupstate.QueuePlace) *groupstate.Queue {
 
 // sameFilter compares filters that Canonical has made.
 func sameFilter(a, b *wire.Filter) bool { return a.SQL == b.SQL && slices.Equal(a.Tags, b.Tags) }
+
+// Selects reports whether a filter, which may be nil, can pass over a message.
+func Selects(f *wire.Filter) bool { return f != nil && (len(f.Tags) > 0 || f.SQL != "") }
 
 // Canonical returns a filter, which may be nil, in the form that is stored.
 func Canonical(f *wire.Filter) *wire.Filter {

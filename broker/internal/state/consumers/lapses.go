@@ -22,21 +22,14 @@ func keyOfLapse(l *groupstate.Lapse) lapseKey {
 
 // lapses is those of all groups. Its zero value has none.
 type lapses struct {
-	all   []*groupstate.Lapse // oldest first
-	byKey map[lapseKey][]*groupstate.Lapse
+	indexed[lapseKey, *groupstate.Lapse]
 }
 
 func (ls *lapses) add(l *groupstate.Lapse) {
-	if ls.byKey == nil {
-		ls.byKey = make(map[lapseKey][]*groupstate.Lapse)
-	}
 	if len(ls.all) >= lapsesKept {
-		key := keyOfLapse(ls.all[0])
-		if ls.all, ls.byKey[key] = ls.all[1:], ls.byKey[key][1:]; len(ls.byKey[key]) == 0 {
-			delete(ls.byKey, key)
-		}
+		ls.dropOldest(keyOfLapse(ls.all[0]))
 	}
-	ls.all, ls.byKey[keyOfLapse(l)] = append(ls.all, l), append(ls.byKey[keyOfLapse(l)], l)
+	ls.push(keyOfLapse(l), l)
 }
 
 // lapsed notes that the lease of r has ended without its holder's doing.

@@ -137,7 +137,7 @@ func (t *Table) ReadersOf(queue wire.QueueRef) (readers []QueueReader) {
 			q := queueOf(s, queue.Queue)
 			r := QueueReader{
 				Group: g.Name, Reader: s.Reader, Offset: q.Main.Progress.Offset, LaneOffset: q.Retries.Progress.Offset,
-				Shared: g.GetShared(), Unleased: g.Protocol != "", Filtered: len(s.Filter.Tags) > 0 || s.Filter.SQL != "",
+				Shared: g.GetShared(), Unleased: g.Protocol != "", Filtered: Selects(s.Filter),
 			}
 			if m := g.member(g.ownerOf(s, q)); m != nil && !q.Overruled {
 				r.Owner, r.OwnerName = m.Instance, m.Name
@@ -149,14 +149,4 @@ func (t *Table) ReadersOf(queue wire.QueueRef) (readers []QueueReader) {
 		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Reader, b.Reader))
 	})
 	return readers
-}
-
-// keeperOf returns the member that has released a queue and still works on a message of it, or nil.
-func (g *group) keeperOf(q *groupstate.Queue, retry bool, offset int64) *member {
-	for _, k := range q.Keepers {
-		if retry && covers(k.Retries, offset) || !retry && k.Sought == q.Sought && covers(k.Main, offset) {
-			return g.member(k.Instance)
-		}
-	}
-	return nil
 }

@@ -77,7 +77,7 @@ func (t *Table) checkLimits(g *group, newMember bool, newOffsets int) error {
 		return errcode.New(errcode.LimitReached, "group %s has %d members, which is the limit", g.Name, len(g.Members))
 	case newMember && t.members >= maxAllMembers:
 		return errcode.New(errcode.LimitReached, "the consumer groups on broker group %s have %d members, which is the limit", t.catalog.Group(), maxAllMembers)
-	case newOffsets > 0 && g.offsets()+newOffsets > maxOffsets:
+	case newOffsets > 0 && g.offsetCount+newOffsets > maxOffsets:
 		return errcode.New(errcode.LimitReached, "group %s would have over %d offsets on broker group %s, which is the limit", g.Name, maxOffsets, t.catalog.Group())
 	case newOffsets > 0 && t.offsets+newOffsets > maxAllOffsets:
 		return errcode.New(errcode.LimitReached, "broker group %s would keep over %d offsets, which is the limit; %s", t.catalog.Group(), maxAllOffsets, fix)

@@ -58,14 +58,13 @@ func (t *Table) Victim(target SkipTarget) (v Victim, err error) {
 	case p.Failing != nil && (offset == nil || *offset == p.Failing.Offset):
 		v.Failing, v.Reported = *p.Failing, true
 	case offset == nil:
-		return v, errcode.New(errcode.MessageNotFound, "no message is failing in queue %d of topic %s for group %s; to skip one all the same, give its offset",
-			q.Queue, t.TopicName(s.TopicID), g.Name)
+		return v, t.errNoneFailing(target)
 	case target.OnlyFailing:
 		return v, target.errOvertaken(*offset)
 	case *offset < p.Offset || covers(p.Done, *offset):
 		return v, errFinished(g, *offset, q.Queue)
 	default:
-		v.Failing = wire.Failing{Offset: *offset, Error: "skipped by an operator"}
+		v.Failing = wire.Failing{Offset: *offset, Error: skippedText}
 	}
 	if v.Skipped = covers(track.Skipped, v.Offset); v.Skipped && target.OnlyFailing {
 		return v, target.errOvertaken(v.Offset)
@@ -99,6 +98,11 @@ func (t *Table) OwnerOf(target SkipTarget, v *Victim) (instance int64, name stri
 		return 0, "", nil
 	}
 	return q.Owner, g.member(q.Owner).Name, nil
+}
+
+func (t *Table) errNoneFailing(target SkipTarget) error {
+	return errcode.New(errcode.MessageNotFound, "no message is failing in queue %d of topic %s for group %s; to skip one all the same, give its offset",
+		target.Queue.Queue, t.TopicName(target.Queue.TopicID), target.Group)
 }
 
 func errFinished(g *group, offset int64, queue int32) error {

@@ -210,10 +210,8 @@ func (t *Table) Snapshot() []byte {
 
 func (t *Table) Restore(_ *engine.Engine, snapshot []byte) error {
 	var state groupstate.State
-	if len(snapshot) > 0 {
-		if err := frame.Unmarshal(snapshot, &state); err != nil {
-			return err
-		}
+	if err := command.ReadSnapshot(snapshot, &state); err != nil {
+		return err
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()

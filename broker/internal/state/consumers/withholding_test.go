@@ -155,7 +155,7 @@ func TestRetiredQueuesAreSharedApartAndForgotten(t *testing.T) {
 	b.must(JoinGroup, &groupstate.Join{Request: &wire.JoinGroupRequest{
 		Member: memberRef(2), Name: "m2", Ordered: true, Topics: joinOf(2, "x", 0).Request.Topics,
 	}})
-	if n := b.table.groups["g"].offsets(); n != 3 {
+	if n := b.table.groups["g"].offsetCount; n != 3 {
 		t.Fatalf("the group counts as %d offsets, want 3", n)
 	}
 }

@@ -137,17 +137,10 @@ func (s *Store) adopt(e replication.Entry, set Set, aliases []*schedulestate.Ali
 	if err != nil || len(records) == 0 {
 		return errCommand
 	}
-	_, first := s.rows.Bounds()
-	id, position := first, e.Position+int64(len(e.Data)-len(tail))
-	for i := range records {
-		r := &records[i]
-		if err := s.file(e, position, &r.Label); err != nil {
-			return err
-		}
-		s.admit(set, id, r)
-		id, position = id+1, position+int64(r.Size())
+	first, err := s.admitAll(e, tail, records, func(*Label) Set { return set })
+	if err != nil {
+		return err
 	}
-	s.noteIssued(termIDs{e.Term, first, id})
 	return s.forwarding.arrive(aliases, first, e.Time)
 }
 

@@ -148,6 +148,22 @@ func (s *Store) park(e replication.Entry) (*schedulestate.Parked, error) {
 	return parked, nil
 }
 
+// admitAll files and admits the records that make up the tail of an entry. It returns the id of the first.
+func (s *Store) admitAll(e replication.Entry, tail []byte, records []Record, setOf func(*Label) Set) (first uint64, err error) {
+	_, first = s.rows.Bounds()
+	id, position := first, e.Position+int64(len(e.Data)-len(tail))
+	for i := range records {
+		r := &records[i]
+		if err := s.file(e, position, &r.Label); err != nil {
+			return 0, err
+		}
+		s.admit(setOf(&r.Label), id, r)
+		id, position = id+1, position+int64(r.Size())
+	}
+	s.noteIssued(termIDs{e.Term, first, id})
+	return first, nil
+}
+
 // admit makes a record that has been filed pending.
 func (s *Store) admit(set Set, id uint64, r *Record) {
 	s.add(set, id)

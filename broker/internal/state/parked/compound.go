@@ -57,17 +57,10 @@ func (s *Store) unfold(e replication.Entry) error {
 	if !s.holdsEachOnce(set, []int64{head.ID}) {
 		return nil
 	}
-	_, first := s.rows.Bounds()
-	id, position := first, e.Position+int64(len(e.Data)-len(tail))
-	for i := range records {
-		r := &records[i]
-		if err := s.file(e, position, &r.Label); err != nil {
-			return err
-		}
-		s.admit(r.Set(), id, r)
-		id, position = id+1, position+int64(r.Size())
+	first, err := s.admitAll(e, tail, records, (*Label).Set)
+	if err != nil {
+		return err
 	}
-	s.noteIssued(termIDs{e.Term, first, id})
 	s.release(set, uint64(head.ID), Deliver, e.Time)
 	s.unfolded.add(schedulestate.Unfolded{ID: head.ID, First: int64(first), End: int64(first) + int64(head.Immediate)}, s.pending)
 	return nil

@@ -87,9 +87,9 @@ func (f *forwarding) depart(id uint64, now int64) {
 	f.lastDeparture = now
 }
 
-// prune forgets, once in each DecisionMemory, the aliases of which nothing has been pending since the last time.
+// prune forgets, once in each decisionMemory, the aliases of which nothing has been pending since the last time.
 func (f *forwarding) prune(pending *roaring64.Bitmap, now int64) {
-	if now-f.pruned < DecisionMemory.Milliseconds() {
+	if now-f.pruned < decisionMemory.Milliseconds() {
 		return
 	}
 	if now-f.lastDeparture > departureMemory.Milliseconds() {

@@ -19,8 +19,8 @@ const (
 	writerMemory = 10 * time.Minute
 	maxWriters   = 1 << 16
 	maxTokens    = 1 << 14
-	// A decision is remembered for DecisionMemory, or until maxDecisions have followed it.
-	DecisionMemory = time.Hour
+	// A decision is remembered for decisionMemory, or until maxDecisions have followed it.
+	decisionMemory = time.Hour
 	maxDecisions   = 1 << 20
 	// recentTerms is how many terms' ids are remembered although none of them is pending.
 	recentTerms = 256
@@ -138,7 +138,7 @@ func newGeneration(since int64) generation {
 func newDecisions() decisions { return decisions{newGeneration(0), newGeneration(0)} }
 
 func (d *decisions) add(set Set, id uint64, fate Fate, now int64) {
-	if now-d.newer.since >= DecisionMemory.Milliseconds() || d.newer.count >= maxDecisions {
+	if now-d.newer.since >= decisionMemory.Milliseconds() || d.newer.count >= maxDecisions {
 		d.older, d.newer = d.newer, newGeneration(now)
 	}
 	d.newer.count++

@@ -1,6 +1,8 @@
 package parked
 
-import "math"
+import (
+	"math"
+)
 
 // NextID returns the id that the next parked message gets.
 func (s *Store) NextID() uint64 {
@@ -8,25 +10,6 @@ func (s *Store) NextID() uint64 {
 	defer s.mu.Unlock()
 	_, end := s.rows.Bounds()
 	return end
-}
-
-// RetriesIn counts a topic's pending retries, by group.
-func (s *Store) RetriesIn(topicID int64) map[string]int64 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	counts := make(map[string]int64)
-	for b := range s.byTopic[topicID] {
-		if b.kind == Retry {
-			counts[b.group] = int64(s.boxes[b][topicID].GetCardinality())
-		}
-	}
-	return counts
-}
-
-// RetriesOf counts a group's pending retries in one topic or, with zero, in all.
-func (s *Store) RetriesOf(group string, topicID int64) int64 {
-	_, total := s.Page(Set{Retry, group, topicID}, 0, 0)
-	return total
 }
 
 // PurgeRetries forgets a topic's pending retries with an id below before, and returns how many they were, by group.
@@ -63,5 +46,16 @@ func (s *Store) DropRetriesIn(group string, topicID int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.dropSet(Set{Retry, group, topicID})
+	signal(s.chores)
+}
+
+// DropRetries forgets the pending retries of a consumer group; its dead letters stay. Only a Part's Apply
+// calls it.
+func (s *Store) DropRetries(group string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for topicID := range s.boxes[box{Retry, group}] {
+		s.dropSet(Set{Retry, group, topicID})
+	}
 	signal(s.chores)
 }

@@ -3,7 +3,8 @@ package parked
 import (
 	"encoding/binary"
 	"errors"
-	"hash/crc32"
+
+	"github.com/perigeemq/perigee/internal/crc"
 )
 
 // Kind says why a message is parked.
@@ -73,8 +74,7 @@ const (
 )
 
 var (
-	le         = binary.LittleEndian
-	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+	le = binary.LittleEndian
 
 	errMalformed = errors.New("malformed record of a parked message")
 )
@@ -95,7 +95,7 @@ func (r *Record) appendTo(dst []byte) []byte {
 		dst = le.AppendUint64(dst, uint64(n))
 	}
 	dst = append(append(dst, r.Group...), r.Error...)
-	dst = le.AppendUint32(dst, crc32.Checksum(dst[start:], castagnoli))
+	dst = le.AppendUint32(dst, crc.Update(0, dst[start:]))
 	return append(dst, r.Message...)
 }
 

@@ -96,7 +96,7 @@ func TestCarriedTimersKeepTheirFirstIDs(t *testing.T) {
 	r.log.Commit(AcceptRecords(Receipt{Sender: 7}, set, 1, records, origins))
 	r = r.fromCheckpoint()
 	hourLater := func() {
-		r.log.Time += DecisionMemory.Milliseconds()
+		r.log.Time += decisionMemory.Milliseconds()
 		r.log.Commit(Settle(nil))
 	}
 	for range 3 {

@@ -18,7 +18,7 @@ func (s *Store) FirstSince(time int64) uint64 {
 	return 0
 }
 
-// Withdrawn returns, in order, the ids of a set from first on that this replica has seen withdrawn within DecisionMemory.
+// Withdrawn returns, in order, the ids of a set from first on that this replica has seen withdrawn within decisionMemory.
 func (s *Store) Withdrawn(set Set, first uint64) (ids []uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -15,9 +15,6 @@
 package parked
 
 import (
-	"cmp"
-	"maps"
-	"slices"
 	"sync"
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
@@ -196,92 +193,6 @@ func (s *Store) dropTopic(topicID int64) {
 	}
 	delete(s.unkeyed, topicID)
 	signal(s.chores)
-}
-
-// DropRetries forgets the pending retries of a consumer group; its dead letters stay. Only a Part's Apply
-// calls it.
-func (s *Store) DropRetries(group string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for topicID := range s.boxes[box{Retry, group}] {
-		s.dropSet(Set{Retry, group, topicID})
-	}
-	signal(s.chores)
-}
-
-// Sets returns the sets that are not empty, in no order.
-func (s *Store) Sets() []Set {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.allSets()
-}
-
-func (s *state) allSets() (sets []Set) {
-	for b, byTopic := range s.boxes {
-		for topicID := range maps.Keys(byTopic) {
-			sets = append(sets, Set{b.kind, b.group, topicID})
-		}
-	}
-	return sets
-}
-
-func (s *state) sortedSets() []Set {
-	sets := s.allSets()
-	slices.SortFunc(sets, func(a, b Set) int {
-		return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Group, b.Group), cmp.Compare(a.TopicID, b.TopicID))
-	})
-	return sets
-}
-
-// Census counts what is pending.
-type Census struct {
-	// ByKind is indexed by Kind.
-	ByKind [Abandoned + 1]int64
-	Sets   int
-}
-
-func (s *Store) Census() Census {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return Census{s.counts, s.sets}
-}
-
-// CensusOf is Census for one topic.
-func (s *Store) CensusOf(topicID int64) (c Census) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for b := range s.byTopic[topicID] {
-		c.ByKind[b.kind] += int64(s.boxes[b][topicID].GetCardinality())
-		c.Sets++
-	}
-	return c
-}
-
-// Holds reports whether anything is pending in a set.
-func (s *Store) Holds(set Set) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.idsOf(set) != nil
-}
-
-// Page returns the lowest ids of a set from first on, and the size of the set. A zero TopicID stands for
-// every topic.
-func (s *Store) Page(set Set, first uint64, limit int) (page []uint64, total int64) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for topicID, ids := range s.boxes[box{set.Kind, set.Group}] {
-		if set.TopicID != 0 && set.TopicID != topicID {
-			continue
-		}
-		total += int64(ids.GetCardinality())
-		it := ids.Iterator()
-		it.AdvanceIfNeeded(first)
-		for n := 0; n < limit && it.HasNext(); n++ {
-			page = append(page, it.Next())
-		}
-	}
-	slices.Sort(page)
-	return page[:min(limit, len(page))], total
 }
 
 // Fate is what has become of a parked message.

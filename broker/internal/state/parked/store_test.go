@@ -66,7 +66,7 @@ func TestDecisionsAreRememberedForTheirTimeAndNoMore(t *testing.T) {
 		if step >= 4 && r.Fate(ids[step-4]) != Delivered || step >= 9 && r.Fate(ids[step-9]) != Gone {
 			t.Fatalf("at step %d, a decision is forgotten within its time or kept for more than twice that", step)
 		}
-		r.log.Time += DecisionMemory.Milliseconds() / 4
+		r.log.Time += decisionMemory.Milliseconds() / 4
 	}
 }
 

@@ -68,10 +68,8 @@ func (t *Trimmer) Snapshot() []byte {
 
 func (t *Trimmer) Restore(store *engine.Engine, snapshot []byte) error {
 	var last records.Trim
-	if len(snapshot) > 0 {
-		if err := frame.Unmarshal(snapshot, &last); err != nil {
-			return err
-		}
+	if err := command.ReadSnapshot(snapshot, &last); err != nil {
+		return err
 	}
 	t.store = store
 	t.trim(uint64(last.Through)) // the broker may have stopped before the files were gone

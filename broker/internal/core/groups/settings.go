@@ -8,7 +8,6 @@ import (
 	"github.com/perigeemq/perigee/broker/internal/cluster/locate"
 	"github.com/perigeemq/perigee/broker/internal/gen/groupstate"
 	"github.com/perigeemq/perigee/broker/internal/gen/readerwire"
-	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/state/command"
 	"github.com/perigeemq/perigee/broker/internal/state/consumers"
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -16,7 +15,7 @@ import (
 	"github.com/perigeemq/perigee/proto/wire"
 )
 
-// This file has a group's stored settings, and what the members of a shared group need of this package.
+// This file stores a group's settings, and fetches them for a broker group that lacks them.
 
 // homePatience is how long a first member waits for the home to say what is stored for its group.
 const homePatience = 500 * time.Millisecond
@@ -54,7 +53,7 @@ func (s *Service) prepare(ctx context.Context, j *Joining) error {
 			return err
 		}
 		for i, in := range j.Interests {
-			names := in.FilterVersion > 0 || in.Filter != nil && len(in.Filter.Tags)+len(in.Filter.SQL) > 0
+			names := in.FilterVersion > 0 || consumers.Selects(in.Filter)
 			if has, err := s.Table.Sharing(j.Group).Subscription(in.TopicID); err == nil && !names && j.Name == "" {
 				j.Interests[i].Filter = has.Filter
 			} else if j.Leased() {
@@ -76,24 +75,4 @@ func (s *Service) prepare(ctx context.Context, j *Joining) error {
 		return s.adopt(ctx, j.Group, reply.Stored)
 	}
 	return nil
-}
-
-// Hearing is the arrival of a member's heartbeat.
-type Hearing struct {
-	Term    replication.Term
-	arrived time.Time
-}
-
-// Hear notes that a member is running, which renews all its leases.
-func (s *Service) Hear(c consumers.Client) (h Hearing, err error) {
-	if h.Term, err = s.Log.Leading(); err == nil {
-		h.arrived = time.Now()
-		_, err = s.hear(h.Term, c, h.arrived)
-	}
-	return h, err
-}
-
-// Trusted returns for how long from a hearing no lease of that length is revoked, by this leader or by another.
-func (s *Service) Trusted(h Hearing, lease time.Duration) time.Duration {
-	return lease - min(max(h.arrived.Sub(s.lastConfirmed()), 0), lease)
 }
