@@ -166,9 +166,10 @@ func (s *Service) planDue(p *plan, id uint64, ages logtime.Ages, sooner map[uint
 
 // logLosses tells the operator of the transactions and dead letters that p gave up.
 func (s *Service) logLosses(p *plan) {
-	for _, done := range p.settlements {
+	for i, done := range p.settlements {
 		group, count := done.Set.Group, len(done.IDs)
 		switch {
+		case !p.applied[i]: // something else settled one of them first
 		case done.Action == parked.Abandon:
 			s.Logger.Warn("no producer settled some transactions; see `perigee dlq list --transactions`", "producer_group", group, "count", count)
 		case done.Action == parked.Expire && done.Set.Kind == parked.Abandoned:

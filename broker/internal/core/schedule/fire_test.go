@@ -146,6 +146,25 @@ func TestWhatIsGivenUpHasReallyWaited(t *testing.T) {
 	}
 }
 
+func TestALossIsLoggedOnlyIfItHappened(t *testing.T) {
+	r := newRig(t)
+	var logged strings.Builder
+	r.Logger = slog.New(slog.NewTextHandler(&logged, nil))
+	r.park(half("h"))
+	id := uint64(r.Store.Rows().First)
+	record, err := r.Store.ReadIf(id, func(*parked.Label) bool { return false })
+	r.must(err)
+	first, second := r.newPlan(), r.newPlan()
+	for _, p := range []*plan{first, second} {
+		r.must(p.add(parked.Abandon, id, &record, 0))
+		r.must(p.commit(t.Context(), r.log.Term))
+		r.logLosses(p)
+	}
+	if n := strings.Count(logged.String(), "no producer settled"); n != 1 {
+		t.Errorf("one transaction was given up, and the operator is told %q", logged.String())
+	}
+}
+
 func TestDelaysFromAClockThatWasAheadStartAgain(t *testing.T) {
 	for name, c := range map[string]struct {
 		ahead time.Duration
