@@ -13,6 +13,7 @@ import (
 
 	"github.com/perigeemq/perigee/sdk-go/internal/cluster"
 	"github.com/perigeemq/perigee/sdk-go/internal/requests"
+	"github.com/perigeemq/perigee/sdk-go/internal/shared"
 )
 
 // Secret is a string that prints, logs and marshals as [redacted].
@@ -64,6 +65,7 @@ type Config struct {
 type Client struct {
 	cluster *cluster.Cluster
 	replier *requests.Replier
+	acks    shared.Acknowledger
 }
 
 // Connect returns a client, or ErrNoNameServer if no NameServer answers, or ErrUnauthenticated. A cluster that

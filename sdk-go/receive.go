@@ -105,7 +105,7 @@ func (c *Client) settle(ctx context.Context, tokens []string, outcome shared.Out
 	if len(tokens) > maxDeliveries {
 		return refuseAll(tokens, invalidConfig("there are %d tokens; give %d at most", len(tokens), maxDeliveries))
 	}
-	results := shared.Settle(ctx, c.cluster, tokens, outcome)
+	results := shared.Settle(ctx, c.cluster, &c.acks, tokens, outcome)
 	for _, err := range results {
 		if err != nil {
 			return results, err

@@ -37,7 +37,7 @@ func Failed(cause error) Outcome {
 var errStale = errcode.New(errcode.LeaseLost, "the lease on the message has ended, and the message goes to another receiver, or has gone")
 
 // Settle settles the messages of some tokens, and returns the result for each.
-func Settle(ctx context.Context, cl *cluster.Cluster, texts []string, outcome Outcome) []error {
+func Settle(ctx context.Context, cl *cluster.Cluster, acks *Acknowledger, texts []string, outcome Outcome) []error {
 	var (
 		results = make([]error, len(texts))
 		tokens  []Token
@@ -48,7 +48,7 @@ func Settle(ctx context.Context, cl *cluster.Cluster, texts []string, outcome Ou
 			tokens = append(tokens, token)
 		}
 	}
-	settled := settleTokens(ctx, cl, tokens, outcome)
+	settled := settleTokens(ctx, cl, acks, tokens, outcome)
 	for i := range results {
 		if results[i] == nil {
 			results[i], settled = settled[0], settled[1:]
@@ -61,7 +61,7 @@ func Settle(ctx context.Context, cl *cluster.Cluster, texts []string, outcome Ou
 func giveBack(ctx context.Context, cl *cluster.Cluster, tokens []Token) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), consumer.LastWord)
 	defer cancel()
-	settleTokens(ctx, cl, tokens, GivenBack)
+	settleTokens(ctx, cl, nil, tokens, GivenBack)
 }
 
 // parcel is the tokens of one consumer group on one broker group.
@@ -72,7 +72,8 @@ type parcel struct {
 	indexes []int
 }
 
-func settleTokens(ctx context.Context, cl *cluster.Cluster, tokens []Token, outcome Outcome) []error {
+// settleTokens needs acks only to finish messages.
+func settleTokens(ctx context.Context, cl *cluster.Cluster, acks *Acknowledger, tokens []Token, outcome Outcome) []error {
 	var (
 		results = make([]error, len(tokens))
 		finder  = hostFinder{cl, make(map[string]*lookUp)}
@@ -92,6 +93,10 @@ func settleTokens(ctx context.Context, cl *cluster.Cluster, tokens []Token, outc
 		outcome(s)
 		p.request.Settlements, p.indexes = append(p.request.Settlements, s), append(p.indexes, i)
 	}
+	if len(parcels) == 1 {
+		parcels[0].send(ctx, acks, results)
+		return results
+	}
 	// Broker groups are called side by side, so that one which is down holds up no other.
 	byHost := make(map[*cluster.Group][]*parcel)
 	for _, p := range parcels {
@@ -102,7 +107,7 @@ func settleTokens(ctx context.Context, cl *cluster.Cluster, tokens []Token, outc
 		if same := byHost[first.host.group]; same[0] == first {
 			calls.Go(func() {
 				for _, p := range same {
-					p.send(ctx, results)
+					p.send(ctx, acks, results)
 				}
 			})
 		}
@@ -111,14 +116,29 @@ func settleTokens(ctx context.Context, cl *cluster.Cluster, tokens []Token, outc
 	return results
 }
 
-func (p *parcel) send(ctx context.Context, results []error) {
+// call returns the indexes of the settlements that came too late, in order.
+func (p *parcel) call(ctx context.Context) (stale []int32, err error) {
 	reply, err := cluster.Call(ctx, p.host.group, p.host.route.Cluster.Shared.Settle, &p.request)
+	if err != nil {
+		return nil, err
+	}
+	return reply.Stale, nil
+}
+
+func (p *parcel) send(ctx context.Context, acks *Acknowledger, results []error) {
+	var stale []int32
+	var err error
+	if p.request.Settlements[0].Outcome == wire.Outcome_Finished {
+		stale, err = acks.send(ctx, p)
+	} else {
+		stale, err = p.call(ctx)
+	}
 	if errors.Is(err, errcode.GroupNotFound) {
 		err = errStale
 	}
 	for at, i := range p.indexes {
 		if results[i] = err; err == nil {
-			if _, stale := slices.BinarySearch(reply.Stale, int32(at)); stale {
+			if _, late := slices.BinarySearch(stale, int32(at)); late {
 				results[i] = errStale
 			}
 		}
