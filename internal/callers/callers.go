@@ -3,6 +3,8 @@
 package callers
 
 import (
+	"cmp"
+	"container/list"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -96,10 +98,16 @@ type entry struct {
 	err    error
 	calls  sync.WaitGroup
 
-	// These are guarded by the pool's lock.
-	inUse   int
+	// These are guarded by the pool's lock. uses has the context.CancelFunc of each call.
+	uses    list.List
 	expires time.Time // unless it is in use then
 	refused bool
+}
+
+// use is one call's hold on an entry.
+type use struct {
+	*entry
+	place *list.Element
 }
 
 // Pool keeps a Client for each login that is in use. It is safe for concurrent use.
@@ -136,7 +144,14 @@ func (p *Pool) Close() {
 // Use runs work with the client of a login. Its context also ends if the login does, and Use then returns ErrRevoked
 // beside work's error.
 func (p *Pool) Use(ctx context.Context, login Login, work func(context.Context, Client) error) error {
-	e, err := p.acquire(login)
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	return p.UseIn(ctx, cancel, login, work)
+}
+
+// UseIn is Use for a context that serves only this work, and so may be ended by cancel. That spares making another.
+func (p *Pool) UseIn(ctx context.Context, cancel context.CancelFunc, login Login, work func(context.Context, Client) error) error {
+	e, err := p.acquire(login, cancel)
 	if err != nil {
 		return err
 	}
@@ -144,46 +159,42 @@ func (p *Pool) Use(ctx context.Context, login Login, work func(context.Context, 
 	select {
 	case <-e.ready:
 	case <-ctx.Done():
-		return ctx.Err()
+		return cmp.Or(context.Cause(e.life), ctx.Err())
 	}
 	if e.err != nil {
 		return e.err
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(e.life, cancel)()
 	if err = work(ctx, e.client); err != nil && e.life.Err() != nil {
 		return errors.Join(context.Cause(e.life), err)
 	}
 	return err
 }
 
-func (p *Pool) acquire(login Login) (*entry, error) {
+func (p *Pool) acquire(login Login, cancel context.CancelFunc) (use, error) {
 	k := key{login.User, sha256.Sum256([]byte(login.Secret))}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.life.Err() != nil {
-		return nil, errStopping
+		return use{}, errStopping
 	}
 	e := p.entries[k]
 	if e == nil {
 		if len(p.entries) >= p.limit && !p.evict() {
-			return nil, errcode.New(errcode.Busy, "this server is calling the cluster for %d other users, which is its limit; try again, or use another", p.limit)
+			return use{}, errcode.New(errcode.Busy, "this server is calling the cluster for %d other users, which is its limit; try again, or use another", p.limit)
 		}
 		e = &entry{login: login, ready: make(chan struct{})}
 		e.life, e.end = context.WithCancelCause(p.life)
 		p.entries[k] = e
 		p.running.Go(func() { p.keep(k, e) })
 	}
-	e.inUse++
 	e.calls.Add(1)
-	return e, nil
+	return use{e, e.uses.PushBack(cancel)}, nil
 }
 
-func (p *Pool) release(e *entry) {
+func (p *Pool) release(e use) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if e.inUse--; !e.refused {
+	if e.uses.Remove(e.place); !e.refused {
 		e.expires = time.Now().Add(idleFor)
 	}
 	e.calls.Done()
@@ -203,6 +214,11 @@ func (p *Pool) keep(k key, e *entry) {
 	p.mu.Unlock()
 	if close(e.ready); e.err == nil {
 		<-e.life.Done()
+		p.mu.Lock()
+		for place := e.uses.Front(); place != nil; place = place.Next() {
+			place.Value.(context.CancelFunc)()
+		}
+		p.mu.Unlock()
 		e.calls.Wait()
 		e.client.Close()
 	}
@@ -221,7 +237,7 @@ func (p *Pool) evict() bool {
 	var oldest *entry
 	var itsKey key
 	for k, e := range p.entries {
-		if e.inUse == 0 && (oldest == nil || e.expires.Before(oldest.expires)) {
+		if e.uses.Len() == 0 && (oldest == nil || e.expires.Before(oldest.expires)) {
 			oldest, itsKey = e, k
 		}
 	}
@@ -248,7 +264,7 @@ func (p *Pool) sweep(now time.Time) {
 	for k, e := range p.entries {
 		if _, err := p.users.Verify(e.login.User, string(e.login.Secret)); err != nil {
 			p.remove(k, e, ErrRevoked)
-		} else if (e.inUse == 0 || e.refused) && now.After(e.expires) {
+		} else if (e.uses.Len() == 0 || e.refused) && now.After(e.expires) {
 			p.remove(k, e, perigee.ErrClosed)
 		}
 	}

@@ -32,7 +32,9 @@ func TestThePoolIsBounded(t *testing.T) {
 		<-ctx.Done()
 		return Client{}, ctx.Err()
 	}
-	acquire := func(user string) (*entry, error) { return p.acquire(Login{user, perigee.Secret(files.Secret(user))}) }
+	acquire := func(user string) (use, error) {
+		return p.acquire(Login{user, perigee.Secret(files.Secret(user))}, func() {})
+	}
 	first, err := acquire(authtest.Admin)
 	must(t, err)
 	second, err := acquire(authtest.Monitor)

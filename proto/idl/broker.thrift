@@ -166,6 +166,8 @@ struct QueueRange {
     4: i64 end_epoch
     // The first offset stored at or after the request's time, else `end`.
     5: i64 at_time
+    // The queue still has its very first message in the commit log.
+    6: bool young
 }
 
 struct QueueRangesResponse {

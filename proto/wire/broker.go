@@ -1036,6 +1036,8 @@ type QueueRange struct {
 	EndEpoch int64 `thrift:"end_epoch,4" frugal:"4,default,i64" json:"end_epoch"`
 	// The first offset stored at or after the request's time, else `end`.
 	AtTime int64 `thrift:"at_time,5" frugal:"5,default,i64" json:"at_time"`
+	// The queue still has its very first message in the commit log.
+	Young bool `thrift:"young,6" frugal:"6,default,bool" json:"young"`
 }
 
 func NewQueueRange() *QueueRange {
@@ -1064,6 +1066,10 @@ func (p *QueueRange) GetEndEpoch() (v int64) {
 func (p *QueueRange) GetAtTime() (v int64) {
 	return p.AtTime
 }
+
+func (p *QueueRange) GetYoung() (v bool) {
+	return p.Young
+}
 func (p *QueueRange) SetQueue(val int32) {
 	p.Queue = val
 }
@@ -1079,6 +1085,9 @@ func (p *QueueRange) SetEndEpoch(val int64) {
 func (p *QueueRange) SetAtTime(val int64) {
 	p.AtTime = val
 }
+func (p *QueueRange) SetYoung(val bool) {
+	p.Young = val
+}
 
 func (p *QueueRange) String() string {
 	if p == nil {
@@ -1093,6 +1102,7 @@ var fieldIDToName_QueueRange = map[int16]string{
 	3: "end",
 	4: "end_epoch",
 	5: "at_time",
+	6: "young",
 }
 
 type QueueRangesResponse struct {

@@ -89,6 +89,8 @@ type TopicDescription struct {
 type QueueRange struct {
 	Queue
 	Start, End int64
+	// Young is set while the queue's very first message has been neither deleted nor archived.
+	Young bool
 	// Err is set, and the offsets are zero, if the queue's broker group did not answer.
 	Err error
 }
@@ -186,7 +188,7 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 		for _, q := range queues {
 			out := QueueRange{Queue: q}
 			if r := ranges[q.ID]; r != nil {
-				out.Start, out.End = r.Start, r.End
+				out.Start, out.End, out.Young = r.Start, r.End, r.Young
 			} else if out.Err = errs[slices.Index(hosts, q.Group)]; out.Err == nil {
 				out.Err = errcode.New(errcode.TopicNotReady, "broker group %q does not have queue %d yet", q.Group, q.ID)
 			}

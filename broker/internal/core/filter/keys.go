@@ -51,19 +51,25 @@ func (k *Keys) Append(dst []byte, m *batch.View) []byte {
 		return append(dst, k.all...)
 	}
 	start := len(dst)
-	if !k.sharded {
-		dst = append(dst, m.Key...)
-	}
-	for key := range m.LookupKeys() {
-		if bytes.Equal(key, k.Unique) {
-			continue
-		}
+	k.Each(m, func(key []byte) {
 		if len(dst) > start {
 			dst = append(dst, ' ')
 		}
 		dst = append(dst, key...)
-	}
+	})
 	return dst
+}
+
+// Each visits a native producer's key, and the look-up keys but the unique one.
+func (k *Keys) Each(m *batch.View, visit func(key []byte)) {
+	if !k.sharded && len(m.Key) > 0 {
+		visit(m.Key)
+	}
+	for key := range m.LookupKeys() {
+		if !bytes.Equal(key, k.Unique) {
+			visit(key)
+		}
+	}
 }
 
 // shownKeys is KEYS for RocketMQ's consumers.

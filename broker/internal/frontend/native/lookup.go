@@ -3,6 +3,7 @@ package native
 import (
 	"context"
 
+	"github.com/perigeemq/perigee/broker/internal/core/groups"
 	"github.com/perigeemq/perigee/broker/internal/core/reading"
 	"github.com/perigeemq/perigee/broker/internal/replication"
 	"github.com/perigeemq/perigee/broker/internal/state/topics"
@@ -34,7 +35,7 @@ func (s *Service) QueueRanges(_ context.Context, req *wire.QueueRangesRequest) (
 			return nil, err
 		}
 		response.Queues = append(response.Queues, &wire.QueueRange{
-			Queue: q.ID, Start: int64(r.Start), End: int64(r.End), EndEpoch: int64(r.EndTerm), AtTime: int64(min(atTime, r.End)),
+			Queue: q.ID, Start: int64(r.Start), End: int64(r.End), EndEpoch: int64(r.EndTerm), AtTime: int64(min(atTime, r.End)), Young: groups.Young(q),
 		})
 		response.LastDirectSend = max(response.LastDirectSend, q.LastDirectSend.Load())
 	}

@@ -306,6 +306,7 @@ type DigestType int32
 
 const (
 	DigestType_DIGEST_TYPE_UNSPECIFIED DigestType = 0
+	DigestType_CRC32                   DigestType = 1
 	DigestType_MD5                     DigestType = 2
 )
 
@@ -313,10 +314,12 @@ const (
 var (
 	DigestType_name = map[int32]string{
 		0: "DIGEST_TYPE_UNSPECIFIED",
+		1: "CRC32",
 		2: "MD5",
 	}
 	DigestType_value = map[string]int32{
 		"DIGEST_TYPE_UNSPECIFIED": 0,
+		"CRC32":                   1,
 		"MD5":                     2,
 	}
 )
@@ -3334,10 +3337,11 @@ const file_rocketmq_grpc_proto_rawDesc = "" +
 	"\x06NORMAL\x10\x01\x12\b\n" +
 	"\x04FIFO\x10\x02\x12\t\n" +
 	"\x05DELAY\x10\x03\x12\x0f\n" +
-	"\vTRANSACTION\x10\x04*2\n" +
+	"\vTRANSACTION\x10\x04*=\n" +
 	"\n" +
 	"DigestType\x12\x1b\n" +
-	"\x17DIGEST_TYPE_UNSPECIFIED\x10\x00\x12\a\n" +
+	"\x17DIGEST_TYPE_UNSPECIFIED\x10\x00\x12\t\n" +
+	"\x05CRC32\x10\x01\x12\a\n" +
 	"\x03MD5\x10\x02*<\n" +
 	"\bEncoding\x12\x18\n" +
 	"\x14ENCODING_UNSPECIFIED\x10\x00\x12\f\n" +

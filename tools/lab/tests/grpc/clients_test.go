@@ -111,10 +111,13 @@ func TestJava(t *testing.T) {
 	c.SendAll(perigee.Message{Topic: "cross-over", Key: "customer", LookupKeys: []string{"k1"}, Headers: []perigee.Header{
 		{Name: "note", Value: "first"}, {Name: "note", Value: "second"}, {Name: "empty"}, {Name: "binary", Value: "\xff"},
 	}})
+	fixture.Get(client.CreateTopic(fixture.Bounded(t), admin.TopicSpec{Name: "quota", Queues: 1}))(t)
+	rate := int64(8 << 10)
+	fixture.Get(client.SetQuota(fixture.Bounded(t), admin.QuotaTarget{Topic: "quota"}, admin.QuotaChange{SendRate: &rate, ConsumeRate: &rate}))(t)
 	secure, secret := startSecured(t)
 	traffic, stop := startTraffic(t), filepath.Join(t.TempDir(), "stop")
 
-	scenes := []string{"traffic", "simple", "auto-created", "cross-over", "filters", "timers", "transactions", "retries", "fifo-retries", "signed", "slow"}
+	scenes := []string{"traffic", "simple", "auto-created", "cross-over", "filters", "timers", "transactions", "retries", "fifo-retries", "signed", "quota", "slow"}
 	run := java.Start(t, outside.Program{Sources: []string{"java"}, Main: "Scenarios", Scenes: scenes, Options: []string{
 		"-Dlab.endpoints=" + endpoint, "-Dlab.secure=" + secure, "-Dlab.secret=" + secret, "-Dlab.traffic=" + traffic.endpoints, "-Dlab.stop=" + stop,
 	}})

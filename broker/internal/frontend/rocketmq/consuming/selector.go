@@ -28,15 +28,8 @@ func newSelector(kind, expression string) selector {
 	case kind != "TAG" && kind != "":
 		s.fault = errcode.New(errcode.BadFilter, "a filter is of type TAG or SQL92, not %.30q", kind)
 		return s
-	case expression != "*":
-		for tag := range strings.SplitSeq(expression, "||") {
-			if tag = strings.TrimSpace(tag); tag != "" {
-				s.stored.Tags = append(s.stored.Tags, tag)
-			}
-			if len(s.stored.Tags) > filter.MaxTags {
-				break // enough for Compile to refuse
-			}
-		}
+	default:
+		s.stored.Tags = filter.TagsOf(expression)
 	}
 	s.compiled, s.fault = filter.CompileForRocketMQ(s.stored)
 	return s

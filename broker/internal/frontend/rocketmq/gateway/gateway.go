@@ -9,7 +9,8 @@
 //	send.go          sends, and the recall of a timer
 //	transactions.go  half messages, their ends and their check-backs
 //	receive.go       receives, and what settles them
-//	members.go       a consumer's membership of its shared group, and the renewal of its leases
+//	members.go       a consumer's membership of its shared group
+//	leases.go        how many messages a push consumer gets, and the renewal of their leases
 //	message.go       messages, in both directions
 package gateway
 
@@ -127,8 +128,8 @@ func unary[Fields any, Request interface {
 		if err := c.Read(ctx, request); err != nil {
 			return err
 		}
-		return g.as(ctx, c, func(ctx context.Context, from caller) error {
-			reply, err := serve(ctx, from, request)
+		return g.Callers.UseIn(ctx, c.Cancel, clientOf(c).login, func(ctx context.Context, sdk callers.Client) error {
+			reply, err := serve(ctx, caller{c, sdk}, request)
 			if err != nil {
 				return err
 			}

@@ -21,12 +21,6 @@ import (
 
 const (
 	maxMembers = 4096
-	// maxRenewed bounds the messages that push consumers hold.
-	maxRenewed = 1 << 18
-
-	// A push consumer's lease is renewedFor long, and is renewed for longestRenewal at most.
-	renewedFor     = 30 * time.Second
-	longestRenewal = 3 * time.Hour
 	// A member ends when its client has been silent for memberSilence, or without a connection for reconnectTime.
 	memberSilence = 2 * time.Minute
 	reconnectTime = 10 * time.Second
@@ -55,11 +49,9 @@ type member struct {
 	attempts        map[string]int
 	heard, received time.Time
 	closed          <-chan struct{} // of the connection on which it was heard
-}
-
-type lease struct {
-	attempt string
-	since   time.Time
+	// settled counts the leases that have ended since the last receive, and freed is signalled when one has.
+	settled int
+	freed   chan struct{}
 }
 
 var (
@@ -144,7 +136,7 @@ func (g *Gateway) findMember(c *grpc.Call, r perigee.ReceiveRequest) (*member, e
 	}
 	m := &member{
 		Gateway: g, client: client, key: key, subscription: r.Subscription, ready: make(chan struct{}), left: make(chan struct{}),
-		leases: make(map[string]lease), attempts: make(map[string]int),
+		leases: make(map[string]lease), attempts: make(map[string]int), freed: make(chan struct{}, 1),
 	}
 	if g.memberCount++; g.members[client] == nil {
 		g.members[client] = make(map[memberKey]*member)
@@ -198,8 +190,8 @@ func (m *member) enter(ctx context.Context, sdk callers.Client) (*perigee.Consum
 	if err != nil {
 		return nil, err
 	}
-	// As in RocketMQ, a new group starts at the end unless the topic still has its first messages.
-	if slices.ContainsFunc(topic.Ranges, func(r admin.QueueRange) bool { return r.Start > 0 }) {
+	// As in RocketMQ, a new group starts at the end unless the topic is young.
+	if slices.ContainsFunc(topic.Ranges, func(r admin.QueueRange) bool { return r.Err == nil && !r.Young }) {
 		m.from = perigee.Latest()
 	}
 	subscription := m.subscription
@@ -232,119 +224,4 @@ func (m *member) hear(c *grpc.Call, receives bool) {
 	if m.heard, m.closed = time.Now(), c.Closed(); receives {
 		m.received = m.heard
 	}
-}
-
-func (m *member) renewWhileHeard(ctx context.Context, client *perigee.Client) {
-	var cutOff, renewed time.Time
-	for tick := time.Tick(time.Second); ; {
-		select {
-		case <-tick:
-		case <-ctx.Done():
-			return
-		}
-		m.mu.Lock()
-		silent := time.Since(m.heard) > memberSilence || len(m.leases) == 0 && time.Since(m.received) > memberSilence
-		closed := m.closed
-		m.mu.Unlock()
-		select {
-		case <-closed:
-			if cutOff.IsZero() {
-				cutOff = time.Now()
-			}
-		default:
-			cutOff = time.Time{}
-		}
-		if silent || !cutOff.IsZero() && time.Since(cutOff) > reconnectTime {
-			return
-		}
-		if cutOff.IsZero() && time.Since(renewed) > renewedFor/4 {
-			renewed = time.Now()
-			m.renew(ctx, client)
-		}
-	}
-}
-
-func (m *member) renew(ctx context.Context, client *perigee.Client) {
-	m.forget(m.tokens(func(l lease) bool { return time.Since(l.since) > longestRenewal }))
-	ctx, cancel := context.WithTimeout(ctx, renewedFor/4)
-	defer cancel()
-	for tokens := range slices.Chunk(m.tokens(func(l lease) bool { return time.Since(l.since) > time.Second }), perCall) {
-		results, _ := client.Extend(ctx, renewedFor, tokens...)
-		for i, err := range results {
-			if errors.Is(err, errcode.LeaseLost) {
-				m.forget(tokens[i : i+1])
-			}
-		}
-	}
-}
-
-func (m *member) tokens(which func(lease) bool) (tokens []string) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for token, l := range m.leases {
-		if which(l) {
-			tokens = append(tokens, token)
-		}
-	}
-	return tokens
-}
-
-// keep has leases renewed, and reports false if the member has ended.
-func (m *member) keep(attempt string, tokens []string) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.leases == nil {
-		return false
-	}
-	l := lease{strings.Clone(attempt[:min(len(attempt), attemptBytes)]), time.Now()}
-	for _, token := range tokens {
-		if _, kept := m.leases[token]; !kept {
-			m.leases[token] = l
-			m.attempts[l.attempt]++
-			m.renewed.Add(1)
-		}
-	}
-	return true
-}
-
-// attemptBytes is how much of an attempt's id counts. Clients make UUIDs.
-const attemptBytes = 64
-
-func (m *member) forget(tokens []string) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for _, token := range tokens {
-		if l, kept := m.leases[token]; kept {
-			delete(m.leases, token)
-			m.renewed.Add(-1)
-			if m.attempts[l.attempt]--; m.attempts[l.attempt] == 0 {
-				delete(m.attempts, l.attempt)
-			}
-		}
-	}
-}
-
-// takeAttempt forgets the leases that one receive got, and returns their tokens.
-func (m *member) takeAttempt(id string) []string {
-	id = id[:min(len(id), attemptBytes)]
-	m.mu.Lock()
-	known := id != "" && m.attempts[id] > 0
-	m.mu.Unlock()
-	if !known {
-		return nil
-	}
-	tokens := m.tokens(func(l lease) bool { return l.attempt == id })
-	m.forget(tokens)
-	return tokens
-}
-
-func (m *member) stopRenewing() (tokens []string) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for token := range m.leases {
-		tokens = append(tokens, token)
-	}
-	m.renewed.Add(-int64(len(tokens)))
-	m.leases = nil
-	return tokens
 }

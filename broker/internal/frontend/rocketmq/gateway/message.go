@@ -5,8 +5,8 @@ import (
 	"compress/gzip"
 	"crypto/md5"
 	"fmt"
+	"hash/crc32"
 	"io"
-	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,9 +30,6 @@ const (
 	traceHeader    = "TRACE_CONTEXT"
 )
 
-// maxKeys leaves the last look-up key for the message's id.
-const maxKeys = batch.MaxLookupKeys - 1
-
 var reserved = []string{
 	record.Tags, record.Keys, record.UniqueKey, filter.JavaShardingKeyHeader, filter.GoShardingKeyHeader, deliveryHeader, traceHeader,
 }
@@ -50,8 +47,8 @@ func incoming(m *grpcwire.Message, maxBody int, grow func(bytes int64) error) (o
 		return out, grpc.Illegal(grpcwire.Code_MESSAGE_PROPERTY_CONFLICT_WITH_TYPE, "a delayed message cannot be transactional or have a message group")
 	case delayed && p.DeliveryTimestamp.CheckValid() != nil, !delayed && kind == grpcwire.MessageType_DELAY:
 		return out, grpc.Illegal(grpcwire.Code_ILLEGAL_DELIVERY_TIME, "the message has no valid time of delivery")
-	case len(p.GetKeys()) > maxKeys:
-		return out, grpc.Illegal(grpcwire.Code_ILLEGAL_MESSAGE_KEY, "the message has %d keys; the limit is %d", len(p.Keys), maxKeys)
+	case len(p.GetKeys()) > record.MaxKeys:
+		return out, grpc.Illegal(grpcwire.Code_ILLEGAL_MESSAGE_KEY, "the message has %d keys; the limit is %d", len(p.Keys), record.MaxKeys)
 	}
 	out.Key, out.Tag, out.Body = p.GetMessageGroup(), p.GetTag(), m.Body
 	if born := p.GetBornTimestamp(); born.IsValid() {
@@ -69,12 +66,14 @@ func incoming(m *grpcwire.Message, maxBody int, grow func(bytes int64) error) (o
 	if due := p.GetDeliveryTimestamp(); due != nil {
 		keep(deliveryHeader, strconv.FormatInt(due.AsTime().UnixMilli(), 10))
 	}
-	for _, name := range slices.Sorted(maps.Keys(m.UserProperties)) {
+	own := len(out.Headers)
+	for name, value := range m.UserProperties {
 		if slices.Contains(reserved, name) {
 			return out, grpc.Illegal(grpcwire.Code_ILLEGAL_MESSAGE_PROPERTY_KEY, "the property %s is RocketMQ's own", name)
 		}
-		out.Headers = append(out.Headers, perigee.Header{Name: name, Value: m.UserProperties[name]})
+		out.Headers = append(out.Headers, perigee.Header{Name: name, Value: value})
 	}
+	slices.SortFunc(out.Headers[own:], func(a, b perigee.Header) int { return strings.Compare(a.Name, b.Name) })
 	if p.GetBodyEncoding() == grpcwire.Encoding_GZIP {
 		if err := grow(4 * int64(maxBody)); err != nil {
 			return out, err
@@ -99,62 +98,73 @@ func inflate(body []byte, limit int) ([]byte, error) {
 	return body, nil
 }
 
+// digestOf gives most clients MD5, which they all write alike. CRC-32 costs both ends less, but each writes it its own way.
+func digestOf(body []byte, language string) *grpcwire.Digest {
+	if language == "JAVA" {
+		return &grpcwire.Digest{Type: grpcwire.DigestType_CRC32, Checksum: fmt.Sprintf("%X", crc32.ChecksumIEEE(body))}
+	}
+	return &grpcwire.Digest{Type: grpcwire.DigestType_MD5, Checksum: fmt.Sprintf("%X", md5.Sum(body))}
+}
+
 // outgoing cannot fail, since one bad message would stop its consumers for good. What is not UTF-8, and a header
 // whose name is taken, is named in the property record.Omitted instead.
-func outgoing(m *perigee.Received) *grpcwire.Message {
-	var omitted record.Omissions
-	fits := func(name, value string) bool {
-		ok := utf8.ValidString(name) && utf8.ValidString(value)
+func outgoing(m *perigee.Received, language string) *grpcwire.Message {
+	view := (&batch.Message{Key: m.Key, LookupKeys: m.LookupKeys, Headers: m.Headers}).View()
+	keys, omitted := filter.KeysOf(&view), record.Omissions(nil)
+	fits := func(name, value []byte) bool {
+		ok := utf8.Valid(name) && utf8.Valid(value)
 		if !ok {
-			omitted.Add([]byte(name))
+			omitted.Add(name)
 		}
 		return ok
 	}
-	p := &grpcwire.SystemProperties{
+	out, p := &grpcwire.Message{Topic: &grpcwire.Resource{Name: m.Topic}, Body: m.Body}, &grpcwire.SystemProperties{
 		MessageType: grpcwire.MessageType_NORMAL, BodyEncoding: grpcwire.Encoding_IDENTITY,
-		BodyDigest:    &grpcwire.Digest{Type: grpcwire.DigestType_MD5, Checksum: fmt.Sprintf("%X", md5.Sum(m.Body))},
+		BodyDigest:    digestOf(m.Body, language),
 		BornTimestamp: timestamppb.New(m.Time), StoreTimestamp: timestamppb.New(m.StoredAt),
 		QueueId: int32(m.Queue), QueueOffset: &m.Offset, DeliveryAttempt: new(int32(m.Attempt)),
 	}
-	properties, sharded := make(map[string]string, len(m.Headers)), false
-	for _, h := range m.Headers {
-		_, taken := properties[h.Name]
+	show := func(name, value []byte) {
+		if out.UserProperties == nil {
+			out.UserProperties = make(map[string]string)
+		}
+		out.UserProperties[string(name)] = string(value)
+	}
+	record.EachProperty(&view, &omitted, func(name, value []byte) {
 		switch {
-		case h.Value == m.Key && (h.Name == filter.JavaShardingKeyHeader || h.Name == filter.GoShardingKeyHeader):
-			sharded = true
-		case !fits(h.Name, h.Value):
-		case h.Name == record.UniqueKey && p.MessageId == "":
-			p.MessageId = h.Value
-		case h.Name == traceHeader && p.TraceContext == nil:
-			p.TraceContext = &h.Value
-		case taken:
-			omitted.Add([]byte(h.Name))
+		case (string(name) == filter.JavaShardingKeyHeader || string(name) == filter.GoShardingKeyHeader) && string(value) == m.Key:
+		case !fits(name, value):
+		case string(name) == traceHeader:
+			p.TraceContext = new(string(value))
 		default:
-			properties[h.Name] = h.Value
+			show(name, value)
+		}
+	})
+	if text, delayed := out.UserProperties[deliveryHeader]; delayed {
+		if due, err := strconv.ParseInt(text, 10, 48); err == nil {
+			p.MessageType, p.DeliveryTimestamp = grpcwire.MessageType_DELAY, timestamppb.New(time.UnixMilli(due))
+			delete(out.UserProperties, deliveryHeader)
 		}
 	}
-	if due, err := strconv.ParseInt(properties[deliveryHeader], 10, 48); err == nil {
-		p.MessageType, p.DeliveryTimestamp = grpcwire.MessageType_DELAY, timestamppb.New(time.UnixMilli(due))
-		delete(properties, deliveryHeader)
-	}
-	if m.Tag != "" && fits(record.Tags, m.Tag) {
+	if m.Tag != "" && fits([]byte(record.Tags), []byte(m.Tag)) {
 		p.Tag = &m.Tag
 	}
-	if m.Key != "" && fits(record.Keys, m.Key) {
-		if p.MessageType, p.MessageGroup = grpcwire.MessageType_FIFO, &m.Key; !sharded {
-			p.Keys = append(p.Keys, m.Key)
-		}
+	if m.Key != "" && fits([]byte(record.Keys), view.Key) {
+		p.MessageType, p.MessageGroup = grpcwire.MessageType_FIFO, &m.Key
 	}
-	for _, key := range m.LookupKeys {
-		if key != p.MessageId && fits(record.Keys, key) {
-			p.Keys = append(p.Keys, key)
+	keys.Each(&view, func(key []byte) {
+		if fits([]byte(record.Keys), key) {
+			p.Keys = append(p.Keys, string(key))
 		}
-	}
-	if p.MessageId == "" {
+	})
+	if len(keys.Unique) > 0 && fits([]byte(record.UniqueKey), keys.Unique) {
+		p.MessageId = string(keys.Unique)
+	} else {
 		p.MessageId = strings.ToUpper(m.ID.String())
 	}
 	if len(omitted) > 0 {
-		properties[record.Omitted] = string(omitted)
+		show([]byte(record.Omitted), omitted)
 	}
-	return &grpcwire.Message{Topic: &grpcwire.Resource{Name: m.Topic}, UserProperties: properties, SystemProperties: p, Body: m.Body}
+	out.SystemProperties = p
+	return out
 }

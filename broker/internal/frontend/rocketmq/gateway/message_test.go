@@ -5,12 +5,15 @@ import (
 	"compress/gzip"
 	"errors"
 	"maps"
+	"slices"
+	"strings"
 	"testing"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/perigeemq/perigee/broker/internal/frontend/rocketmq/record"
 	"github.com/perigeemq/perigee/broker/internal/gen/grpcwire"
+	"github.com/perigeemq/perigee/proto/batch"
 	"github.com/perigeemq/perigee/proto/errcode"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 )
@@ -33,6 +36,12 @@ func TestCompressedBodiesAreBounded(t *testing.T) {
 	}
 }
 
+// storable reports whether the SDK would send a message.
+func storable(m perigee.Message) bool {
+	_, err := (&batch.Message{Key: m.Key, Tag: m.Tag, LookupKeys: m.LookupKeys, Headers: m.Headers}).Check(0)
+	return err == nil && !slices.ContainsFunc(m.Headers, func(h perigee.Header) bool { return strings.HasPrefix(h.Name, "perigee.") })
+}
+
 // FuzzMessage checks that what is taken comes back whole, and that any native message can be encoded or is marked.
 func FuzzMessage(f *testing.F) {
 	seed, _ := proto.Marshal(&grpcwire.Message{
@@ -46,15 +55,19 @@ func FuzzMessage(f *testing.F) {
 			return
 		}
 		stored, err := incoming(&sent, 1<<10, unbounded)
-		if err != nil {
+		if err != nil || !storable(stored) {
 			return
 		}
-		got := outgoing(&perigee.Received{Message: stored})
+		got := outgoing(&perigee.Received{Message: stored}, "")
 		was, is := sent.SystemProperties, got.SystemProperties
 		if !maps.Equal(sent.UserProperties, got.UserProperties) || was.GetTag() != is.GetTag() || was.GetMessageGroup() != is.GetMessageGroup() {
 			t.Errorf("sent %v, and got %v", &sent, got)
 		}
-		native := outgoing(&perigee.Received{Message: perigee.Message{Key: name, Tag: value, Headers: []perigee.Header{{Name: "x" + name, Value: value}}}})
+		stored = perigee.Message{Key: name, Tag: value, Headers: []perigee.Header{{Name: "x" + name, Value: value}}}
+		if !storable(stored) {
+			return
+		}
+		native := outgoing(&perigee.Received{Message: stored}, "")
 		if _, err := proto.Marshal(native); err != nil {
 			t.Error(err)
 		}

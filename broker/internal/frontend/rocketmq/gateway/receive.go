@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/perigeemq/perigee/broker/internal/core/filter"
 	"github.com/perigeemq/perigee/broker/internal/frontend/rocketmq/grpc"
 	"github.com/perigeemq/perigee/broker/internal/gen/grpcwire"
 	"github.com/perigeemq/perigee/proto/errcode"
@@ -63,6 +64,9 @@ func (g *Gateway) receive(ctx context.Context, c *grpc.Call) error {
 		if r.AutoRenew && g.renewed.Load() >= maxRenewed {
 			return errcode.New(errcode.Busy, "push consumers hold %d messages through this broker, which is the limit", maxRenewed)
 		}
+		if r.AutoRenew && request.Max > 0 {
+			request.Max = m.pace(ctx, request.Max, until)
+		}
 		request.Wait, request.Subscription.From, request.OnGap = max(time.Until(until), 0), m.from, m.onGap
 		deliveries, err := c.sdk.SDK.Receive(ctx, request)
 		if err != nil {
@@ -97,16 +101,10 @@ func receiveRequest(r *grpcwire.ReceiveMessageRequest) (request perigee.ReceiveR
 	if !r.AutoRenew {
 		request.Invisible, err = invisibleTime(r.InvisibleDuration)
 	}
-	switch text := strings.TrimSpace(r.FilterExpression.GetExpression()); {
-	case text == "*":
-	case r.FilterExpression.GetType() == grpcwire.FilterType_SQL:
+	if text := strings.TrimSpace(r.FilterExpression.GetExpression()); r.FilterExpression.GetType() == grpcwire.FilterType_SQL && text != "*" {
 		request.Subscription.Where = text
-	default:
-		for tag := range strings.SplitSeq(text, "||") {
-			if tag = strings.TrimSpace(tag); tag != "" {
-				request.Subscription.Tags = append(request.Subscription.Tags, tag)
-			}
-		}
+	} else {
+		request.Subscription.Tags = filter.TagsOf(text)
 	}
 	return request, cmp.Or(badTopic, badGroup, err)
 }
@@ -129,7 +127,7 @@ func writeDeliveries(ctx context.Context, c *grpc.Call, r *grpcwire.ReceiveMessa
 	}
 	frames := []proto.Message{&grpcwire.ReceiveMessageResponse{Content: &grpcwire.ReceiveMessageResponse_Status{Status: status}}}
 	for i := range deliveries {
-		m := outgoing(&deliveries[i].Received)
+		m := outgoing(&deliveries[i].Received, c.Language)
 		m.Topic, m.SystemProperties.ReceiptHandle = r.MessageQueue.Topic, new(kind+deliveries[i].Token)
 		m.SystemProperties.InvisibleDuration = r.InvisibleDuration
 		frames = append(frames, &grpcwire.ReceiveMessageResponse{Content: &grpcwire.ReceiveMessageResponse_Message{Message: m}})

@@ -22,9 +22,11 @@ const (
 	sendAttempts    = 3
 	consumeAttempts = 17
 	delayLevels     = 18
-	receiveBatch    = 32
 	pollingTime     = 20 * time.Second
 )
+
+// receiveBatch is the most that a push consumer asks for at once. See pace.
+const receiveBatch = 256
 
 // stream is a client's Telemetry call.
 type stream struct {

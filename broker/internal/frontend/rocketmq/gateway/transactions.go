@@ -123,7 +123,7 @@ func (g *Gateway) ask(ctx context.Context, k *checker, tx *perigee.Transaction) 
 		streams = []*stream{known[chance.N(len(known))]}
 	}
 	g.mu.Unlock()
-	message := outgoing(&perigee.Received{Message: tx.Message, Receipt: perigee.Receipt{StoredAt: tx.Began}})
+	message := outgoing(&perigee.Received{Message: tx.Message, Receipt: perigee.Receipt{StoredAt: tx.Began}}, "")
 	message.SystemProperties.MessageType = grpcwire.MessageType_TRANSACTION
 	command := &grpcwire.TelemetryCommand{Command: &grpcwire.TelemetryCommand_RecoverOrphanedTransactionCommand{
 		RecoverOrphanedTransactionCommand: &grpcwire.RecoverOrphanedTransactionCommand{Message: message, TransactionId: tx.ID.String()},
@@ -152,10 +152,8 @@ func (g *Gateway) transacting(ctx context.Context, c caller, topic string, work 
 		defer g.mu.Unlock()
 		g.letGo(k)
 	}()
-	select {
-	case <-k.ready:
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := await(ctx, k.ready); err != nil {
+		return err
 	}
 	if k.err != nil {
 		return k.err

@@ -3,8 +3,6 @@ package grpc
 import (
 	"context"
 	"encoding/binary"
-	"io"
-	"net/http"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -12,7 +10,6 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/perigeemq/perigee/broker/internal/gen/grpcwire"
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/errcode"
 )
@@ -29,8 +26,7 @@ const (
 	// maxFields bounds the fields of a request, at all depths.
 	maxFields = 1 << 16
 
-	roomPatience  = time.Second
-	writePatience = 30 * time.Second
+	roomPatience = time.Second
 	// A message must arrive within readPatience, and a second more for each slowestRate of its bytes.
 	readPatience = 5 * time.Second
 	slowestRate  = 128 << 10
@@ -41,30 +37,30 @@ type Call struct {
 	// User is nil, and Secret empty, if the server has no users.
 	User   *auth.User
 	Secret string
-	// Client is the id that the client has given itself.
-	Client string
+	// Client is the id that the client has given itself, and Language is such as JAVA.
+	Client, Language string
+	// Cancel ends the call's context. The call can still be answered.
+	Cancel context.CancelFunc
 
-	server  *Server
-	conn    *conn
-	request *http.Request
-	reply   http.ResponseWriter
-	control *http.ResponseController
-	held    bool
+	server *Server
+	stream *stream
+	held   bool
 	// used is the memory of the last message read, and taken what of that is counted.
 	used, taken int64
 }
 
 // Closed is closed when the call's connection is.
-func (c *Call) Closed() <-chan struct{} { return c.conn.closed }
+func (c *Call) Closed() <-chan struct{} { return c.stream.conn.closed }
 
 // Read reads the next message, or returns io.EOF. Its memory is counted until the next Read, or the end of the call.
 func (c *Call) Read(ctx context.Context, into proto.Message) error {
 	c.release()
-	if !c.held {
-		_ = c.control.SetReadDeadline(time.Now().Add(readPatience))
+	patience := readPatience
+	if c.held {
+		patience = endless
 	}
-	var prefix [prefixSize]byte
-	if _, err := io.ReadFull(c.request.Body, prefix[:]); err != nil {
+	prefix, err := c.stream.read(prefixSize, patience)
+	if err != nil {
 		return err
 	}
 	size, limit := int64(binary.BigEndian.Uint32(prefix[1:])), int64(c.server.config.MaxMessage)
@@ -80,12 +76,8 @@ func (c *Call) Read(ctx context.Context, into proto.Message) error {
 	if err := c.Grow(ctx, copies*size); err != nil {
 		return err
 	}
-	if c.held || size > free {
-		_ = c.control.SetReadDeadline(time.Now().Add(readPatience + time.Duration(size)*time.Second/slowestRate))
-		defer func() { _ = c.control.SetReadDeadline(time.Time{}) }()
-	}
-	data := make([]byte, size)
-	if _, err := io.ReadFull(c.request.Body, data); err != nil {
+	data, err := c.stream.read(int(size), readPatience+time.Duration(size)*time.Second/slowestRate)
+	if err != nil {
 		return errcode.New(errcode.InvalidArgument, "the request is cut short: %v", err)
 	}
 	return decode(data, into, func(bytes int64) error { return c.Grow(ctx, bytes) })
@@ -136,11 +128,11 @@ func (c *Call) Grow(ctx context.Context, bytes int64) error {
 	if c.used <= free || more == 0 {
 		return nil
 	}
-	if err := c.server.take(ctx, c.conn.room, more); err != nil {
+	if err := c.server.take(ctx, c.stream.conn.room, more); err != nil {
 		return err
 	}
 	if err := c.server.take(ctx, c.server.requests, more); err != nil {
-		c.conn.room.Release(more)
+		c.stream.conn.room.Release(more)
 		return err
 	}
 	c.taken += more
@@ -149,7 +141,7 @@ func (c *Call) Grow(ctx context.Context, bytes int64) error {
 
 func (c *Call) release() {
 	if c.taken > 0 {
-		c.conn.room.Release(c.taken)
+		c.stream.conn.room.Release(c.taken)
 		c.server.requests.Release(c.taken)
 	}
 	c.used, c.taken = 0, 0
@@ -189,18 +181,5 @@ func (c *Call) Write(ctx context.Context, messages ...proto.Message) (err error)
 		}
 		binary.BigEndian.PutUint32(data[start+1:], uint32(len(data)-start-prefixSize))
 	}
-	if !c.held && size <= free/4 { // it goes out with the trailers
-		_, err = c.reply.Write(data)
-		return err
-	}
-	_ = c.control.SetWriteDeadline(time.Now().Add(writePatience))
-	defer func() { _ = c.control.SetWriteDeadline(time.Time{}) }()
-	if _, err = c.reply.Write(data); err != nil {
-		return err
-	}
-	return c.control.Flush()
-}
-
-func (c *Call) refuse(err error) {
-	_ = c.Write(c.request.Context(), &grpcwire.Reply{Status: StatusOf(err)})
+	return c.stream.write(data, c.held)
 }

@@ -2,143 +2,281 @@ package grpc
 
 import (
 	"bufio"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
-	"crypto/tls"
-	"crypto/x509"
-	"crypto/x509/pkix"
+	"context"
 	"errors"
+	"io"
 	"net"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/net/http2"
+	"golang.org/x/net/http2/hpack"
 	"golang.org/x/sync/semaphore"
 )
 
 const (
-	// greeting is how long a connection has to make its first authenticated call.
-	greeting = 10 * time.Second
-	// tlsHandshake is the first byte that a TLS client sends.
-	tlsHandshake = 0x16
+	// window is how much a client may send ahead of what has been read, on a connection and on each of its streams.
+	window = 128 << 10
+	// These are HTTP/2's defaults.
+	frameSize   = 16 << 10
+	firstWindow = 1<<16 - 1
+	headerTable = 4 << 10
 )
 
-type listener struct {
-	net.Listener
-	server *Server
-	limit  int64
-	tls    *tls.Config
-}
-
-func (l *listener) Accept() (net.Conn, error) {
-	for {
-		socket, err := l.Listener.Accept()
-		if err != nil {
-			return nil, err
-		}
-		if l.server.connections.Load() >= l.limit {
-			l.server.turnedAway.Add(1)
-			socket.Close()
-			continue
-		}
-		l.server.connections.Add(1)
-		c := &conn{Conn: socket, closed: make(chan struct{}), server: l.server, room: semaphore.NewWeighted(l.server.share / 4)}
-		c.stream = sync.OnceValues(func() (net.Conn, error) { return l.open(socket) })
-		c.ungreeted = time.AfterFunc(greeting, func() { socket.Close() })
-		return c, nil
-	}
-}
-
-// open waits for the first byte, which tells TLS from plaintext.
-func (l *listener) open(socket net.Conn) (net.Conn, error) {
-	peeked := peekedConn{socket, bufio.NewReader(socket)}
-	switch first, err := peeked.reader.Peek(1); {
-	case err != nil:
-		return nil, err
-	case first[0] == tlsHandshake:
-		return tls.Server(peeked, l.tls), nil
-	case l.server.config.TLS != nil:
-		l.server.config.Logger.Debug("refused a gRPC client that does not use TLS", "from", socket.RemoteAddr())
-		return nil, errors.New("the server has a certificate, and takes no plaintext")
-	}
-	return peeked, nil
-}
-
-type peekedConn struct {
-	net.Conn
-	reader *bufio.Reader
-}
-
-func (c peekedConn) Read(p []byte) (int, error) { return c.reader.Read(p) }
-
-type connKey struct{}
-
-// conn is a client's connection, with its TLS if it has any.
+// conn is a client's connection. One goroutine reads it and one writes it, and the goroutines of its calls stand between.
 type conn struct {
-	net.Conn
-	server    *Server
-	stream    func() (net.Conn, error)
-	ungreeted *time.Timer
+	server *Server
+	socket net.Conn
+	closed chan struct{}
 	// room keeps one connection from taking all of the server's.
 	room *semaphore.Weighted
-	// user is the last that was let in.
-	user atomic.Pointer[string]
+	// user is the last that was let in, and greeted is set once a call was.
+	user    atomic.Pointer[string]
+	greeted atomic.Bool
+	// heard is set by each read, and cleared by the writer when it looks.
+	heard atomic.Bool
 
-	closing sync.Once
-	closed  chan struct{}
+	// transport is the socket, with its TLS if it has any.
+	transport net.Conn
+
+	// These are the reader's. arriving is the metadata being decoded, and unstarted has the calls that were heeded since the last read.
+	decoder   *hpack.Decoder
+	arriving  metadata
+	endsThere bool
+	unstarted []*stream
+
+	// mu guards the rest, and the streams. It is held across no read or write of the socket.
+	mu sync.Mutex
+	// streams has a call until its method has returned, also if the client has cancelled it.
+	streams    map[uint32]*stream
+	lastStream uint32
+	inflow     inflow
+	// outflow is how much the client takes on the connection, and streamOutflow how much on a new stream.
+	outflow, streamOutflow int64
+	output
+	over bool
 }
 
+// metadata is what a call's headers say.
+type metadata struct {
+	path, client, language, authorization, date, timeout string
+	// size counts all of them as HTTP/2 does, and encoded the bytes that they came in.
+	size, encoded int
+}
+
+func newConn(s *Server, socket net.Conn) *conn {
+	return &conn{
+		server: s, socket: socket, closed: make(chan struct{}), room: semaphore.NewWeighted(s.share / 4),
+		streams: make(map[uint32]*stream), outflow: firstWindow, streamOutflow: firstWindow,
+	}
+}
+
+func (c *conn) serve() {
+	defer c.close()
+	defer context.AfterFunc(c.server.life, c.close)()
+	defer time.AfterFunc(greeting, func() {
+		if !c.greeted.Load() {
+			c.close()
+		}
+	}).Stop()
+	var err error
+	if c.transport, err = c.server.open(c.socket); err == nil {
+		c.startWriter()
+		err = c.readFrames()
+	}
+	if fault, ok := errors.AsType[http2.ConnectionError](err); ok {
+		c.dismiss(http2.ErrCode(fault))
+		<-c.closed
+	}
+	if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
+		c.server.config.Logger.Debug("a gRPC connection has ended", "from", c.socket.RemoteAddr(), "error", err)
+	}
+}
+
+// close ends every call, and may be called again.
+func (c *conn) close() {
+	c.socket.Close()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.over {
+		return
+	}
+	c.over = true
+	close(c.closed)
+	for _, st := range c.streams {
+		st.abort()
+	}
+	c.writable.Broadcast()
+}
+
+// Read is for the reader's buffer. The calls that came together start together here.
+// A client that does not take its replies is not read further.
 func (c *conn) Read(p []byte) (int, error) {
-	stream, err := c.stream()
-	if err != nil {
-		return 0, err
+	for i, st := range c.unstarted {
+		c.server.start(st)
+		c.unstarted[i] = nil
 	}
-	return stream.Read(p)
-}
-
-func (c *conn) Write(p []byte) (int, error) {
-	stream, err := c.stream()
-	if err != nil {
-		return 0, err
+	c.unstarted = c.unstarted[:0]
+	c.mu.Lock()
+	for c.frames.Len() > 2*writeBuffer && !c.over {
+		c.writable.Wait()
 	}
-	return stream.Write(p)
+	c.mu.Unlock()
+	n, err := c.transport.Read(p)
+	c.heard.Store(true)
+	return n, err
 }
 
-func (c *conn) Close() error {
-	c.closing.Do(func() {
-		c.ungreeted.Stop()
-		c.server.connections.Add(-1)
-		close(c.closed)
-	})
-	return c.Conn.Close()
-}
-
-// serverTLS offers HTTP/2 with the server's certificate, or with one that it makes up if there is none.
-func serverTLS(own *tls.Config) *tls.Config {
-	madeUp := sync.OnceValues(unsignedTLS)
-	return &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (config *tls.Config, err error) {
-		switch config = own; {
-		case own == nil:
-			config, err = madeUp()
-		case own.GetConfigForClient != nil:
-			config, err = own.GetConfigForClient(hello)
+func (c *conn) readFrames() error {
+	reader, preface := bufio.NewReaderSize(c, 2*frameSize), make([]byte, len(http2.ClientPreface))
+	if _, err := io.ReadFull(reader, preface); err != nil {
+		return err
+	}
+	if string(preface) != http2.ClientPreface {
+		return errors.New("the client does not speak HTTP/2")
+	}
+	frames := http2.NewFramer(nil, reader)
+	frames.SetMaxReadFrameSize(frameSize)
+	frames.SetReuseFrames()
+	c.decoder = hpack.NewDecoder(headerTable, c.arriving.add)
+	for {
+		frame, err := frames.ReadFrame()
+		if err != nil {
+			return err
+		}
+		switch f := frame.(type) {
+		case *http2.HeadersFrame:
+			c.arriving, c.endsThere = metadata{}, f.StreamEnded()
+			err = c.takeHeaders(f.StreamID, f.HeaderBlockFragment(), f.HeadersEnded())
+		case *http2.ContinuationFrame:
+			err = c.takeHeaders(f.StreamID, f.HeaderBlockFragment(), f.HeadersEnded())
+		case *http2.DataFrame:
+			err = c.takeData(f)
+		default:
+			err = c.takeControl(frame)
 		}
 		if err != nil {
-			return nil, err
+			return err
 		}
-		config = config.Clone()
-		config.NextProtos = []string{"h2"}
-		return config, nil
-	}}
+	}
 }
 
-func unsignedTLS() (*tls.Config, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, err
+func (m *metadata) add(field hpack.HeaderField) {
+	m.size += int(field.Size())
+	switch field.Name {
+	case ":path":
+		m.path = field.Value
+	case "x-mq-client-id":
+		m.client = field.Value
+	case "x-mq-language":
+		m.language = field.Value
+	case "authorization":
+		m.authorization = field.Value
+	case "x-mq-date-time":
+		m.date = field.Value
+	case "grpc-timeout":
+		m.timeout = field.Value
 	}
-	template := &x509.Certificate{Subject: pkix.Name{CommonName: "perigee"}, NotAfter: time.Now().AddDate(10, 0, 0)}
-	certificate, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	return &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}}}, err
+}
+
+func (c *conn) takeHeaders(id uint32, fragment []byte, whole bool) error {
+	if c.arriving.encoded += 1 + len(fragment); c.arriving.encoded > 2*maxMetadata || id%2 == 0 {
+		return http2.ConnectionError(http2.ErrCodeProtocol)
+	}
+	if _, err := c.decoder.Write(fragment); err != nil || whole && c.decoder.Close() != nil {
+		return http2.ConnectionError(http2.ErrCodeCompression)
+	}
+	if !whole {
+		return nil
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch st := c.streams[id]; {
+	case c.over:
+		return net.ErrClosed
+	case st != nil: // trailers
+		st.take(nil, true)
+		c.heed(st)
+	case id <= c.lastStream:
+	case len(c.streams) >= 2*maxConnectionCalls: // the second half is for calls that were cancelled and have yet to end
+		c.lastStream = id
+		c.writeReset(id, http2.ErrCodeRefusedStream)
+	default:
+		st = newStream(c, id, c.arriving)
+		if c.lastStream, c.streams[id] = id, st; c.endsThere {
+			st.take(nil, true)
+			c.heed(st)
+		}
+	}
+	return nil
+}
+
+func (c *conn) takeData(f *http2.DataFrame) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	st, size := c.streams[f.StreamID], int(f.Length)
+	if c.inflow.unread += size; c.inflow.unread+c.inflow.read > window {
+		return http2.ConnectionError(http2.ErrCodeFlowControl)
+	}
+	if st == nil || st.ended || st.aborted {
+		c.credit(0, &c.inflow, size)
+		return nil
+	}
+	st.inflow.unread += size
+	st.take(f.Data(), f.StreamEnded())
+	st.credit(size - len(f.Data())) // padding
+	c.heed(st)
+	return nil
+}
+
+// heed has a call start before the next read. That waits for more than its headers, which clients send far ahead.
+func (c *conn) heed(st *stream) {
+	if !st.started {
+		st.started, c.unstarted = true, append(c.unstarted, st)
+	}
+}
+
+func (c *conn) takeControl(frame http2.Frame) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	st := c.streams[frame.Header().StreamID]
+	switch f := frame.(type) {
+	case *http2.WindowUpdateFrame:
+		if f.StreamID == 0 {
+			c.outflow += int64(f.Increment)
+		} else if st != nil {
+			st.outflow += int64(f.Increment)
+		}
+		c.writable.Broadcast()
+	case *http2.RSTStreamFrame:
+		if st != nil {
+			st.abort()
+			c.heed(st)
+			c.writable.Broadcast()
+		}
+	case *http2.PingFrame:
+		if !f.IsAck() {
+			_ = c.framer.WritePing(true, f.Data)
+			c.flush()
+		}
+	case *http2.SettingsFrame:
+		if !f.IsAck() {
+			_ = c.framer.WriteSettingsAck()
+			c.flush()
+			c.writable.Broadcast()
+			return f.ForeachSetting(c.takeSetting)
+		}
+	}
+	return nil
+}
+
+func (c *conn) takeSetting(s http2.Setting) error {
+	switch s.ID {
+	case http2.SettingInitialWindowSize:
+		c.streamOutflow = int64(s.Val)
+	case http2.SettingHeaderTableSize:
+		c.encoder.SetMaxDynamicTableSize(s.Val)
+	}
+	return s.Valid()
 }

@@ -1,7 +1,17 @@
 // Package grpc carries the calls of RocketMQ 5's clients: connections, signatures, frames and statuses.
 //
-// It runs on net/http, since gRPC's own server reads a whole message before its size can be weighed. Here a call is
-// authenticated, and has room in memory, before its message is read.
+// It serves HTTP/2 itself, with the frames of x/net. gRPC's own server reads a whole message before its size can be
+// weighed, while here a call is authenticated, and has room in memory, before its message is read. And these clients
+// make a call for each message, so the replies that are ready together must leave in one write, which net/http's do not.
+//
+//	listener.go   accepts connections, and tells TLS from plaintext
+//	conn.go       reads a connection's frames
+//	writer.go     writes them, and watches for silence
+//	stream.go     the bytes of one call, and their flow control
+//	server.go     finds a call's method, and runs it
+//	call.go       messages, and the memory that they take
+//	signature.go  finds a call's user
+//	status.go     turns errors into RocketMQ's codes
 package grpc
 
 import (
@@ -10,7 +20,7 @@ import (
 	"errors"
 	"log/slog"
 	"net"
-	"net/http"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -18,6 +28,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/perigeemq/perigee/broker/internal/gen/grpcwire"
 	"github.com/perigeemq/perigee/internal/auth"
 	"github.com/perigeemq/perigee/proto/errcode"
 	"github.com/perigeemq/perigee/proto/rpc"
@@ -31,10 +42,8 @@ const (
 	// maxConnectionCalls is for one connection. A client holds back those beyond it.
 	maxConnectionCalls = 1024
 	maxMetadata        = 8 << 10
-	// window is how much a client may send ahead of what has been read.
-	window = 128 << 10
-	// silence is how long a connection may be quiet before it is pinged.
-	silence = time.Minute
+	// restingWorkers is how many goroutines wait for calls at most.
+	restingWorkers = 1024
 )
 
 // Method serves one kind of call. Its error is sent as the reply's status.
@@ -61,9 +70,20 @@ type Config struct {
 
 // Server is one listener.
 type Server struct {
-	config  Config
-	http    *http.Server
-	serving sync.WaitGroup
+	config   Config
+	limits   rpc.Limits
+	listener net.Listener
+	tls      *tls.Config
+	// routes has the methods by path.
+	routes map[string]*route
+
+	life context.Context
+	stop context.CancelFunc
+	// running has the listener and the connections, and working the goroutines that serve calls.
+	running, working sync.WaitGroup
+	// jobs reaches the goroutines that have served a call and wait for another, and resting counts those.
+	jobs    chan *stream
+	resting atomic.Int32
 
 	short, held *semaphore.Weighted
 	// share is the size of each of requests and replies. One connection's requests get a quarter of theirs.
@@ -74,6 +94,12 @@ type Server struct {
 	turnedAway, busy atomic.Uint64
 }
 
+type route struct {
+	Method
+	// label is the method's name in metrics.
+	label string
+}
+
 // Serve owns the listener, also if it fails.
 func Serve(ln net.Listener, config Config) (*Server, error) {
 	limits, err := config.Limits.Resolve(config.Logger)
@@ -82,30 +108,26 @@ func Serve(ln net.Listener, config Config) (*Server, error) {
 	}
 	share := max(limits.BytesInFlight/2, 4)
 	s := &Server{
-		config: config, short: semaphore.NewWeighted(maxCalls), held: semaphore.NewWeighted(maxCalls),
+		config: config, limits: limits, listener: ln, tls: serverTLS(config.TLS), routes: make(map[string]*route), jobs: make(chan *stream),
+		short: semaphore.NewWeighted(maxCalls), held: semaphore.NewWeighted(maxCalls),
 		share: share, requests: semaphore.NewWeighted(share), replies: semaphore.NewWeighted(share),
 	}
-	s.http = &http.Server{
-		Handler: s, Protocols: new(http.Protocols), MaxHeaderBytes: maxMetadata, IdleTimeout: limits.IdleTimeout, ReadHeaderTimeout: greeting,
-		HTTP2: &http.HTTP2Config{
-			MaxConcurrentStreams: maxConnectionCalls, MaxReadFrameSize: 16 << 10, MaxReceiveBufferPerConnection: window,
-			MaxReceiveBufferPerStream: window, SendPingTimeout: silence, WriteByteTimeout: writePatience,
-		},
-		ErrorLog:    slog.NewLogLogger(config.Logger.Handler(), slog.LevelDebug),
-		ConnContext: func(ctx context.Context, c net.Conn) context.Context { return context.WithValue(ctx, connKey{}, c) },
+	for name, method := range config.Methods {
+		s.routes[service+name] = &route{method, "grpc/" + name}
 	}
-	s.http.Protocols.SetUnencryptedHTTP2(true) // a conn does its own TLS
-	s.serving.Go(func() {
-		_ = s.http.Serve(&listener{Listener: ln, server: s, limit: int64(limits.Connections), tls: serverTLS(config.TLS)})
-	})
+	s.life, s.stop = context.WithCancel(context.Background())
+	s.running.Go(s.accept)
 	return s, nil
 }
 
 // Close closes every connection, and waits for the calls under way.
 func (s *Server) Close() error {
-	err := s.http.Close()
-	s.serving.Wait()
-	return errors.Join(err, s.short.Acquire(context.Background(), maxCalls), s.held.Acquire(context.Background(), maxCalls))
+	s.stop()
+	err := s.listener.Close()
+	s.running.Wait()
+	close(s.jobs)
+	s.working.Wait()
+	return err
 }
 
 // Refusals returns how many connections and calls have met a limit. s may be nil.
@@ -116,30 +138,45 @@ func (s *Server) Refusals() (connections, calls uint64) {
 	return s.turnedAway.Load(), s.busy.Load()
 }
 
-func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	header := w.Header()
-	header["Content-Type"], header["Date"], header["Content-Length"] = []string{"application/grpc"}, nil, nil
-	name := strings.TrimPrefix(r.URL.Path, service)
-	method, ok := s.config.Methods[name]
-	if !ok {
-		header.Set("Grpc-Status", "12")
-		header.Set("Grpc-Message", "Perigee does not serve this call")
+// start has a call served. A goroutine that has served one is used again, since its stack has grown already.
+func (s *Server) start(st *stream) {
+	select {
+	case s.jobs <- st:
 		return
+	default:
 	}
-	header[http.TrailerPrefix+"Grpc-Status"] = []string{"0"}
-	began := time.Now()
-	c := &Call{Client: r.Header.Get("X-Mq-Client-Id"), server: s, request: r, reply: w, control: http.NewResponseController(w), held: method.Held}
-	c.conn, _ = r.Context().Value(connKey{}).(*conn)
-	err := s.serve(c, method)
-	if err != nil {
-		c.refuse(err)
-	}
-	if c.release(); name != "Telemetry" {
-		s.config.Observe("grpc/"+name, time.Since(began), errcode.Of(err))
+	s.working.Go(func() {
+		for st != nil {
+			s.answer(st)
+			if st = nil; s.resting.Add(1) <= restingWorkers {
+				st = <-s.jobs
+			}
+			s.resting.Add(-1)
+		}
+	})
+}
+
+func (s *Server) answer(st *stream) {
+	r := s.routes[st.path]
+	switch {
+	case st.size > maxMetadata:
+		st.finish(statusExhausted, "the call's metadata is too large")
+	case r == nil:
+		st.finish(statusUnimplemented, "Perigee does not serve this call")
+	default:
+		began, c := time.Now(), &Call{Client: st.client, Language: st.language, Cancel: st.cancel, server: s, stream: st, held: r.Held}
+		err := s.serve(c, r.Method)
+		if err != nil {
+			_ = c.Write(st.ctx, &grpcwire.Reply{Status: StatusOf(err)})
+		}
+		if c.release(); r.label != "grpc/Telemetry" {
+			s.config.Observe(r.label, time.Since(began), errcode.Of(err))
+		}
+		st.finish(statusOK, "")
 	}
 }
 
-func (s *Server) serve(c *Call, method Method) error {
+func (s *Server) serve(c *Call, method Method) (err error) {
 	calls := s.short
 	if method.Held {
 		calls = s.held
@@ -149,17 +186,16 @@ func (s *Server) serve(c *Call, method Method) error {
 		return errcode.New(errcode.Busy, "%d such calls are under way, which is the limit", maxCalls)
 	}
 	defer calls.Release(1)
+	defer func() {
+		if fault := recover(); fault != nil {
+			s.config.Logger.Error("a gRPC call has panicked", "path", c.stream.path, "panic", fault, "stack", string(debug.Stack()))
+			err = errcode.New(errcode.Internal, "the broker has failed at this call; its log says why")
+		}
+	}()
 	if err := c.authenticate(); err != nil {
 		return err
 	}
-	ctx := c.request.Context()
-	if timeout, ok := parseTimeout(c.request.Header.Get("Grpc-Timeout")); ok {
-		// The client is to hear why its call failed.
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, timeout-min(timeout/10, time.Second))
-		defer cancel()
-	}
-	return method.Serve(ctx, c)
+	return method.Serve(c.stream.ctx, c)
 }
 
 // parseTimeout reads up to eight digits and the letter of a unit.

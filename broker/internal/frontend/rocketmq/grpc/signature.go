@@ -14,17 +14,18 @@ import (
 // authenticate finds the user who signed the call. The access key is a user's name, and the secret key its secret.
 // Only the date is signed. It is not held against the clock, since several clients write local time as if it were UTC.
 func (c *Call) authenticate() (err error) {
+	conn := c.stream.conn
 	if users := c.server.config.Users; users != nil {
-		name, signature := parseAuthorization(c.request.Header.Get("Authorization"))
+		name, signature := parseAuthorization(c.stream.authorization)
 		if name == "" || len(signature) == 0 {
 			return errcode.New(errcode.Unauthenticated, "the call is not signed; give the client an access key and a secret key")
 		}
-		last := c.conn.user.Load()
+		last := conn.user.Load()
 		c.User, err = users.LogIn(&auth.Login{
-			Name: name, Secret: string(signature), From: c.conn.RemoteAddr(), Again: last != nil && *last == name, Done: c.request.Context().Done(),
+			Name: name, Secret: string(signature), From: conn.socket.RemoteAddr(), Again: last != nil && *last == name, Done: c.stream.ctx.Done(),
 			SignedWith: func(secret []byte) bool {
 				mac := hmac.New(sha1.New, secret)
-				_, _ = io.WriteString(mac, c.request.Header.Get("X-Mq-Date-Time"))
+				_, _ = io.WriteString(mac, c.stream.date)
 				signed := hmac.Equal(signature, mac.Sum(nil))
 				if signed {
 					c.Secret = string(secret)
@@ -33,12 +34,12 @@ func (c *Call) authenticate() (err error) {
 			},
 		})
 		if err != nil {
-			c.conn.user.Store(nil)
+			conn.user.Store(nil)
 			return err
 		}
-		c.conn.user.Store(&name)
+		conn.user.Store(&name)
 	}
-	c.conn.ungreeted.Stop()
+	conn.greeted.Store(true)
 	return nil
 }
 

@@ -32,10 +32,12 @@ func Illegal(code grpcwire.Code, format string, args ...any) error {
 	return coded{errcode.New(errcode.InvalidArgument, format, args...), code}
 }
 
-// StatusOf takes nil too.
+var success = &grpcwire.Status{Code: grpcwire.Code_OK, Message: "OK"}
+
+// StatusOf takes nil too. Nobody may change its result.
 func StatusOf(err error) *grpcwire.Status {
 	if err == nil {
-		return &grpcwire.Status{Code: grpcwire.Code_OK, Message: "OK"}
+		return success
 	}
 	return &grpcwire.Status{Code: codeOf(err), Message: strings.ToValidUTF8(fmt.Sprintf("%.1000v", err), "?")}
 }

@@ -125,8 +125,8 @@ func (in *Incoming) Begin(bornAt int64, body []byte) {
 	in.LookupKeys, in.Headers, in.Time, in.Body = keys, headers, bornAt, body
 }
 
-// maxKeys is how many of KEYS become look-up keys. The last place is the unique key's.
-const maxKeys = batch.MaxLookupKeys - 1
+// MaxKeys is how many of KEYS become look-up keys. The last place is the unique key's.
+const MaxKeys = batch.MaxLookupKeys - 1
 
 // Finish checks the message against every limit.
 func (in *Incoming) Finish(maxBody int) (err error) {
@@ -143,7 +143,7 @@ func (in *Incoming) Finish(maxBody int) (err error) {
 func (in *Incoming) splitKeys() {
 	whole := true
 	for key := range strings.SplitSeq(in.keys, " ") {
-		if len(key) > batch.MaxKey || key != "" && len(in.LookupKeys) == maxKeys {
+		if len(key) > batch.MaxKey || key != "" && len(in.LookupKeys) == MaxKeys {
 			whole = false
 		} else if key != "" {
 			in.LookupKeys = append(in.LookupKeys, key)

@@ -75,7 +75,7 @@ func TestAnEmptyBodyIsDeflated(t *testing.T) {
 }
 
 func TestKeysBeyondTheLookUpKeysComeBack(t *testing.T) {
-	for keys, indexed := range map[string]int{strings.Repeat("key ", 200) + "last": maxKeys, "short " + strings.Repeat("k", 2000): 1, strings.Repeat("k", 2000): 0} {
+	for keys, indexed := range map[string]int{strings.Repeat("key ", 200) + "last": MaxKeys, "short " + strings.Repeat("k", 2000): 1, strings.Repeat("k", 2000): 0} {
 		var in Incoming
 		if err := in.Read(&Sent{Properties: []byte(separated("KEYS=" + keys))}, 100); err != nil {
 			t.Fatal(err)

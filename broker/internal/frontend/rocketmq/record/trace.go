@@ -13,7 +13,7 @@ const TraceProducers = "_INNER_TRACE_PRODUCER"
 // SplitTrace returns the body of a batch send that stands for a trace message, or nil if that can be stored as it is.
 //
 // A client gathers trace records into one message, with every id and key that they mention as its KEYS. Those are how a
-// trace is found, and only maxKeys of a message can be looked up. So the records are dealt into several, in order.
+// trace is found, and only MaxKeys of a message can be looked up. So the records are dealt into several, in order.
 // A record ends in valueEnd, and its fields in nameEnd.
 func SplitTrace(sent *Sent) (items []byte) {
 	if len(sent.Properties) > MaxProperties {
@@ -27,7 +27,7 @@ func SplitTrace(sent *Sent) (items []byte) {
 			}
 		}
 	}
-	if len(isKey) <= maxKeys {
+	if len(isKey) <= MaxKeys {
 		return nil
 	}
 	var (
@@ -41,7 +41,7 @@ func SplitTrace(sent *Sent) (items []byte) {
 				more++
 			}
 		}
-		if more > 0 && len(part) > 0 && len(part)+more > maxKeys {
+		if more > 0 && len(part) > 0 && len(part)+more > MaxKeys {
 			items, start = appendItem(items, sent.Body[start:end], part), end
 			clear(part)
 		}

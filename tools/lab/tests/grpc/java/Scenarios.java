@@ -53,6 +53,7 @@ public final class Scenarios extends Assertions {
             case "transactions" -> transactions();
             case "retries", "fifo-retries" -> retries();
             case "slow" -> slow();
+            case "quota" -> quota();
             case "signed" -> signed();
             case "traffic" -> traffic();
             default -> throw new IllegalArgumentException(name);
@@ -193,6 +194,23 @@ public final class Scenarios extends Assertions {
             check(calls.remove("next1") && calls.add("next1"), "got " + calls);
         }
         equal(List.of("poison1", "poison2", "poison3", "next1"), calls);
+    }
+
+    /** The topic may be sent and read at 8 KiB a second. What follows a message waits until that is paid for. */
+    private void quota() throws Exception {
+        Producer producer = producer();
+        SimpleConsumer consumer = consumer(name, FilterExpression.SUB_ALL);
+        String body = "x".repeat(8 << 10);
+        long start = System.nanoTime();
+        for (int i = 0; i < 4; i++) {
+            producer.send(message(body).build());
+        }
+        long sent = System.nanoTime();
+        for (int i = 0; i < 4; i++) {
+            await("a message", () -> consumer.receive(1, LONG).size() == 1);
+        }
+        long received = System.nanoTime(), least = Duration.ofSeconds(2).toNanos();
+        check(sent - start > least && received - sent > least, "sending took " + (sent - start) + " ns, and receiving " + (received - sent));
     }
 
     /** A call outlasts the lease that its message came with. */
