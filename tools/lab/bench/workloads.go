@@ -46,7 +46,7 @@ func (w Workload) suits(system string, replicas int) bool {
 func Workloads() []Workload {
 	one := func(run func(context.Context, *run) error, rows ...report.Row) []part { return []part{{run, rows}} }
 	perigee := []string{"perigee", "perigee-release"}
-	acknowledgers := append([]string{"nats", "nats-split", "nats-async"}, perigee...)
+	acknowledgers := append([]string{"nats", "nats-split", "nats-async", "perigee-grpc", "rocketmq-proxy"}, perigee...)
 	present := perigee[:1]
 	sharers := append([]string{"nats", "nats-split"}, present...)
 	// The workloads for many queues have keys, since without them whole batches rotate and most queues get none.

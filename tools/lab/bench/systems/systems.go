@@ -22,6 +22,8 @@ type System struct {
 	Fresh bool
 	// JIT is set if its servers need work before they reach their speed.
 	JIT bool
+	// Isolated is set if it must run in a network namespace that has only loopback.
+	Isolated bool
 	// Install builds or downloads what is not in cache yet, and returns how to start the system.
 	Install func(ctx context.Context, cache string) (Start, error)
 }
@@ -78,7 +80,7 @@ type Sharer interface {
 
 // Peers returns the systems other than Perigee.
 func Peers() []System {
-	return []System{NATS(OneStream), NATS(SplitStreams), NATS(AsyncPersist), Kafka(), RabbitMQ(), RocketMQ(true), RocketMQ(false)}
+	return []System{NATS(OneStream), NATS(SplitStreams), NATS(AsyncPersist), Kafka(), RabbitMQ(), RocketMQ(true), RocketMQ(false), RocketMQProxy()}
 }
 
 const majorityInCache = "a majority has it in the page cache"

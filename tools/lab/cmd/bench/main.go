@@ -21,6 +21,7 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/bench"
 	"github.com/perigeemq/perigee/tools/lab/bench/report"
 	"github.com/perigeemq/perigee/tools/lab/bench/systems"
+	"github.com/perigeemq/perigee/tools/lab/internal/outside"
 	"github.com/perigeemq/perigee/tools/lab/internal/release"
 )
 
@@ -95,6 +96,11 @@ func (o *options) run(ctx context.Context) error {
 	if o.install {
 		return o.installAll(ctx)
 	}
+	if slices.ContainsFunc(o.config.Entrants, func(e bench.Entrant) bool { return e.Isolated }) {
+		if err := outside.Isolate(ctx, o.installAll); err != nil {
+			return err
+		}
+	}
 	o.config.Progress = os.Stderr
 	o.config.Save = func(in *report.Invocation) error {
 		return report.Results{Invocations: []*report.Invocation{in}}.Save(o.out)
@@ -168,7 +174,7 @@ func (o *options) check() (err error) {
 }
 
 func (o *options) known() []systems.System {
-	return append([]systems.System{systems.Perigee(o.config.Profiles != ""), systems.PerigeeRelease(o.release), systems.PerigeeRemoting()}, systems.Peers()...)
+	return append([]systems.System{systems.Perigee(o.config.Profiles != ""), systems.PerigeeRelease(o.release), systems.PerigeeRemoting(), systems.PerigeeGRPC()}, systems.Peers()...)
 }
 
 // choose makes the entrants. A system that is named twice runs the workloads of both.

@@ -2,10 +2,13 @@
 
 package outside
 
-import "errors"
+import (
+	"context"
+	"errors"
+)
 
 var errNoNamespaces = errors.New("only Linux has them")
 
-func rerun(func() []string) error { return errNoNamespaces }
+func rerun(context.Context, func() []string) error { return errNoNamespaces }
 
 func raiseLoopback() error { return errNoNamespaces }

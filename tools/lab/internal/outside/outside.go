@@ -53,7 +53,7 @@ func Main(m *testing.M, kits ...*Kit) {
 		return
 	}
 	var exit *exec.ExitError
-	switch err := rerun(func() []string { return prepare(kits) }); {
+	switch err := rerun(context.Background(), func() []string { return prepare(kits) }); {
 	case err == nil:
 	case errors.As(err, &exit) && exit.ExitCode() != exitNoNamespace:
 		os.Exit(max(exit.ExitCode(), 1))

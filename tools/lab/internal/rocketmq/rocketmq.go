@@ -79,11 +79,14 @@ type Config struct {
 	Replicas int
 	// Settings are lines for every broker's properties file, and JVM are options for its JVM.
 	Settings, JVM []string
+	// Proxy has the master serve gRPC's clients too. It needs InstallWithProxy.
+	Proxy bool
 }
 
 // Cluster is a NameServer and one broker group.
 type Cluster struct {
-	NameServer string
+	// Proxy is empty unless the Config asks for one.
+	NameServer, Proxy string
 	// Brokers are addresses and Stores are data directories, the master's first.
 	Brokers, Stores []string
 	servers         *procs.Group
@@ -105,7 +108,7 @@ func (in Installation) Start(ctx context.Context, config Config) (*Cluster, erro
 
 func (c *Cluster) start(ctx context.Context, in Installation, config Config) error {
 	launch := func(home string, settings []string, args ...string) error {
-		spec, err := in.Spec(home, append(args, "-c", home+".properties")...)
+		spec, err := in.Spec(home, args...)
 		if err != nil {
 			return err
 		}
@@ -117,8 +120,9 @@ func (c *Cluster) start(ctx context.Context, in Installation, config Config) err
 	if err := c.servers.Assign(&c.NameServer); err != nil {
 		return err
 	}
-	err := launch(filepath.Join(config.Dir, "namesrv"), []string{"listenPort=" + port(c.NameServer)},
-		"-Xmx256m", "-XX:TieredStopAtLevel=1", "org.apache.rocketmq.namesrv.NamesrvStartup")
+	home := filepath.Join(config.Dir, "namesrv")
+	err := launch(home, []string{"listenPort=" + port(c.NameServer)},
+		"-Xmx256m", "-XX:TieredStopAtLevel=1", "org.apache.rocketmq.namesrv.NamesrvStartup", "-c", home+".properties")
 	if err != nil {
 		return err
 	}
@@ -151,7 +155,18 @@ func (c *Cluster) start(ctx context.Context, in Installation, config Config) err
 		case replicas > 1:
 			settings = append(settings, "brokerRole=SYNC_MASTER")
 		}
-		if err := launch(home, append(settings, config.Settings...), slices.Concat(config.JVM, []string{"LoopbackBroker"})...); err != nil {
+		program := []string{"LoopbackBroker", "-c", home + ".properties"}
+		if i == 0 && config.Proxy {
+			if program, err = c.proxyArgs(home); err != nil {
+				return err
+			}
+		}
+		if err := launch(home, append(settings, config.Settings...), slices.Concat(config.JVM, program)...); err != nil {
+			return err
+		}
+	}
+	if config.Proxy {
+		if err := c.servers.AwaitListening(ctx, c.NameServer, c.Proxy); err != nil {
 			return err
 		}
 	}

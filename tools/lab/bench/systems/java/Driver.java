@@ -5,6 +5,7 @@ import java.util.Properties;
 import java.util.Scanner;
 import org.apache.rocketmq.common.TopicConfig;
 import org.apache.rocketmq.common.message.MessageQueue;
+import org.apache.rocketmq.remoting.protocol.subscription.SubscriptionGroupConfig;
 import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
 
 /** Drives RocketMQ's Java client for rocketmq.go. Arguments: PORT NAMESERVER BROKER_NAME NOISE_FILE [MASTER [SLAVE...]]. */
@@ -35,7 +36,9 @@ public final class Driver {
     private String answer(String verb, Scanner in) throws Exception {
         return switch (verb) {
             case "ready" -> ready();
-            case "create" -> create(in.next(), in.nextInt());
+            case "create" -> create(in.next(), in.nextInt(), Map.of("+queue.type", "BatchCQ"));
+            case "create-normal" -> create(in.next(), in.nextInt(), Map.of("+message.type", "NORMAL"));
+            case "group" -> group(in.next());
             case "stored" -> stored(in.next(), in.nextInt());
             case "set" -> set(in.next(), in.next());
             default -> throw new IllegalArgumentException("unknown request");
@@ -53,13 +56,21 @@ public final class Driver {
         return "";
     }
 
-    /** A BatchCQ topic stores a batch as one record, with one entry in its queue. */
-    private String create(String topic, int queues) throws Exception {
+    /** A BatchCQ topic stores a batch as one record, with one entry in its queue. The proxy takes only topics that have a type. */
+    private String create(String topic, int queues, Map<String, String> attributes) throws Exception {
         TopicConfig config = new TopicConfig(topic, queues, queues);
-        config.setAttributes(new HashMap<>(Map.of("+queue.type", "BatchCQ")));
+        config.setAttributes(new HashMap<>(attributes));
         for (String broker : brokers) { // a slave would learn of it only a minute later
             admin.createAndUpdateTopicConfig(broker, config);
         }
+        return "";
+    }
+
+    /** The proxy lets no consumer start in a group that does not exist. */
+    private String group(String name) throws Exception {
+        SubscriptionGroupConfig config = new SubscriptionGroupConfig();
+        config.setGroupName(name);
+        admin.createAndUpdateSubscriptionGroupConfig(brokers[0], config);
         return "";
     }
 
