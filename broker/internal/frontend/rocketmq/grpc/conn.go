@@ -105,6 +105,7 @@ func (c *conn) close() {
 	c.over = true
 	close(c.closed)
 	for _, st := range c.streams {
+		st.claim()
 		st.abort()
 	}
 	c.writable.Broadcast()
@@ -204,8 +205,8 @@ func (c *conn) takeHeaders(id uint32, fragment []byte, whole bool) error {
 		c.writeReset(id, http2.ErrCodeRefusedStream)
 	default:
 		st = newStream(c, id, c.arriving)
-		if c.lastStream, c.streams[id] = id, st; c.endsThere {
-			st.take(nil, true)
+		c.lastStream, c.streams[id], st.ended = id, st, c.endsThere
+		if c.server.early.Add(1) > maxCalls || st.ended {
 			c.heed(st)
 		}
 	}
@@ -232,8 +233,8 @@ func (c *conn) takeData(f *http2.DataFrame) error {
 
 // heed has a call start before the next read. That waits for more than its headers, which clients send far ahead.
 func (c *conn) heed(st *stream) {
-	if !st.started {
-		st.started, c.unstarted = true, append(c.unstarted, st)
+	if st.claim() {
+		c.unstarted = append(c.unstarted, st)
 	}
 }
 

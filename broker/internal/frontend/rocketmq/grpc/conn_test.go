@@ -205,6 +205,25 @@ func TestEveryCallAndConnectionEnds(t *testing.T) {
 	}
 }
 
+func TestCallsThatSendOnlyHeadersAreBounded(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, dial := startEcho(t)
+		for range maxCalls/maxConnectionCalls + 1 {
+			p := newPeer(dial())
+			for i := range uint32(maxConnectionCalls) {
+				p.begin(2*i+1, "Other", false)
+			}
+		}
+		if synctest.Wait(); s.early.Load() != maxCalls {
+			t.Errorf("%d calls wait to start", s.early.Load())
+		}
+		time.Sleep(greeting)
+		if synctest.Wait(); s.early.Load() != 0 {
+			t.Errorf("%d calls outlast their connections", s.early.Load())
+		}
+	})
+}
+
 func TestIdleConnectionIsDismissed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, dial := startEcho(t)
@@ -240,7 +259,7 @@ func FuzzFrames(f *testing.F) {
 			synctest.Wait()
 			socket.Close()
 			synctest.Wait()
-			if s.connections.Load() != 0 || !s.short.TryAcquire(maxCalls) || !s.held.TryAcquire(maxCalls) || !s.requests.TryAcquire(s.share) {
+			if s.connections.Load() != 0 || s.early.Load() != 0 || !s.short.TryAcquire(maxCalls) || !s.held.TryAcquire(maxCalls) || !s.requests.TryAcquire(s.share) {
 				t.Error("something is still counted")
 			}
 		})

@@ -84,6 +84,8 @@ type Server struct {
 	// jobs reaches the goroutines that have served a call and wait for another, and resting counts those.
 	jobs    chan *stream
 	resting atomic.Int32
+	// early counts the calls that have sent only their headers. Beyond maxCalls they start at once, and so meet that limit.
+	early atomic.Int32
 
 	short, held *semaphore.Weighted
 	// share is the size of each of requests and replies. One connection's requests get a quarter of theirs.

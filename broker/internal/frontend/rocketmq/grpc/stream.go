@@ -58,7 +58,17 @@ func newStream(c *conn, id uint32, m metadata) *stream {
 	return st
 }
 
-// take, abort and the two credits need the lock.
+// claim reports whether the call is yet to be started, which is then up to the caller. Like take, abort and the two
+// credits, it needs the lock.
+func (st *stream) claim() bool {
+	if st.started {
+		return false
+	}
+	st.started = true
+	st.conn.server.early.Add(-1)
+	return true
+}
+
 func (st *stream) take(data []byte, end bool) {
 	st.data, st.ended = append(st.data, data...), end
 	st.readable.Signal()

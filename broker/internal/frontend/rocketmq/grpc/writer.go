@@ -125,8 +125,7 @@ func (w *watch) look(c *conn) (alive bool) {
 		w.called, w.lastStream = now, c.lastStream
 	}
 	for _, st := range c.streams {
-		if !st.started {
-			st.started = true
+		if st.claim() {
 			c.server.start(st)
 		}
 	}
