@@ -110,16 +110,21 @@ func activeQueues(ctx context.Context, r *run) error {
 	if r.number == 0 {
 		count = keyedQueues // Kafka would spend a warm-up on making partitions and deleting them
 	}
+	began := time.Now()
 	timed, err := r.job(ctx, large, count, traffic.Bulk)
 	if err != nil {
 		return err
 	}
+	made := time.Since(began)
 	timed.Keyed = true
 	all := timed
 	all.Messages /= 8
 	leadIn, err := r.cluster.Send(ctx, all)
 	if err != nil {
 		return err
+	}
+	if r.number > 0 {
+		r.logf("made %d queues in %.1f s, and first sent to them for %.1f s", count, made.Seconds(), leadIn.Elapsed.Seconds())
 	}
 	timed.First = leadIn.Messages
 	if timed, err = r.send(ctx, report.Queues2K, timed, r.cluster.Send); err != nil {

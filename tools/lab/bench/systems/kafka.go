@@ -20,7 +20,10 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
 
-const kafkaVersion = "4.4.0"
+const (
+	kafkaVersion        = "4.4.0"
+	kafkaManyPartitions = 64
+)
 
 // kafkaJVM is what Kafka's own start script gives a broker, less the JMX port.
 var kafkaJVM = strings.Fields(`-server -Xms1G -Xmx1G -XX:+UseG1GC -XX:MaxGCPauseMillis=20 -XX:InitiatingHeapOccupancyPercent=35
@@ -145,9 +148,14 @@ func (c *kafkaCluster) Create(ctx context.Context, topic traffic.Topic) error {
 	if err != nil {
 		return err
 	}
-	var settings map[string]*string
+	settings := make(map[string]*string)
 	if c.setup.Sync {
-		settings = map[string]*string{"flush.messages": new("1")}
+		settings["flush.messages"] = new("1")
+	}
+	// An index is a sparse file of 10 MiB, and its first use has the kernel read ahead through it. With many
+	// partitions that is gibibytes of zeros.
+	if topic.Queues >= kafkaManyPartitions {
+		settings["segment.index.bytes"] = new("65536")
 	}
 	if _, err := c.admin.CreateTopic(ctx, int32(topic.Queues), int16(c.setup.Replicas), settings, topic.Name); err != nil {
 		return err
