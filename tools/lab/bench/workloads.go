@@ -57,7 +57,7 @@ func Workloads() []Workload {
 		{Name: "latency", Summary: "send to receive at 10,000 messages a second", parts: one(latency, report.Latency)},
 		{Name: "keyed-128", Summary: "batched send with distinct keys to 64 queues", parts: []part{keyed(small, keyedQueues, report.Keyed128)}},
 		{Name: "keyed-1k", Summary: "the same with 1 KiB", parts: []part{keyed(large, keyedQueues, report.Keyed1K)}},
-		{Name: "handle-128", Summary: "consume and acknowledge (Perigee and NATS)", only: acknowledgers, parts: one(handle(small, report.Handle128), report.Handle128)},
+		{Name: "handle-128", Summary: "consume and acknowledge (Perigee, NATS and the gRPC client)", only: acknowledgers, parts: one(handle(small, report.Handle128), report.Handle128)},
 		{Name: "handle-1k", Summary: "the same with 1 KiB", only: acknowledgers, parts: one(handle(large, report.Handle1K), report.Handle1K)},
 		{Name: "shared-128", Summary: "consume and acknowledge as a work queue (Perigee and NATS)", only: sharers, parts: []part{shared(small, report.Shared128)}},
 		{Name: "shared-1k", Summary: "the same with 1 KiB", only: sharers, parts: []part{shared(large, report.Shared1K)}},

@@ -84,7 +84,7 @@ var targets = slices.Concat(
 		// There the client is the limit, so only the servers' CPU time tells them apart. Two thirds of it is 1.5 times the work.
 		{row: Callers, metric: serverCPU, system: perigeeRemoting, against: peer(rocketMQSolo), most: 0.667},
 	},
-	onRows(target{metric: rate, system: perigeeGRPC, against: peer(rocketMQProxy), least: 2}, Send128, Send1K, Consume128, Consume1K, Callers),
+	onRows(target{metric: rate, system: perigeeGRPC, against: peer(rocketMQProxy), least: 2}, Send128, Send1K, Consume128, Consume1K, Handle128, Handle1K, Callers),
 	noWorseThanTheRelease(),
 )
 
