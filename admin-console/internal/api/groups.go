@@ -90,7 +90,6 @@ type Group struct {
 	Protocol   string       `json:"protocol,omitempty" doc:"What its members speak, if not Perigee's own protocol: rocketmq."`
 	Allocation string       `json:"allocation" doc:"Means nothing if there is a protocol, or in a shared group."`
 	Lag        int64        `json:"lag" doc:"Retries that are due included."`
-	Waiting    *int64       `json:"waiting_retries,omitempty" doc:"Retries that are not yet due. Absent if that is not known."`
 	Members    []Member     `json:"members"`
 	Filters    []Filter     `json:"filters"`
 	Queues     []GroupQueue `json:"queues" doc:"Those with a failing message first."`
@@ -105,6 +104,8 @@ type Group struct {
 	Subscriptions []Subscription `json:"subscriptions" doc:"What it keeps of each topic, and what it has lost."`
 	LetterCount
 	GroupElsewhere
+
+	Waiting *int64 `json:"waiting_retries,omitempty" doc:"Retries that are not yet due. Absent if that is not known."`
 }
 
 type Member struct {

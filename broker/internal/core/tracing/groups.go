@@ -35,8 +35,9 @@ func (t *trace) inGroup(ctx context.Context, r consumers.QueueReader, gone, seve
 	}
 	latest, err := t.latestCopy(ctx, r, gone)
 	g := original
-	// met says that the group has come to the message in its queue, and has or had a dead letter of it.
-	met := original != nil && (original.Stage == wire.Stage_Finished || unfinished(original.Stage)) &&
+	// met says that the group has come to the message in its queue, and has or had a dead letter of it. A seek
+	// that was undone leaves the letter standing.
+	met := original != nil && original.Error != soughtTwice && (original.Stage == wire.Stage_Finished || unfinished(original.Stage)) &&
 		latest != nil && (latest.Stage == wire.Stage_Dead || latest.Stage == wire.Stage_Discarded)
 	switch {
 	case original == nil && latest == nil && err == nil:
@@ -67,7 +68,10 @@ func (t *trace) inGroup(ctx context.Context, r consumers.QueueReader, gone, seve
 	return g
 }
 
-const maybeReplayed = "the group was also moved by a seek, and is past the message now, so it may have handled it since"
+const (
+	maybeReplayed = "the group was also moved by a seek, and is past the message now, so it may have handled it since"
+	soughtTwice   = "the group may have handled it before one seek brought it back, and another seek has moved the group past it"
+)
 
 // bothWays is what can be said of a dead letter that may have come before a replay or after it.
 func bothWays(letter *wire.GroupTrace) string {
@@ -93,7 +97,7 @@ func (t *trace) inTrack(ctx context.Context, r consumers.QueueReader, at consume
 	case w.Stage == consumers.Forgotten:
 		g.Error = "the group has finished it or been moved past it, and has been moved too often since to tell which"
 	case w.Stage == consumers.SoughtTwice:
-		g.Error = "the group may have handled it before one seek brought it back, and another seek has moved the group past it"
+		g.Error = soughtTwice
 	case w.Stage == consumers.Refiltered:
 		g.Error = "the group's filter has changed since it came this far, so it may have handled the message or passed over it"
 	case !r.Shared && !w.Kept && (w.Stage == consumers.Waiting || w.Stage == consumers.InFlight) && (r.Owner != 0 || r.Unleased):
