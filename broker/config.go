@@ -40,7 +40,7 @@ type Config struct {
 	MaxUnflushed       int64         `toml:"max_unflushed" unit:"bytes" help:"sends wait once this much is not yet flushed (default 512MiB)"`
 	SegmentSize        int64         `toml:"segment_size" unit:"bytes" help:"size of a commit log file, at least 64KiB (default 1GiB)"`
 	Retention          time.Duration `toml:"retention" unit:"retention" help:"how long messages are kept, or forever, for topics without a retention of their own (default 72h)"`
-	RetentionBytes     int64         `toml:"retention_bytes" unit:"bytes" help:"the oldest segments are deleted once the log is larger (default: no limit)"`
+	RetentionBytes     int64         `toml:"retention_bytes" unit:"bytes" help:"the oldest messages are deleted, even unread, once all topics together are larger (default: no limit)"`
 	DiskReserve        int64         `toml:"disk_reserve" unit:"bytes" help:"sends are refused while less than this is free (default: 5% of the disk, at most 1GiB)"`
 	CheckpointInterval time.Duration `toml:"checkpoint_interval" help:"bounds how much of the log a restart replays (default 10s)"`
 
@@ -137,6 +137,16 @@ func (c Config) withDefaults() Config {
 
 func (c *Config) limits() rpc.Limits {
 	return rpc.Limits{Connections: c.MaxConnections, BytesInFlight: c.MaxBytesInFlight, IdleTimeout: c.IdleTimeout}
+}
+
+// rocketMQLimits are those of each of RocketMQ's listeners. Together they get one listener's share of the open files.
+func (c *Config) rocketMQLimits() rpc.Limits {
+	limits := c.limits()
+	if c.RocketMQListen != "" && c.RocketMQGRPCListen != "" {
+		resolved, _ := limits.Resolve(slog.New(slog.DiscardHandler)) // the native listener reports what this would
+		limits.Connections = min(resolved.Connections, max(rpc.MaxConnections()/2, 1))
+	}
+	return limits
 }
 
 func nameServersOrDefault(addresses []string) []string {

@@ -60,7 +60,7 @@ func (b *Broker) serveRocketMQ(s *services) error {
 		Consumers: consumers, StoreAddress: storeAddress, Client: b.security.Client(), Limits: c.limits(), Logger: c.Logger,
 	})
 	e.server, err = remoting.Serve(listener, remoting.Config{
-		Routes: e.adapter.Routes(), TLS: b.security.ServerTLS(), Users: b.security.Users(), Limits: c.limits(),
+		Routes: e.adapter.Routes(), TLS: b.security.ServerTLS(), Users: b.security.Users(), Limits: c.rocketMQLimits(),
 		Observe: b.metrics.observeCall, Audit: e.adapter.AuditRequest, Logger: c.Logger,
 	})
 	e.address.Store(&address)

@@ -68,7 +68,7 @@ func (b *Broker) serveGRPC() error {
 		},
 	})
 	e.server, err = grpc.Serve(listener, grpc.Config{
-		Methods: e.gateway.Methods(), TLS: b.security.ServerTLS(), Users: b.security.Users(), Limits: c.limits(), MaxMessage: c.MaxBody + batch.Slack,
+		Methods: e.gateway.Methods(), TLS: b.security.ServerTLS(), Users: b.security.Users(), Limits: c.rocketMQLimits(), MaxMessage: c.MaxBody + batch.Slack,
 		Observe: b.metrics.observeCall, Logger: c.Logger,
 	})
 	return err
