@@ -396,6 +396,8 @@ struct Subscription {
     19: optional bool start_whole
     // In a shared group, the gaps that no receiver has confirmed yet, oldest first.
     20: optional list<shared.SharedGap> untold
+    // From feature version 2, the time of the entry that `made` names.
+    21: optional i64 made_at
 }
 
 struct Group {

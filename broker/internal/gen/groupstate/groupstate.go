@@ -2668,6 +2668,8 @@ type Subscription struct {
 	StartWhole *bool `thrift:"start_whole,19,optional" frugal:"19,optional,bool" json:"start_whole,omitempty"`
 	// In a shared group, the gaps that no receiver has confirmed yet, oldest first.
 	Untold []*wire.SharedGap `thrift:"untold,20,optional" frugal:"20,optional,list<wire.SharedGap>" json:"untold,omitempty"`
+	// From feature version 2, the time of the entry that `made` names.
+	MadeAt *int64 `thrift:"made_at,21,optional" frugal:"21,optional,i64" json:"made_at,omitempty"`
 }
 
 func NewSubscription() *Subscription {
@@ -2786,6 +2788,15 @@ func (p *Subscription) GetUntold() (v []*wire.SharedGap) {
 	}
 	return p.Untold
 }
+
+var Subscription_MadeAt_DEFAULT int64
+
+func (p *Subscription) GetMadeAt() (v int64) {
+	if !p.IsSetMadeAt() {
+		return Subscription_MadeAt_DEFAULT
+	}
+	return *p.MadeAt
+}
 func (p *Subscription) SetTopicID(val int64) {
 	p.TopicID = val
 }
@@ -2846,6 +2857,9 @@ func (p *Subscription) SetStartWhole(val *bool) {
 func (p *Subscription) SetUntold(val []*wire.SharedGap) {
 	p.Untold = val
 }
+func (p *Subscription) SetMadeAt(val *int64) {
+	p.MadeAt = val
+}
 
 func (p *Subscription) IsSetFilter() bool {
 	return p.Filter != nil
@@ -2869,6 +2883,10 @@ func (p *Subscription) IsSetStartWhole() bool {
 
 func (p *Subscription) IsSetUntold() bool {
 	return p.Untold != nil
+}
+
+func (p *Subscription) IsSetMadeAt() bool {
+	return p.MadeAt != nil
 }
 
 func (p *Subscription) String() string {
@@ -2899,6 +2917,7 @@ var fieldIDToName_Subscription = map[int16]string{
 	18: "dropped",
 	19: "start_whole",
 	20: "untold",
+	21: "made_at",
 }
 
 type Group struct {

@@ -10020,6 +10020,20 @@ func (p *Subscription) FastRead(buf []byte) (int, error) {
 					goto SkipFieldError
 				}
 			}
+		case 21:
+			if fieldTypeId == thrift.I64 {
+				l, err = p.FastReadField21(buf[offset:])
+				offset += l
+				if err != nil {
+					goto ReadFieldError
+				}
+			} else {
+				l, err = thrift.Binary.Skip(buf[offset:], fieldTypeId)
+				offset += l
+				if err != nil {
+					goto SkipFieldError
+				}
+			}
 		default:
 			l, err = thrift.Binary.Skip(buf[offset:], fieldTypeId)
 			offset += l
@@ -10357,6 +10371,20 @@ func (p *Subscription) FastReadField20(buf []byte) (int, error) {
 	return offset, nil
 }
 
+func (p *Subscription) FastReadField21(buf []byte) (int, error) {
+	offset := 0
+
+	var _field *int64
+	if v, l, err := thrift.Binary.ReadI64(buf[offset:]); err != nil {
+		return offset, err
+	} else {
+		offset += l
+		_field = &v
+	}
+	p.MadeAt = _field
+	return offset, nil
+}
+
 func (p *Subscription) FastWrite(buf []byte) int {
 	return p.FastWriteNocopy(buf, nil)
 }
@@ -10376,6 +10404,7 @@ func (p *Subscription) FastWriteNocopy(buf []byte, w thrift.NocopyWriter) int {
 		offset += p.fastWriteField15(buf[offset:], w)
 		offset += p.fastWriteField16(buf[offset:], w)
 		offset += p.fastWriteField19(buf[offset:], w)
+		offset += p.fastWriteField21(buf[offset:], w)
 		offset += p.fastWriteField2(buf[offset:], w)
 		offset += p.fastWriteField3(buf[offset:], w)
 		offset += p.fastWriteField5(buf[offset:], w)
@@ -10412,6 +10441,7 @@ func (p *Subscription) BLength() int {
 		l += p.field18Length()
 		l += p.field19Length()
 		l += p.field20Length()
+		l += p.field21Length()
 	}
 	l += thrift.Binary.FieldStopLength()
 	return l
@@ -10593,6 +10623,15 @@ func (p *Subscription) fastWriteField20(buf []byte, w thrift.NocopyWriter) int {
 	return offset
 }
 
+func (p *Subscription) fastWriteField21(buf []byte, w thrift.NocopyWriter) int {
+	offset := 0
+	if p.IsSetMadeAt() {
+		offset += thrift.Binary.WriteFieldBegin(buf[offset:], thrift.I64, 21)
+		offset += thrift.Binary.WriteI64(buf[offset:], *p.MadeAt)
+	}
+	return offset
+}
+
 func (p *Subscription) field1Length() int {
 	l := 0
 	l += thrift.Binary.FieldBeginLength()
@@ -10753,6 +10792,15 @@ func (p *Subscription) field20Length() int {
 			_ = v
 			l += v.BLength()
 		}
+	}
+	return l
+}
+
+func (p *Subscription) field21Length() int {
+	l := 0
+	if p.IsSetMadeAt() {
+		l += thrift.Binary.FieldBeginLength()
+		l += thrift.Binary.I64Length()
 	}
 	return l
 }

@@ -244,7 +244,11 @@ func newSubscription(g *group, a *Admission, place *groupstate.FirstPlace, filte
 		Start: place.Start, StartLayoutEpoch: place.StartLayoutEpoch, StartOpen: place.StartOpen, StartWhole: place.StartWhole,
 		Made: stampOf(e), Placed: stampOf(e), Generation: g.Generation,
 	}
-	g.replaysOf(s).made = e.Time
+	if e.Feature >= feature.Senders {
+		s.MadeAt = new(e.Time)
+	} else {
+		g.replaysOf(s).made = e.Time
+	}
 	for _, at := range place.Queues {
 		q := newQueue(at)
 		if e.Feature >= feature.TopicRetention {

@@ -9,12 +9,12 @@ import (
 )
 
 // A trace has to tell whether a group was given a message anew after it had made a dead letter of it. The stored state
-// has only the stamps of a subscription's making and of its last seek, and a letter has a time and a term. So each replica
-// remembers the times of those that it has applied since it last read a checkpoint.
+// has only the stamp of a queue's last seek, and a letter has a time and a term. So each replica remembers the times of
+// the seeks that it has applied since it last read a checkpoint.
 
 // replays is what is remembered of one subscription.
 type replays struct {
-	// made is zero if the subscription came from a checkpoint.
+	// made stands in for the subscription's MadeAt, which feature version 1 does not store.
 	made   int64
 	queues map[int32]*queueReplays
 }
@@ -80,12 +80,12 @@ func (t *Table) Replay(name, reader string, id TrackID, offset int64) (r Replay)
 		if s == nil {
 			return nil
 		}
-		r.madeTerm, r.unseenTerm = termOfStamp(s.Made), termOfStamp(queueOf(s, id.Queue).Sought)
+		r.made, r.madeTerm, r.unseenTerm = s.GetMadeAt(), termOfStamp(s.Made), termOfStamp(queueOf(s, id.Queue).Sought)
 		all := g.replays[s]
 		if all == nil {
 			return nil
 		}
-		r.made = all.made
+		r.made = max(r.made, all.made)
 		if q := all.queues[id.Queue]; q != nil {
 			r.unseenTerm, r.unseenBy = termOfStamp(q.unseen), q.unseenBy
 			for _, seek := range q.seeks {

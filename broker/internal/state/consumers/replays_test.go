@@ -23,3 +23,14 @@ func TestTheOrderOfALetterAndAReplay(t *testing.T) {
 		}
 	}
 }
+
+func TestACheckpointKeepsWhenASubscriptionWasMade(t *testing.T) {
+	s := newShop(t, false)
+	made := s.table.Replay("g", "", queue0, 0).made
+	if err := s.table.Restore(nil, s.table.Snapshot()); err != nil {
+		t.Fatal(err)
+	}
+	if r := s.table.Replay("g", "", queue0, 0); made == 0 || !r.After(made-1, r.madeTerm) || r.After(made, r.madeTerm) {
+		t.Errorf("it was made at %d, and after a checkpoint is known as %+v", made, r)
+	}
+}
