@@ -108,11 +108,7 @@ func (a *attack) blackout(ctx context.Context) error {
 
 func (a *attack) cutPower(brokers []*testbed.Broker) error {
 	for _, b := range brokers { // so that none outlives another
-		if a.Cluster.Bed.Can(testbed.PauseServers) {
-			b.Pause()
-		} else {
-			b.Kill()
-		}
+		b.Pause()
 	}
 	for _, b := range brokers {
 		if err := b.LosePower(a.random.Int64()); err != nil {

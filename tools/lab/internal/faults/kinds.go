@@ -1,11 +1,5 @@
 package faults
 
-import (
-	"slices"
-
-	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
-)
-
 // Kind is a sort of fault.
 type Kind string
 
@@ -93,14 +87,12 @@ type traits struct {
 	// brief is set if the others react without a timeout, so that the fault need not last long.
 	brief   bool
 	rivalry rivalry
-	// needs is what the bed must be able to do, if anything.
-	needs testbed.Ability
 }
 
 var catalog = []traits{
 	{kind: Kill, weight: 8, brief: true},
 	{kind: Restart, weight: 4, brief: true},
-	{kind: Pause, weight: 4, needs: testbed.PauseServers},
+	{kind: Pause, weight: 4},
 	{kind: Isolate, weight: 4},
 	{kind: Split, weight: 1},
 	{kind: CutLink, weight: 2},
@@ -110,37 +102,37 @@ var catalog = []traits{
 	{kind: CutClients, weight: 2},
 	{kind: DropAnswers, weight: 3},
 	{kind: SlowLinks, weight: 3},
-	{kind: PowerLoss, weight: 8, brief: true, rivalry: unflushed, needs: testbed.DamageDisks},
-	{kind: Blackout, weight: 4, brief: true, rivalry: unflushed, needs: testbed.DamageDisks},
+	{kind: PowerLoss, weight: 8, brief: true, rivalry: unflushed},
+	{kind: Blackout, weight: 4, brief: true, rivalry: unflushed},
 	{kind: Wipe, weight: 4, brief: true, rivalry: forgetting},
-	{kind: FlipBit, weight: 4, brief: true, rivalry: forgetting, needs: testbed.DamageDisks},
-	{kind: FillDisk, weight: 3, brief: true, needs: testbed.DamageDisks},
-	{kind: FailSyncs, weight: 2, rivalry: forgetting, needs: testbed.DamageDisks},
-	{kind: LoseTail, weight: 1, rivalry: forgetting, needs: testbed.DamageDisks},
-	{kind: OldCopy, weight: 1, rivalry: forgetting, needs: testbed.CopyDisks},
-	{kind: KillInStep, weight: 6, brief: true, needs: testbed.DamageDisks},
-	{kind: PowerInStep, weight: 8, brief: true, rivalry: unflushed, needs: testbed.DamageDisks},
-	{kind: BlackoutInStep, weight: 6, brief: true, rivalry: unflushed, needs: testbed.DamageDisks},
-	{kind: FillInStep, weight: 6, needs: testbed.DamageDisks},
+	{kind: FlipBit, weight: 4, brief: true, rivalry: forgetting},
+	{kind: FillDisk, weight: 3, brief: true},
+	{kind: FailSyncs, weight: 2, rivalry: forgetting},
+	{kind: LoseTail, weight: 1, rivalry: forgetting},
+	{kind: OldCopy, weight: 1, rivalry: forgetting},
+	{kind: KillInStep, weight: 6, brief: true},
+	{kind: PowerInStep, weight: 8, brief: true, rivalry: unflushed},
+	{kind: BlackoutInStep, weight: 6, brief: true, rivalry: unflushed},
+	{kind: FillInStep, weight: 6},
 	{kind: LoseObject, weight: 2, brief: true, rivalry: forgetting},
 	{kind: DamageObject, weight: 3, brief: true, rivalry: forgetting},
-	{kind: BucketDown, weight: 3, needs: testbed.UseBuckets},
-	{kind: BucketSlow, weight: 2, needs: testbed.UseBuckets},
-	{kind: BucketWrong, weight: 5, needs: testbed.UseBuckets},
-	{kind: JumpClock, weight: 5, rivalry: clocks, needs: testbed.SetClocks},
+	{kind: BucketDown, weight: 3},
+	{kind: BucketSlow, weight: 2},
+	{kind: BucketWrong, weight: 5},
+	{kind: JumpClock, weight: 5, rivalry: clocks},
 	{kind: WrongName, weight: 1, brief: true},
 	{kind: WrongSetting, weight: 2, rivalry: forgetting},
 	{kind: Stray, weight: 2, brief: true},
-	{kind: Twin, weight: 1, rivalry: everything, needs: testbed.CopyDisks},
+	{kind: Twin, weight: 1, rivalry: everything},
 	{kind: Reshape, weight: 10, rivalry: operations},
 	{kind: Retire, weight: 5, rivalry: operations},
-	{kind: Restore, weight: 8, brief: true, rivalry: forgetting, needs: testbed.BackUp},
-	{kind: Upgrade, weight: 16, brief: true, rivalry: operations, needs: testbed.RunRelease},
+	{kind: Restore, weight: 8, brief: true, rivalry: forgetting},
+	{kind: Upgrade, weight: 16, brief: true, rivalry: operations},
 	{kind: KillNameServer, weight: 3, brief: true},
 	{kind: Transfer, weight: 3},
 	{kind: KillConsumer, weight: 3, brief: true},
 	{kind: RestartConsumer, weight: 3, brief: true},
-	{kind: PauseConsumer, weight: 3, needs: testbed.PauseApps},
+	{kind: PauseConsumer, weight: 3},
 	{kind: CutConsumer, weight: 3},
 }
 
@@ -151,9 +143,4 @@ func Kinds() []Kind {
 		kinds = append(kinds, t.kind)
 	}
 	return kinds
-}
-
-// PossibleOn reports whether a bed can do what a fault takes.
-func (k Kind) PossibleOn(bed testbed.Bed) bool {
-	return slices.ContainsFunc(catalog, func(t traits) bool { return t.kind == k && (t.needs == 0 || bed.Can(t.needs)) })
 }

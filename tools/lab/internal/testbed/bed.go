@@ -63,24 +63,12 @@ type Network interface {
 	Impose(rules ...links.Rule) (heal func())
 }
 
-// Ability is something that not every bed can do. Trials leave out the faults that need one which theirs lacks.
+// Ability is something that not every bed can do. A trial does without what its bed lacks.
 type Ability int
 
 const (
-	// PauseServers and PauseApps are Process.Pause.
-	PauseServers Ability = iota + 1
-	PauseApps
-	// DamageDisks is a Disk's LosePower, FlipBit, SetFreeSpace, FailSyncs and Catch.
-	DamageDisks
-	// CopyDisks is Disk.CopyFrom.
-	CopyDisks
-	// InspectDisks is a Disk's Verify and Dump.
-	InspectDisks
-	// BackUp is a Disk's Backup and Restore.
-	BackUp
-	SetClocks
 	// UseBuckets is Bed.Bucket.
-	UseBuckets
+	UseBuckets Ability = iota + 1
 	// RunRelease is Server.Released.
 	RunRelease
 	// RunPrograms says that an App runs as its Program, so that it may be one without a Run.

@@ -255,7 +255,7 @@ func (t *Trial) strike(ctx context.Context, random *rand.Rand, changes []*change
 		slow[i].Delay = stepDelay
 	}
 	defer t.Cluster.Network.Impose(slow...)()
-	if members := t.Load.Members; len(members) > 0 && at != flagged && t.config.Bed.Can(testbed.PauseApps) {
+	if members := t.Load.Members; len(members) > 0 && at != flagged {
 		m := members[random.IntN(len(members))]
 		t.Note("%s is paused", m)
 		defer m.Pause()()

@@ -175,13 +175,13 @@ func (s Shape) suits(k faults.Kind) bool {
 	return true
 }
 
-// menu returns the faults that suit the shape and the bed, out of kinds.
+// menu returns the faults that suit the shape, out of kinds. The shape has been fitted to the bed.
 func (c Config) menu(kinds []faults.Kind) faults.Menu {
 	menu := faults.Menu{Groups: c.Shape.Groups, Sync: c.Shape.syncs(), Bucket: c.Shape.Bucket, Longest: longestFault}
 	if c.Shape.Defaults {
 		menu.Longest *= defaultElectionTimeout / electionTimeout
 	}
-	menu.Kinds = slices.DeleteFunc(slices.Clone(kinds), func(k faults.Kind) bool { return !c.Shape.suits(k) || !k.PossibleOn(c.Bed) })
+	menu.Kinds = slices.DeleteFunc(slices.Clone(kinds), func(k faults.Kind) bool { return !c.Shape.suits(k) })
 	return menu
 }
 

@@ -15,7 +15,6 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/internal/faults"
 	"github.com/perigeemq/perigee/tools/lab/internal/history"
 	"github.com/perigeemq/perigee/tools/lab/internal/replicas"
-	"github.com/perigeemq/perigee/tools/lab/internal/testbed"
 )
 
 // Result is the verdict on a trial, and how much it rests on.
@@ -86,9 +85,6 @@ func (t *Trial) finish(ctx context.Context, result *Result) error {
 		if err := t.checkHistory(ctx, result); err != nil || len(result.Violations) > 0 {
 			return err
 		}
-	}
-	if !t.config.Bed.Can(testbed.InspectDisks) {
-		return nil
 	}
 	if err := t.compareReplicas(ctx, result); err != nil || !t.config.Shape.Archiving {
 		return err
