@@ -8,8 +8,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -41,14 +39,9 @@ func run(flags *flag.FlagSet) func(context.Context, *workspace) error {
 	var uses workload.Uses
 	flags.TextVar(&uses, "uses", uses, fmt.Sprintf("comma-separated additions to the workload, out of %v (default: five by the seed)", workload.AllUses))
 	kinds := faults.Kinds()
-	flags.Func("only", fmt.Sprintf("comma-separated kinds of fault, out of %v (default all)", kinds), func(text string) error {
-		kinds = nil
-		for name := range strings.SplitSeq(text, ",") {
-			if kinds = append(kinds, faults.Kind(name)); !slices.Contains(faults.Kinds(), faults.Kind(name)) {
-				return fmt.Errorf("there is no fault %q", name)
-			}
-		}
-		return nil
+	flags.Func("only", fmt.Sprintf("comma-separated kinds of fault, out of %v (default all)", kinds), func(text string) (err error) {
+		kinds, err = faults.ParseKinds(text)
+		return err
 	})
 	return func(ctx context.Context, w *workspace) error {
 		if *reshape && *blackouts {

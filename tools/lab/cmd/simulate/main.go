@@ -12,7 +12,6 @@ import (
 	"os/signal"
 	"runtime"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -67,12 +66,9 @@ func parseFlags() (o options, err error) {
 	flag.DurationVar(&o.duration, "duration", 0, "start no seed after this long (default 5m, unless -seeds or -total is given)")
 	flag.IntVar(&o.each.Faults, "faults", defaultFaults, "faults for each seed")
 	flag.Func("only", fmt.Sprintf("comma-separated kinds of fault, out of %v (default all)", faults.Kinds()), func(text string) error {
-		for name := range strings.SplitSeq(text, ",") {
-			if o.each.Only = append(o.each.Only, faults.Kind(name)); !slices.Contains(faults.Kinds(), faults.Kind(name)) {
-				return fmt.Errorf("there is no fault %q", name)
-			}
-		}
-		return nil
+		kinds, err := faults.ParseKinds(text)
+		o.each.Only = append(o.each.Only, kinds...)
+		return err
 	})
 	flag.TextVar(&o.each.Uses, "uses", o.each.Uses, fmt.Sprintf("comma-separated additions to the workload, out of %v (default: five by the seed)", workload.AllUses))
 	flag.Func("without", fmt.Sprintf("take out one safeguard, out of %v", safeguard.All()), func(text string) error {

@@ -10,32 +10,37 @@ import (
 	"path/filepath"
 )
 
-// Dir returns the directory in cache that fill makes for a recipe. It appears whole or not at all.
+// Dir returns the directory in cache that fill makes for a recipe.
 func Dir(cache, kind, recipe string, fill func(dir string) error) (string, error) {
 	cache, err := filepath.Abs(cache)
 	if err != nil {
 		return "", err
 	}
 	dir := filepath.Join(cache, fmt.Sprintf("%s-%.6x", kind, sha256.Sum256([]byte(recipe))))
+	return dir, Make(dir, fill)
+}
+
+// Make has fill make dir unless it exists. It appears whole or not at all, also when processes race.
+func Make(dir string, fill func(draft string) error) error {
 	exists := func() bool { _, err := os.Stat(dir); return err == nil }
 	if exists() {
-		return dir, nil
+		return nil
 	}
-	if err := os.MkdirAll(cache, 0o755); err != nil {
-		return "", err
+	if err := os.MkdirAll(filepath.Dir(dir), 0o755); err != nil {
+		return err
 	}
-	partial, err := os.MkdirTemp(cache, "partial")
+	draft, err := os.MkdirTemp(filepath.Dir(dir), "draft-")
 	if err != nil {
-		return "", err
+		return err
 	}
-	defer os.RemoveAll(partial)
-	if err := fill(partial); err != nil {
-		return "", err
+	defer os.RemoveAll(draft)
+	if err := fill(draft); err != nil {
+		return err
 	}
-	if err := os.Rename(partial, dir); err != nil && !exists() { // another process may have been first
-		return "", err
+	if err := os.Rename(draft, dir); err != nil && !exists() { // another process may have been first
+		return err
 	}
-	return dir, nil
+	return nil
 }
 
 // Run runs a program in dir. Its error has the start of the output.

@@ -1,5 +1,11 @@
 package faults
 
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
 // Kind is a sort of fault.
 type Kind string
 
@@ -143,4 +149,15 @@ func Kinds() []Kind {
 		kinds = append(kinds, t.kind)
 	}
 	return kinds
+}
+
+// ParseKinds reads a list of kinds with commas between them.
+func ParseKinds(text string) (kinds []Kind, err error) {
+	for name := range strings.SplitSeq(text, ",") {
+		if !slices.Contains(Kinds(), Kind(name)) {
+			return nil, fmt.Errorf("there is no fault %q", name)
+		}
+		kinds = append(kinds, Kind(name))
+	}
+	return kinds, nil
 }

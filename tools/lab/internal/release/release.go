@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/perigeemq/perigee/tools/lab/internal/cached"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
 
@@ -29,7 +30,7 @@ func Source(ctx context.Context, commit string) (string, error) {
 	}
 	root, hash, _ := strings.Cut(found, "\n")
 	dir := filepath.Join(root, ".bin", "release-"+hash, "src")
-	return dir, makeOnce(dir, func(draft string) error {
+	return dir, cached.Make(dir, func(draft string) error {
 		archive := filepath.Join(draft, "tree.tar")
 		if _, err := run(ctx, root, "git", "archive", "--output="+archive, hash); err != nil {
 			return err
@@ -50,35 +51,12 @@ func Build(ctx context.Context, commit string) (procs.Servers, error) {
 	dir := filepath.Join(filepath.Dir(source), "bin")
 	programs := procs.ServersIn(dir)
 	programs.Console = ""
-	return programs, makeOnce(dir, func(draft string) error {
+	return programs, cached.Make(dir, func(draft string) error {
 		// With -trimpath, the packages that have not changed since come from the build cache.
 		_, err := run(ctx, source, "go", "build", "-buildvcs=false", "-trimpath", "-ldflags=-s -w", "-o", draft+string(filepath.Separator),
 			"./broker/cmd/perigee-broker", "./nameserver/cmd/perigee-nameserver", "./tools/cmd/perigee")
 		return err
 	})
-}
-
-// makeOnce has fill make dir unless it exists. It appears whole or not at all, also when processes race.
-func makeOnce(dir string, fill func(draft string) error) error {
-	exists := func() bool { _, err := os.Stat(dir); return err == nil }
-	if exists() {
-		return nil
-	}
-	if err := os.MkdirAll(filepath.Dir(dir), 0o755); err != nil {
-		return err
-	}
-	draft, err := os.MkdirTemp(filepath.Dir(dir), "draft-")
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(draft)
-	if err := fill(draft); err != nil {
-		return err
-	}
-	if err := os.Rename(draft, dir); err != nil && !exists() {
-		return err
-	}
-	return nil
 }
 
 func run(ctx context.Context, dir, program string, args ...string) (string, error) {

@@ -59,23 +59,21 @@ func (w *Workload) createPolicyTopics(ctx context.Context) error {
 }
 
 func (w *Workload) startPolicies(sending, watching context.Context) error {
-	producer, err := w.client.NewProducer(perigee.ProducerConfig{RequestTimeout: 600 * time.Millisecond})
-	if err != nil {
-		return err
-	}
 	var authors []*author
 	var topics []string
 	for _, spec := range w.config.policyTopics() {
 		a := w.newAuthor(spec.Name, spec.Name)
 		a.bulk, authors, topics = policyBulk, append(authors, a), append(topics, spec.Name)
 	}
-	w.senders.Go(func() {
-		for turn := 0; sleep.For(sending, max(w.config.Pace.Send, policyPause)) == nil; turn++ {
-			m, record := authors[turn%len(authors)].compose()
-			sendAsync(producer, m, w.beginSend(record))
-		}
-		_ = producer.Close(context.Background()) // every failure has gone to its callback
+	config, turn := perigee.ProducerConfig{RequestTimeout: 600 * time.Millisecond}, 0
+	err := w.startSender(sending, config, max(w.config.Pace.Send, policyPause), func(p *perigee.Producer) {
+		m, record := authors[turn%len(authors)].compose()
+		sendAsync(p, m, w.beginSend(record))
+		turn++
 	})
+	if err != nil {
+		return err
+	}
 	if !w.config.Undone {
 		w.senders.Go(func() { w.meddle(sending) })
 	}

@@ -47,25 +47,21 @@ func (w *Workload) startSenders(ctx context.Context) error {
 		{"impatient", perigee.ProducerConfig{RequestTimeout: 200 * time.Millisecond, DeliveryTimeout: 700 * time.Millisecond, Compression: perigee.Zstd}, sendAsync},
 		{"blocking", perigee.ProducerConfig{Compression: perigee.LZ4}, sendBriefly},
 	} {
-		producer, err := w.client.NewProducer(sender.config)
+		keyed, keyless := w.newAuthor(sender.name, Topic), w.newAuthor(sender.name+keylessSuffix, Topic)
+		keyless.keyless = true
+		err := w.startSender(ctx, sender.config, w.config.Pace.Send, func(p *perigee.Producer) {
+			for i := 0; i < max(w.config.Burst, 1) && ctx.Err() == nil; i++ {
+				author := keyed
+				if keyless.random.IntN(keylessShare) == 0 {
+					author = keyless
+				}
+				m, record := author.compose()
+				sender.send(p, m, w.beginSend(record))
+			}
+		})
 		if err != nil {
 			return err
 		}
-		w.senders.Go(func() {
-			keyed, keyless := w.newAuthor(sender.name, Topic), w.newAuthor(sender.name+keylessSuffix, Topic)
-			keyless.keyless = true
-			for sleep.For(ctx, w.config.Pace.Send) == nil {
-				for i := 0; i < max(w.config.Burst, 1) && ctx.Err() == nil; i++ {
-					author := keyed
-					if keyless.random.IntN(keylessShare) == 0 {
-						author = keyless
-					}
-					m, record := author.compose()
-					sender.send(producer, m, w.beginSend(record))
-				}
-			}
-			_ = producer.Close(context.Background()) // every failure has gone to its callback
-		})
 	}
 	if len(w.config.BrokerGroups) > 1 {
 		if err := w.startKeylessSender(ctx); err != nil {
@@ -80,34 +76,35 @@ func (w *Workload) startSenders(ctx context.Context) error {
 
 // startKeylessSender makes batches that no key ties to their broker group, so that only their unknown outcome does.
 func (w *Workload) startKeylessSender(ctx context.Context) error {
-	producer, err := w.client.NewProducer(perigee.ProducerConfig{RequestTimeout: 300 * time.Millisecond})
-	if err != nil {
-		return err
-	}
-	w.senders.Go(func() {
-		author := w.newAuthor("only"+keylessSuffix, Topic)
-		author.keyless = true
-		for sleep.For(ctx, keylessShare*w.config.Pace.Send) == nil {
-			m, record := author.compose()
-			sendAsync(producer, m, w.beginSend(record))
-		}
-		_ = producer.Close(context.Background()) // every failure has gone to its callback
+	author := w.newAuthor("only"+keylessSuffix, Topic)
+	author.keyless = true
+	return w.startSender(ctx, perigee.ProducerConfig{RequestTimeout: 300 * time.Millisecond}, keylessShare*w.config.Pace.Send, func(p *perigee.Producer) {
+		m, record := author.compose()
+		sendAsync(p, m, w.beginSend(record))
 	})
-	return nil
 }
 
 func (w *Workload) startLargeSender(ctx context.Context) error {
-	producer, err := w.client.NewProducer(perigee.ProducerConfig{Compression: []perigee.Compression{0, perigee.LZ4}[w.config.Seed%2]})
+	author := w.newAuthor(largeSender, Topic)
+	author.large = true
+	config := perigee.ProducerConfig{Compression: []perigee.Compression{0, perigee.LZ4}[w.config.Seed%2]}
+	return w.startSender(ctx, config, largeShare*w.config.Pace.Send, func(p *perigee.Producer) {
+		m, record := author.compose()
+		w.beginSend(record)(p.Send(context.Background(), m))
+	})
+}
+
+// startSender gives a producer of its own a turn after each pause, until ctx ends.
+func (w *Workload) startSender(ctx context.Context, config perigee.ProducerConfig, pause time.Duration, turn func(*perigee.Producer)) error {
+	producer, err := w.client.NewProducer(config)
 	if err != nil {
 		return err
 	}
 	w.senders.Go(func() {
-		author := w.newAuthor(largeSender, Topic)
-		for author.large = true; sleep.For(ctx, largeShare*w.config.Pace.Send) == nil; {
-			m, record := author.compose()
-			w.beginSend(record)(producer.Send(context.Background(), m))
+		for sleep.For(ctx, pause) == nil {
+			turn(producer)
 		}
-		_ = producer.Close(context.Background()) // nothing is under way
+		_ = producer.Close(context.Background()) // every failure has gone to its callback
 	})
 	return nil
 }
