@@ -13,7 +13,7 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/internal/trial"
 )
 
-// startS3 says so if this machine has no server, and is then no error.
+// startS3 starts the S3 server. If none is installed, it prints a warning and leaves w.s3 nil.
 func (w *workspace) startS3(ctx context.Context) (stop func(), err error) {
 	dir := filepath.Join(w.dir, "s3")
 	if err := os.MkdirAll(dir, 0o755); err != nil {

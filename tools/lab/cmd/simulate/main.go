@@ -28,7 +28,7 @@ const (
 
 // options are the flags.
 type options struct {
-	// each lacks its Seed and Dir.
+	// each is the configuration of every run, but for its Seed and Dir.
 	each             simulation.Config
 	first            uint64
 	seeds, total     int

@@ -11,7 +11,7 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/internal/simulation"
 )
 
-// checkSafeguards takes out each safeguard in turn, and reports whether every one was missed.
+// checkSafeguards takes out each safeguard in turn, and reports whether the lack of each one showed as a violation.
 func checkSafeguards(ctx context.Context, o options) (passed bool, err error) {
 	unproven := 0
 	for _, name := range safeguard.All() {

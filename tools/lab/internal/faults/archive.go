@@ -39,7 +39,8 @@ var stages = []stage{
 	{name: "upload not deleted", bucket: buckets.Call{Verb: buckets.Delete}},
 }
 
-// strikeInStep does nothing if its stage does not come in time.
+// strikeInStep waits for a random stage of the archive's work, and strikes there. It does nothing if that stage does
+// not come in time.
 func (a *attack) strikeInStep(ctx context.Context) (err error) {
 	at := shuffled(a, slices.DeleteFunc(slices.Clone(stages), func(s stage) bool { return s.bucket.Verb != "" && !a.Menu.Bucket }))[0]
 	a.Leader = a.Leader || at.bucket.Verb != ""
@@ -96,8 +97,8 @@ func (a *attack) catch(ctx context.Context, b *testbed.Broker, at stage, strike 
 	return b.Disk.Catch(ctx, at.disk, strike)
 }
 
-// harmObject restarts the broker half of the time. It takes each object from one replica at most, since harm that
-// nothing has read yet may stay for the rest of the run.
+// harmObject loses or damages one object, and half of the time kills the broker first. Each object is harmed on one
+// replica at most, since harm that nothing has read yet may stay for the rest of the run.
 func (a *attack) harmObject(b *testbed.Broker) error {
 	files, err := b.ObjectFiles()
 	a.mu.Lock()

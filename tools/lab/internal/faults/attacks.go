@@ -18,7 +18,7 @@ import (
 const DiskReserve = 64 << 20
 
 func (a *attack) hitBroker(ctx context.Context, b *testbed.Broker) (err error) {
-	if !slices.Contains([]Kind{FlipBit, FillDisk, LoseObject, DamageObject}, a.Kind) { // which say more
+	if !slices.Contains([]Kind{FlipBit, FillDisk, LoseObject, DamageObject}, a.Kind) { // those name their target themselves
 		a.begin("%s", b)
 	}
 	switch a.Kind {
@@ -131,8 +131,8 @@ func (a *attack) endBlackout(ctx context.Context, brokers []*testbed.Broker) err
 	return nil
 }
 
-// ambush has a bare majority acknowledge messages. One of it forgets them, and meets only the replicas that never
-// had them. Plain Raft elects one of these.
+// ambush has a bare majority acknowledge messages. One replica of that majority then forgets them, and is started
+// beside only those that never had them. Plain Raft would elect one of these, and lose the messages.
 func (a *attack) ambush(ctx context.Context) error {
 	brokers, err := a.claimGroup(ctx)
 	if err != nil {
@@ -209,7 +209,7 @@ func (a *attack) cutConsumer(ctx context.Context, m *workload.Member) {
 	_ = sleep.For(ctx, a.Menu.Longest/2+a.For/2)
 }
 
-// transfer may well fail, with other faults about.
+// transfer moves the leadership. Another fault may thwart that, so a failure is only noted.
 func (a *attack) transfer(ctx context.Context) {
 	to := a.Cluster.Brokers(a.group)[a.random.IntN(len(a.Cluster.Brokers(a.group)))]
 	a.begin("to %s", to)

@@ -41,7 +41,7 @@ func (in *Injector) Counts() map[Kind]int { return in.counts }
 // Struck returns how many faults fell at each stage of the archive or of a workflow.
 func (in *Injector) Struck() map[string]int { return in.struck }
 
-// NoteStruck counts one.
+// NoteStruck counts a fault that fell at a stage.
 func (in *Injector) NoteStruck(stage string) {
 	in.mu.Lock()
 	defer in.mu.Unlock()

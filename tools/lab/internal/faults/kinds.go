@@ -70,7 +70,8 @@ const (
 	CutConsumer     Kind = "cut-consumer" // from every broker, while the other consumers go on
 )
 
-// rivalry says which faults must not meet in one round. Each that has any waits for the cluster to recover.
+// rivalry says which faults must not meet in one round. A round with any such fault begins only once the cluster has
+// recovered.
 type rivalry int
 
 const (

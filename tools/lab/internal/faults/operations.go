@@ -24,7 +24,7 @@ const crowded = 7
 // nameHeld outlasts the two seconds for which the home takes a group that it has heard from to be running.
 const nameHeld = 2500 * time.Millisecond
 
-// reshape may well fail, with other faults about.
+// reshape expands or moves a topic. Another fault may thwart that, so a failure is only noted.
 func (a *attack) reshape(ctx context.Context) {
 	name := shuffled(a, a.Load.Topics())[0]
 	ctx, cancel := context.WithTimeout(ctx, 2*a.Menu.Longest)
@@ -140,7 +140,7 @@ func (a *attack) restore(ctx context.Context) error {
 	a.Note("group %s is lost", a.group)
 	killAll(brokers)
 	a.Load.NoteLoss(since)
-	// A backup does not know who has held a lease since. No operator is as quick as a lease is short.
+	// A backup does not know of later leases, so those must have ended. A real restore takes longer than any lease.
 	_ = sleep.For(ctx, a.Menu.Longest*2/3)
 	first := brokers[0]
 	config := broker.RestoreConfig{Node: first.Node, PeerAdvertise: first.PeerAddress, Remote: &remote}

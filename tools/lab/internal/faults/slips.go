@@ -27,7 +27,7 @@ func (a *attack) mustExit(ctx context.Context, b *testbed.Broker, what string) e
 	return err
 }
 
-// wrongName leaves the broker stopped.
+// wrongName starts a broker under another name, which it must refuse. It leaves the broker stopped.
 func (a *attack) wrongName(ctx context.Context, b *testbed.Broker) error {
 	flags := []string{"--cluster=other", "--group=other"}
 	for _, other := range b.Others() {
@@ -39,7 +39,8 @@ func (a *attack) wrongName(ctx context.Context, b *testbed.Broker) error {
 	return a.mustExit(ctx, b, "with "+b.Flags[0])
 }
 
-// wrongSetting shows if one replica's flags count: messages expire early, a retry is stored twice, or letters vanish.
+// wrongSetting has a broker lead with flags that the group must ignore. If it went by them, messages would expire
+// early, a retried send would be stored twice, or dead letters would vanish.
 func (a *attack) wrongSetting(ctx context.Context, b *testbed.Broker) error {
 	b.Terminate()
 	b.Flags = []string{"--retention=100ms", "--retention-bytes=64KiB", "--dead-letter-retention=100ms", "--producer-timeout=100ms"}
@@ -57,8 +58,8 @@ func (a *attack) wrongSetting(ctx context.Context, b *testbed.Broker) error {
 	return b.Start(ctx)
 }
 
-// stray keeps the NameServers up, since an empty home rightly founds a cluster when nothing that runs knows one.
-// Half of the time the real group is down.
+// stray starts an empty broker for a group, which is down half of the time. It keeps the NameServers up, since an
+// empty home rightly founds a cluster when nothing that runs knows one.
 func (a *attack) stray(ctx context.Context) error {
 	if err := claimAll(ctx, a, a.Cluster.NameServers); err != nil {
 		return err
@@ -81,7 +82,7 @@ func (a *attack) stray(ctx context.Context) error {
 	return errors.Join(a.mustExit(ctx, stray, "on an empty directory and without --join"), startAll(ctx, down))
 }
 
-// twin has its round to itself, so that the original is the one that must stay.
+// twin starts a copy of a running broker. No other fault is on, so the copy is the one that must exit.
 func (a *attack) twin(ctx context.Context) error {
 	b := a.candidates(ctx)[0]
 	twin, err := a.Cluster.Stray(b.Group, b.Node)

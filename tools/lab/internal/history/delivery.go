@@ -160,7 +160,7 @@ func (g *groupChecker) soughtBetween(from, until time.Time) bool {
 	return slices.ContainsFunc(g.group.Seeks, func(s Seek) bool { return s.Until.After(from) && s.From.Before(until) })
 }
 
-// owes reports a message that the group has not finished yet.
+// owes reports a message that the group has not finished yet. For an ordered shared group it adds when that last advanced.
 func (g *groupChecker) owes(kind Kind, format string, args ...any) {
 	if g.group.Shared && g.group.Ordered {
 		g.add(Violation{Kind: kind, Pending: true, Advanced: g.advanced}, g.group, format, args)

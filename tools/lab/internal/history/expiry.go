@@ -30,7 +30,7 @@ func (c *checker) collectExpiries() {
 	}
 }
 
-// toldExpiries returns those that consumers were told of.
+// toldExpiries returns the expiries that consumers were told of.
 func (c *checker) toldExpiries() (told []Expiry) {
 	hear := func(g Gap, byGroup bool) {
 		_, dropped := c.dropped[g.Queue]
@@ -122,7 +122,7 @@ type hole struct {
 	storedBy time.Time
 }
 
-// holes returns those of each topic.
+// holes returns the holes of each topic.
 func (c *checker) holes() map[string][]hole {
 	holes, next := make(map[string][]hole), make(map[Queue]int64)
 	add := func(queue Queue, end int64, storedBy time.Time) {

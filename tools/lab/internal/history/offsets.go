@@ -15,8 +15,8 @@ func (g *groupChecker) checkOffsets() {
 	seen := make(map[Queue][]Commit)
 	for _, commit := range g.group.Commits {
 		at := commit.Offset
-		if earlier := seen[at.Queue]; len(earlier) > 0 {
-			g.checkStep(earlier[len(earlier)-1], commit)
+		if before := seen[at.Queue]; len(before) > 0 {
+			g.checkStep(before[len(before)-1], commit)
 		}
 		seen[at.Queue] = append(seen[at.Queue], commit)
 		// Before a loss, the offset counted messages that the log may no longer have.

@@ -92,7 +92,8 @@ func (r *topicRules) lossy() bool {
 	return len(r.purges) > 0 || slices.ContainsFunc(r.policies, func(p Policy) bool { return p.DropUnread || p.Bytes > 0 })
 }
 
-// mayGo returns the most that anything allowed, up to some time, for a message that was sent.
+// mayGo returns the widest leave to delete a message that a policy, a purge or a drop had given by some time. The
+// message must be one that was sent.
 func (c *checker) mayGo(read *Read, by time.Time) leave {
 	s, most := c.sends[read.Name], never
 	rules := c.rulesOf(s.Topic)

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -14,7 +13,6 @@ import (
 	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/proto/rpc"
 	"github.com/perigeemq/perigee/proto/wire/broker"
-	"github.com/perigeemq/perigee/tools/lab/internal/links"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
 
@@ -245,49 +243,4 @@ func (c *Cluster) Close() {
 	if c.own != nil {
 		c.own.Close()
 	}
-}
-
-// NameServer is one NameServer, across its restarts.
-type NameServer struct {
-	server
-	Address string
-	// RocketMQAddress is empty without Config.RocketMQ.
-	RocketMQAddress string
-
-	ports []Port
-}
-
-func (c *Cluster) newServer(name string) server {
-	return server{Name: c.config.Prefix + name, Programs: c.config.Servers, Released: c.config.Released, cluster: c}
-}
-
-// reserve returns a port for each of addresses, and sets that to the advertised one.
-func (c *Cluster) reserve(host links.Host, role Role, addresses []*string) (ports []Port, err error) {
-	for _, address := range addresses {
-		port, err := c.Bed.Port(host, role)
-		if err != nil {
-			return nil, err
-		}
-		*address, ports = port.Advertise, append(ports, port)
-	}
-	return ports, nil
-}
-
-func (c *Cluster) newNameServer(number int) (ns *NameServer, err error) {
-	ns = &NameServer{server: c.newServer(fmt.Sprint("nameserver", number))}
-	addresses := []*string{&ns.Address}
-	if c.config.RocketMQ {
-		addresses = append(addresses, &ns.RocketMQAddress)
-	}
-	ns.ports, err = c.reserve(ns.Host(), NameServerRole, addresses)
-	return ns, err
-}
-
-// Start returns once the NameServer listens.
-func (ns *NameServer) Start(ctx context.Context) error {
-	args := append(ns.cluster.config.securityFlags(), "--listen="+ns.Address)
-	if ns.RocketMQAddress != "" {
-		args = append(args, "--rocketmq-listen="+ns.RocketMQAddress)
-	}
-	return ns.start(ctx, Server{Role: NameServerRole, Args: args, Ports: ns.ports, Program: ns.Programs.NameServer})
 }

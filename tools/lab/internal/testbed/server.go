@@ -38,6 +38,22 @@ type run struct {
 	over  chan struct{} // closed once the end has been dealt with
 }
 
+func (c *Cluster) newServer(name string) server {
+	return server{Name: c.config.Prefix + name, Programs: c.config.Servers, Released: c.config.Released, cluster: c}
+}
+
+// reserve returns a port for each of addresses, and sets that to the advertised one.
+func (c *Cluster) reserve(host links.Host, role Role, addresses []*string) (ports []Port, err error) {
+	for _, address := range addresses {
+		port, err := c.Bed.Port(host, role)
+		if err != nil {
+			return nil, err
+		}
+		*address, ports = port.Advertise, append(ports, port)
+	}
+	return ports, nil
+}
+
 func (s *server) String() string { return s.Name }
 
 // Host is the server's name in the bed.

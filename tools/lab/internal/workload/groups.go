@@ -76,33 +76,6 @@ func (w *Workload) startGroups(ctx, sending, watching context.Context) error {
 	return nil
 }
 
-// Draining reports whether an ordered shared group has come further than ever before, since some time, in a queue of
-// Topic that takes no more writes. That cannot go on for ever.
-func (w *Workload) Draining(ctx context.Context, since time.Time) (draining bool) {
-	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
-	defer cancel()
-	client, migrated := w.admin()
-	topic, err := client.Topic(ctx, Topic)
-	if err != nil {
-		return false
-	}
-	writable := make(map[history.Queue]bool)
-	for _, q := range topic.Queues {
-		writable[history.Queue{Topic: Topic, Number: q.ID, Migrated: migrated}] = topic.Successor == nil || topic.Change != nil
-	}
-	w.note(func(h *history.History) {
-		for _, g := range h.Groups {
-			furthest := make(map[history.Queue]int64)
-			for _, c := range g.Commits {
-				if at := c.Offset; g.Shared && g.Ordered && !writable[at.Queue] && at.Index > furthest[at.Queue] {
-					furthest[at.Queue], draining = at.Index, draining || c.At.After(since)
-				}
-			}
-		}
-	})
-	return draining
-}
-
 // recordOf returns the record of a group on a topic, or of one reader if it is a broadcast group.
 func recordOf(groups []history.Group, name, topic, reader string) *history.Group {
 	for i := range groups {

@@ -54,7 +54,7 @@ func (w *Workload) operate(sending, watching context.Context, plan groupPlan) {
 	looks := make(chan look)
 	w.watchers.Go(func() {
 		defer close(looks)
-		// More groups take turns, so that they cost no more than two.
+		// The more groups there are, the rarer each look, so that all together cost as much as two.
 		for sleep.For(watching, w.config.Pace.Observe*time.Duration(max(len(w.plans), 2))/2) == nil {
 			if l, ok := o.observe(watching); ok && plan.Chore != 0 {
 				select {

@@ -56,8 +56,8 @@ func (w *Workload) NoteRetirement(ctx context.Context, group string) error {
 	return nil
 }
 
-// History returns the record so far, with a fresh reading of the whole of each topic. Since the groups and the
-// operator go on meanwhile, each part is taken before those that could explain it.
+// History returns the record so far, with a fresh reading of the whole of each topic. The groups and the
+// operator go on meanwhile, so effects are recorded first, and then what could have caused them.
 func (w *Workload) History(ctx context.Context) (*history.History, error) {
 	var h history.History
 	w.note(func(record *history.History) {

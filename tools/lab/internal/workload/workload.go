@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"sync"
 	"time"
 
@@ -190,20 +189,6 @@ func (w *Workload) Client() *perigee.Client { return w.client }
 // Topics returns the names of the topics in use.
 func (w *Workload) Topics() []string { return w.topics }
 
-// ReadFromNewCluster returns nil once the reader, which is ordered, is done with the old cluster in every topic.
-func (w *Workload) ReadFromNewCluster() error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for _, topic := range w.topics {
-		if !slices.ContainsFunc(w.record.Readers[0].Events, func(e history.Event) bool {
-			return e.Read != nil && e.Read.Place.Offset.Queue.Topic == topic && e.Read.Place.Offset.Queue.Migrated
-		}) {
-			return fmt.Errorf("the reader has had nothing of topic %s from the new cluster", topic)
-		}
-	}
-	return nil
-}
-
 // SwitchCluster is for when every topic has migrated. It gives the new cluster's NameServers to Admin, and to
 // members that start from now on. The clients that are running are left to follow by themselves.
 func (w *Workload) SwitchCluster(ctx context.Context, nameServers []string) error {
@@ -245,49 +230,6 @@ func (w *Workload) Err() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return errors.Join(w.failures...)
-}
-
-// Flowing returns nil if a message that was stored after since has reached the reader in every queue that takes writes.
-func (w *Workload) Flowing(ctx context.Context, since time.Time) error {
-	if !w.config.Reshaping {
-		return w.queuesFlowing(since, w.firstQueues, false)
-	}
-	// Every key will do instead, since the topic may have migrated, or have a queue that no key goes to.
-	err := w.KeysFlowing(since)
-	if err == nil {
-		return nil
-	}
-	client, migrated := w.admin()
-	if topic, unknown := client.Topic(ctx, Topic); unknown == nil && topic.Successor == nil {
-		return w.queuesFlowing(since, topic.Queues, migrated)
-	}
-	return err
-}
-
-func (w *Workload) queuesFlowing(since time.Time, queues []admin.Queue, migrated bool) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for _, q := range queues {
-		if queue := (history.Queue{Topic: Topic, Number: q.ID, Migrated: migrated}); !w.reached[queue].After(since) {
-			return fmt.Errorf("the reader has had nothing from %s that was stored after %s", queue, since.Format(time.StampMilli))
-		}
-	}
-	return nil
-}
-
-// KeysFlowing is Flowing for every key, which takes longer.
-func (w *Workload) KeysFlowing(since time.Time) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if len(w.reachedKeys) == 0 {
-		return errors.New("the reader has had nothing")
-	}
-	for key, at := range w.reachedKeys {
-		if !at.After(since) {
-			return fmt.Errorf("the reader has had nothing of key %s that was stored after %s", key, at.Format(time.StampMilli))
-		}
-	}
-	return nil
 }
 
 // StopSending returns when every send has its result, and every timer is due.
