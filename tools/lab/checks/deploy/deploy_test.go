@@ -19,17 +19,7 @@ import (
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
 
-const (
-	source   = "../../../deploy"
-	patience = 2 * time.Minute
-)
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+const source = "../../../deploy"
 
 func makeSecrets(t *testing.T, dir, hosts string) (output string, err error) {
 	t.Helper()
@@ -43,7 +33,7 @@ func makeSecrets(t *testing.T, dir, hosts string) (output string, err error) {
 func serverCertificate(t *testing.T, secrets string) *x509.Certificate {
 	t.Helper()
 	pair, err := tls.LoadX509KeyPair(filepath.Join(secrets, "server", "server.pem"), filepath.Join(secrets, "server", "server.key"))
-	must(t, err)
+	fixture.Must(t, err)
 	return pair.Leaf
 }
 
@@ -64,7 +54,7 @@ type cluster struct {
 func start(t *testing.T, bin, name string, read func(*testing.T, string) []server) *cluster {
 	files := map[string]string{}
 	entries, err := os.ReadDir(filepath.Join(source, name))
-	must(t, err)
+	fixture.Must(t, err)
 	for _, entry := range entries {
 		if !entry.IsDir() { // an operator's own secrets stay where they are
 			files[entry.Name()] = readText(t, filepath.Join(source, name, entry.Name()))
@@ -81,7 +71,7 @@ func start(t *testing.T, bin, name string, read func(*testing.T, string) []serve
 		s = c.relocate(s)
 		log := filepath.Join(dir, s.host+"-"+s.command[0]+".log")
 		process, err := procs.Start(procs.Spec{Path: filepath.Join(bin, s.command[0]), Args: s.command[1:], Env: s.env, Log: log})
-		must(t, err)
+		fixture.Must(t, err)
 		c.servers, c.logs = append(c.servers, s), append(c.logs, log)
 		t.Cleanup(func() {
 			if process.Kill(); t.Failed() {
@@ -96,10 +86,10 @@ func start(t *testing.T, bin, name string, read func(*testing.T, string) []serve
 func (c *cluster) await(url, user string, status int, text string) {
 	c.t.Helper()
 	client := http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: authority(c.t, c.secrets)}, DisableKeepAlives: true}}
-	ctx, cancel := context.WithTimeout(c.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(c.t.Context(), fixture.Patience)
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	must(c.t, err)
+	fixture.Must(c.t, err)
 	if user != "" {
 		request.SetBasicAuth(user, strings.TrimSpace(readText(c.t, filepath.Join(c.secrets, user+".secret"))))
 	}
@@ -127,10 +117,10 @@ func (c *cluster) perigee(env []string, want string, args ...string) {
 	c.t.Helper()
 	log := filepath.Join(c.t.TempDir(), "output")
 	process, err := procs.Start(procs.Spec{Path: filepath.Join(c.bin, "perigee"), Args: append(args, "--timeout=1m"), Env: env, Log: log})
-	must(c.t, err)
+	fixture.Must(c.t, err)
 	select {
 	case <-process.Done():
-	case <-time.After(patience):
+	case <-time.After(fixture.Patience):
 		process.Kill()
 	}
 	if output := readText(c.t, log); !strings.Contains(output, want) {
@@ -201,7 +191,7 @@ func TestMakeSecretsRenewsOnlyTheCertificate(t *testing.T) {
 	}
 	for _, host := range []string{"a.example", "192.0.2.7", "2001:db8::7", "localhost"} {
 		_, err := serverCertificate(t, secrets).Verify(x509.VerifyOptions{Roots: roots, DNSName: host})
-		must(t, err)
+		fixture.Must(t, err)
 	}
 	if info, err := os.Stat(secrets); err != nil || info.Mode().Perm() != 0o700 {
 		t.Errorf("others can enter the directory: %v, %v", info, err)
@@ -220,7 +210,7 @@ func TestMakeSecretsKeepsOtherAuthorities(t *testing.T) {
 	}
 	own, other := run(ours), run(theirs)
 	for before, want := range map[string]string{own + other: own + other, other: other + "\n" + own} {
-		must(t, os.WriteFile(filepath.Join(ours, "server", "ca.pem"), []byte(before), 0o600))
+		fixture.Must(t, os.WriteFile(filepath.Join(ours, "server", "ca.pem"), []byte(before), 0o600))
 		if got := run(ours); got != want {
 			t.Errorf("after a renewal the servers trust\n%s\nand not\n%s", got, want)
 		}

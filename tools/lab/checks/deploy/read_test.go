@@ -13,6 +13,8 @@ import (
 	"testing"
 
 	"gopkg.in/yaml.v3"
+
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 )
 
 // server is a process as a set-up describes it.
@@ -33,7 +35,7 @@ type probe struct {
 func readText(t *testing.T, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	must(t, err)
+	fixture.Must(t, err)
 	return string(text)
 }
 
@@ -42,7 +44,7 @@ func dirOf(t *testing.T, files map[string]string) string {
 	t.Helper()
 	dir := t.TempDir()
 	for name, text := range files {
-		must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+		fixture.Must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 	}
 	return dir
 }
@@ -55,7 +57,7 @@ func readCompose(t *testing.T, dir string) (servers []server) {
 			Volumes     []struct{ Type, Source, Target string }
 		}
 	}
-	must(t, yaml.Unmarshal([]byte(readText(t, filepath.Join(dir, "compose.yaml"))), &file))
+	fixture.Must(t, yaml.Unmarshal([]byte(readText(t, filepath.Join(dir, "compose.yaml"))), &file))
 	volumes := t.TempDir()
 	for name, service := range file.Services {
 		s := server{host: name, command: service.Command, mounts: map[string]string{}}
@@ -169,7 +171,7 @@ func readKubernetes(t *testing.T, dir string) (servers []server) {
 			Files []string
 		} `yaml:"secretGenerator"`
 	}
-	must(t, yaml.Unmarshal([]byte(readText(t, filepath.Join(dir, "kustomization.yaml"))), &kustomization))
+	fixture.Must(t, yaml.Unmarshal([]byte(readText(t, filepath.Join(dir, "kustomization.yaml"))), &kustomization))
 	m := manifests{namespace: kustomization.Namespace, objects: map[string]object{}, secrets: map[string]map[string]string{}}
 	for _, secret := range kustomization.Secrets {
 		m.secrets[secret.Name] = map[string]string{}
@@ -184,7 +186,7 @@ func readKubernetes(t *testing.T, dir string) (servers []server) {
 			if errors.Is(err, io.EOF) {
 				break
 			}
-			must(t, err)
+			fixture.Must(t, err)
 			m.objects[o.Kind+"/"+o.Metadata.Name] = o
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 )
 
@@ -52,7 +53,7 @@ func (s server) path(t *testing.T, name string) string {
 
 func newNetwork(t *testing.T, servers []server, certificate *x509.Certificate) network {
 	ports, err := procs.ReservePorts()
-	must(t, err)
+	fixture.Must(t, err)
 	t.Cleanup(func() { ports.Close() })
 	n := network{t: t, local: map[string]string{}, certificate: certificate}
 	for _, s := range servers {
@@ -63,7 +64,7 @@ func newNetwork(t *testing.T, servers []server, certificate *x509.Certificate) n
 					t.Fatalf("two listeners share %s", s.host+port)
 				}
 				var local string
-				must(t, ports.Assign(&local))
+				fixture.Must(t, ports.Assign(&local))
 				n.local[s.host+port] = local
 			}
 		}
@@ -75,7 +76,7 @@ func newNetwork(t *testing.T, servers []server, certificate *x509.Certificate) n
 func (n network) resolve(address string) string {
 	n.t.Helper()
 	host, _, _ := net.SplitHostPort(address)
-	must(n.t, n.certificate.VerifyHostname(host))
+	fixture.Must(n.t, n.certificate.VerifyHostname(host))
 	if n.local[address] == "" {
 		n.t.Fatalf("nothing listens on %s", address)
 	}
@@ -91,7 +92,7 @@ func (n network) relocate(s server) server {
 		return aPath.ReplaceAllStringFunc(text, func(name string) string { return s.path(n.t, name) })
 	}
 	if file, text := s.config(n.t); file != "" {
-		must(n.t, os.WriteFile(file, []byte(rewrite(text)), 0o600))
+		fixture.Must(n.t, os.WriteFile(file, []byte(rewrite(text)), 0o600))
 	}
 	s.command, s.env = slices.Clone(s.command), slices.Clone(s.env)
 	for _, texts := range [][]string{s.command, s.env} {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/cloudwego/kitex/pkg/klog"
 
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
@@ -27,7 +28,7 @@ func TestEmbeddedServersWriteOnlyThroughSlog(t *testing.T) {
 	var stderr strings.Builder
 	program := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
 	program.Env, program.Stderr = append(os.Environ(), embeddedVariable+"=1"), &stderr
-	must(t, program.Run())
+	fixture.Must(t, program.Run())
 	for line := range strings.Lines(stderr.String()) {
 		if !json.Valid([]byte(line)) {
 			t.Errorf("not JSON: %s", line)

@@ -14,6 +14,7 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"github.com/perigeemq/perigee/proto/wire"
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 )
 
 const (
@@ -137,7 +138,7 @@ func checkMatcher(labels map[string][]string, label, text string) error {
 
 func TestTheQueryCheckFindsEachKindOfMistake(t *testing.T) {
 	inv := inventory{"took": {histogram: true, labels: map[string][]string{"method": {"Send"}, "code": {"Busy"}}}}
-	must(t, inv.checkQuery(`sum by (le, method) (rate(took_bucket{method="Send", code=~"Busy|Internal"}[5m])) > 1e3 and up`, "{{method}}"))
+	fixture.Must(t, inv.checkQuery(`sum by (le, method) (rate(took_bucket{method="Send", code=~"Busy|Internal"}[5m])) > 1e3 and up`, "{{method}}"))
 	for query, template := range map[string]string{
 		`took`: "", `rate(tok_count[5m])`: "", `up and tok_sum`: "", `took_sum{le="1"}`: "", `took_sum{method="Sent"}`: "", `1`: "",
 		`took_sum{code="Bussy"}`: "", `sum by (topic) (took_sum)`: "", `sum by (code) (took_sum)`: "{{ $labels.method }}", `up`: "{{method}}",
@@ -151,7 +152,7 @@ func TestTheQueryCheckFindsEachKindOfMistake(t *testing.T) {
 func read(t *testing.T, path string) []byte {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	must(t, err)
+	fixture.Must(t, err)
 	return text
 }
 
@@ -165,7 +166,7 @@ func (inv inventory) checkDashboard(t *testing.T) {
 			List []struct{ Name, Type, Query string }
 		}
 	}
-	must(t, json.Unmarshal(read(t, dashboardPath), &dashboard))
+	fixture.Must(t, json.Unmarshal(read(t, dashboardPath), &dashboard))
 	if len(dashboard.Panels) == 0 {
 		t.Error("the dashboard has no panels")
 	}
@@ -201,7 +202,7 @@ func (inv inventory) checkRules(t *testing.T) {
 			}
 		}
 	}
-	must(t, yaml.Unmarshal(read(t, rulesPath), &file))
+	fixture.Must(t, yaml.Unmarshal(read(t, rulesPath), &file))
 	var alerts []string
 	for _, group := range file.Groups {
 		for _, rule := range group.Rules {

@@ -10,6 +10,7 @@ import (
 	"github.com/perigeemq/perigee/internal/auth/authtest"
 	"github.com/perigeemq/perigee/nameserver"
 	"github.com/perigeemq/perigee/tools/lab/internal/await"
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 )
 
 func (g target) awaitProbe(t *testing.T, path string, want int) {
@@ -45,7 +46,7 @@ func TestReadinessPacesARollingRestart(t *testing.T) {
 	nodes[1].Stop()
 	last.awaitProbe(t, "/readyz", http.StatusServiceUnavailable)
 	last.is(t, "perigee_replica_ready", 0)
-	must(t, last.probe("/healthz", http.StatusOK)) // a restart would not bring the majority back
+	fixture.Must(t, last.probe("/healthz", http.StatusOK)) // a restart would not bring the majority back
 	nodes[0].Start()
 	last.awaitProbe(t, "/readyz", http.StatusOK)
 	last.is(t, "perigee_replica_ready", 1)
@@ -55,28 +56,28 @@ func TestNeitherKindOfServerWaitsForTheOtherToBeReady(t *testing.T) {
 	t.Parallel()
 	start := func() *nameserver.Server {
 		s, err := nameserver.Start(nameserver.Config{Listen: anyPort, MetricsListen: anyPort})
-		must(t, err)
-		t.Cleanup(func() { must(t, s.Close()) })
+		fixture.Must(t, err)
+		t.Cleanup(func() { fixture.Must(t, s.Close()) })
 		return s
 	}
 	lonely := target(start().MetricsAddr())
-	must(t, errors.Join(lonely.probe("/readyz", http.StatusServiceUnavailable), lonely.probe("/healthz", http.StatusOK)))
+	fixture.Must(t, errors.Join(lonely.probe("/readyz", http.StatusServiceUnavailable), lonely.probe("/healthz", http.StatusOK)))
 
 	stopped := start()
-	must(t, stopped.Close())
+	fixture.Must(t, stopped.Close())
 	b, err := broker.Start(broker.Config{
 		Dir: t.TempDir(), Listen: anyPort, PeerListen: anyPort, MetricsListen: anyPort, NameServers: []string{stopped.Addr()},
 		SegmentSize: 1 << 20, Logger: slog.New(slog.DiscardHandler),
 	})
-	must(t, err)
+	fixture.Must(t, err)
 	defer b.Close()
 	target(b.MetricsAddr()).awaitProbe(t, "/readyz", http.StatusOK)
 
 	served := start()
-	must(t, b.SetNameServers([]string{served.Addr()}))
+	fixture.Must(t, b.SetNameServers([]string{served.Addr()}))
 	target(served.MetricsAddr()).is(t, "perigee_nameserver_has_leader", 1)
 	target(served.MetricsAddr()).reaches(t, "perigee_nameserver_catalog_version", 1)
-	must(t, target(served.MetricsAddr()).probe("/readyz", http.StatusOK))
+	fixture.Must(t, target(served.MetricsAddr()).probe("/readyz", http.StatusOK))
 
 	lonely.awaitProbe(t, "/readyz", http.StatusOK)
 }
@@ -88,13 +89,13 @@ func TestServersGuardTheirListeners(t *testing.T) {
 	names, err := nameserver.Start(nameserver.Config{
 		Listen: anyPort, MetricsListen: anyPort, Pprof: true, TLSCert: f.Cert, TLSKey: f.Key, TLSCA: f.CA, AuthFile: f.Users,
 	})
-	must(t, err)
+	fixture.Must(t, err)
 	defer names.Close()
 	b, err := broker.Start(broker.Config{
 		Dir: t.TempDir(), Listen: anyPort, PeerListen: anyPort, NameServers: []string{names.Addr()}, SegmentSize: 1 << 20,
 		MetricsListen: anyPort, Pprof: true, TLSCert: f.Cert, TLSKey: f.Key, TLSCA: f.CA, AuthFile: f.Users, Logger: slog.New(slog.DiscardHandler),
 	})
-	must(t, err)
+	fixture.Must(t, err)
 	defer b.Close()
 
 	client := &http.Client{Transport: &http.Transport{TLSClientConfig: f.ClientTLS()}}
@@ -107,10 +108,10 @@ func TestServersGuardTheirListeners(t *testing.T) {
 			{"/debug/pprof/heap", authtest.Monitor, 403}, {"/debug/pprof/heap", authtest.Admin, 200},
 		} {
 			request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "https://"+address+c.path, nil)
-			must(t, err)
+			fixture.Must(t, err)
 			request.SetBasicAuth(c.user, f.Secret(c.user))
 			response, err := client.Do(request)
-			must(t, err)
+			fixture.Must(t, err)
 			if response.Body.Close(); response.StatusCode != c.want {
 				t.Errorf("%s%s answers user %q with %d, want %d", address, c.path, c.user, response.StatusCode, c.want)
 			}

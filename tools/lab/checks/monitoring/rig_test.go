@@ -18,21 +18,12 @@ import (
 	"github.com/perigeemq/perigee/nameserver"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/tools/lab/internal/await"
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 	"github.com/perigeemq/perigee/tools/lab/internal/procs"
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
-const (
-	patience = time.Minute
-	anyPort  = "127.0.0.1:0"
-)
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+const anyPort = "127.0.0.1:0"
 
 // rig is one broker group, and a NameServer, that serve metrics.
 type rig struct {
@@ -46,17 +37,17 @@ type rig struct {
 
 func newRig(t testing.TB, replicas int, adjust func(*broker.Config)) *rig {
 	ports, err := procs.ReservePorts()
-	must(t, err)
+	fixture.Must(t, err)
 	t.Cleanup(func() { ports.Close() })
 	names, err := nameserver.Start(nameserver.Config{Listen: anyPort, MetricsListen: anyPort})
-	must(t, err)
-	t.Cleanup(func() { must(t, names.Close()) })
+	fixture.Must(t, err)
+	t.Cleanup(func() { fixture.Must(t, names.Close()) })
 
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), 5*patience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), 2*fixture.Patience)
 	t.Cleanup(cancel)
 	r := &rig{ctx: ctx, nameServer: target(names.MetricsAddr()), brokers: make(map[string]target)}
 	r.Cluster = perigeetest.Start(t, perigeetest.Config{Replicas: replicas, RocketMQ: true, Broker: func(c *broker.Config) {
-		must(t, ports.Assign(&c.MetricsListen))
+		fixture.Must(t, ports.Assign(&c.MetricsListen))
 		r.brokers[c.Node], c.NameServers = target(c.MetricsListen), append(c.NameServers, names.Addr())
 		if adjust != nil {
 			adjust(c)
@@ -64,11 +55,11 @@ func newRig(t testing.TB, replicas int, adjust func(*broker.Config)) *rig {
 	}})
 	r.client = r.Connect(t)
 	r.producer, err = r.client.NewProducer(perigee.ProducerConfig{})
-	must(t, err)
+	fixture.Must(t, err)
 	t.Cleanup(func() {
 		ctx, cancel := context.WithTimeout(ctx, time.Second) // the brokers may be stopped
 		defer cancel()
-		must(t, r.producer.Close(ctx))
+		fixture.Must(t, r.producer.Close(ctx))
 	})
 	return r
 }
@@ -90,7 +81,7 @@ func (r *rig) send(t testing.TB, topic string, count, size int) {
 		messages[i] = perigee.Message{Topic: topic, Tag: "paid", Body: body}
 	}
 	_, err := r.producer.SendBatch(r.ctx, messages)
-	must(t, err)
+	fixture.Must(t, err)
 }
 
 // target is a metrics_listen address.
@@ -114,11 +105,11 @@ type families map[string]*dto.MetricFamily
 func (g target) scrape(t testing.TB) families {
 	t.Helper()
 	response, err := http.Get("http://" + string(g) + "/metrics")
-	must(t, err)
+	fixture.Must(t, err)
 	defer response.Body.Close()
 	parser := expfmt.NewTextParser(model.LegacyValidation)
 	scraped, err := parser.TextToMetricFamilies(response.Body)
-	must(t, err)
+	fixture.Must(t, err)
 	return scraped
 }
 

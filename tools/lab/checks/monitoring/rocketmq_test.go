@@ -7,16 +7,17 @@ import (
 	"testing"
 
 	"github.com/perigeemq/perigee/internal/remoting"
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 )
 
 // rocketMQ leaves two members with different filters connected, for as long as the rig runs.
 func rocketMQ(t *testing.T, r *rig) {
 	ask := func(code remoting.RequestCode, fields []remoting.Field, body []byte) {
 		conn, err := new(net.Dialer).DialContext(r.ctx, "tcp", r.Leader("a").RocketMQAddr())
-		must(t, err)
+		fixture.Must(t, err)
 		context.AfterFunc(r.ctx, func() { conn.Close() })
 		_, err = conn.Write(remoting.AppendRequest(nil, remoting.JSON, code, 0, fields, body))
-		must(t, err)
+		fixture.Must(t, err)
 	}
 	for _, code := range []remoting.RequestCode{remoting.SendMessage, remoting.SendMessageV2, remoting.SendBatchMessage} {
 		ask(code, nil, nil)

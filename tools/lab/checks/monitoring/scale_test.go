@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 )
 
 var (
@@ -26,7 +27,7 @@ func BenchmarkScrape(b *testing.B) {
 	r := newRig(b, 1, nil)
 	r.CreateTopic(b, "wide", *manyQueues)
 	r.CreateTopic(b, "orders", 8)
-	must(b, r.consumer(b, reading("wide", "wide")).Close(r.ctx))
+	fixture.Must(b, r.consumer(b, reading("wide", "wide")).Close(r.ctx))
 	var joins errgroup.Group
 	joins.SetLimit(32)
 	for i := range *manyGroups {
@@ -38,7 +39,7 @@ func BenchmarkScrape(b *testing.B) {
 			return consumer.Close(r.ctx)
 		})
 	}
-	must(b, joins.Wait())
+	fixture.Must(b, joins.Wait())
 	leader := r.leader()
 	r.send(b, "orders", 1, 1)
 
@@ -57,15 +58,15 @@ func BenchmarkScrape(b *testing.B) {
 		})
 		during()
 		over.Store(true)
-		must(b, sender.Wait())
+		fixture.Must(b, sender.Wait())
 		return milliseconds
 	}
 	b.ReportMetric(slowestSend(func() {
 		for b.Loop() {
 			response, err := http.Get("http://" + string(leader) + "/metrics")
-			must(b, err)
+			fixture.Must(b, err)
 			_, err = io.Copy(io.Discard, response.Body)
-			must(b, errors.Join(err, response.Body.Close()))
+			fixture.Must(b, errors.Join(err, response.Body.Close()))
 		}
 	}), "ms/slowest-send")
 	b.ReportMetric(slowestSend(func() { time.Sleep(b.Elapsed()) }), "ms/slowest-send-unscraped")

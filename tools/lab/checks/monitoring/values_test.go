@@ -12,6 +12,7 @@ import (
 	"github.com/perigeemq/perigee/proto/feature"
 	perigee "github.com/perigeemq/perigee/sdk-go"
 	"github.com/perigeemq/perigee/sdk-go/admin"
+	"github.com/perigeemq/perigee/tools/lab/internal/fixture"
 )
 
 func reading(group, topic string, tags ...string) perigee.ConsumerConfig {
@@ -21,7 +22,7 @@ func reading(group, topic string, tags ...string) perigee.ConsumerConfig {
 func (r *rig) consumer(t testing.TB, config perigee.ConsumerConfig) *perigee.Consumer {
 	t.Helper()
 	consumer, err := r.client.NewConsumer(r.ctx, config)
-	must(t, err)
+	fixture.Must(t, err)
 	return consumer
 }
 
@@ -29,10 +30,10 @@ func (r *rig) consume(t testing.TB, consumer *perigee.Consumer, count int) {
 	t.Helper()
 	for count > 0 {
 		messages, err := consumer.Poll(r.ctx, count)
-		must(t, err)
+		fixture.Must(t, err)
 		count -= len(messages)
 	}
-	must(t, consumer.Commit(r.ctx))
+	fixture.Must(t, consumer.Commit(r.ctx))
 }
 
 // The steps build on each other, and between them make every metric appear.
@@ -100,13 +101,13 @@ func lag(t *testing.T, r *rig) {
 	if _, series := leader.scrape(t).sum("perigee_group_unattended_messages"); series != 0 {
 		t.Error("a group with a member counts as unattended")
 	}
-	must(t, consumer.Close(r.ctx))
+	fixture.Must(t, consumer.Close(r.ctx))
 	leader.is(t, "perigee_group_unattended_messages group=billing", 70)
 	leader.await(t, "perigee_group_lag_seconds group=billing topic=orders", 1, 600)
 
 	consumer = r.consumer(t, reading("audit", "orders", "paid"))
 	r.consume(t, consumer, 100)
-	must(t, consumer.Close(r.ctx))
+	fixture.Must(t, consumer.Close(r.ctx))
 	leader.is(t, "perigee_group_lag_messages group=audit", 0)
 	leader.is(t, "perigee_group_lag_seconds group=audit", 0)
 	leader.reaches(t, "perigee_read_cache_hits_total", 1)
@@ -116,14 +117,14 @@ func lag(t *testing.T, r *rig) {
 func parked(t *testing.T, r *rig) {
 	leader := r.leader()
 	timer, err := r.producer.SendAt(r.ctx, &perigee.Message{Topic: "orders"}, time.Now().Add(time.Hour))
-	must(t, err)
+	fixture.Must(t, err)
 	leader.is(t, "perigee_parked_messages kind=timer", 1)
-	must(t, r.producer.CancelTimer(r.ctx, timer))
+	fixture.Must(t, r.producer.CancelTimer(r.ctx, timer))
 	leader.is(t, "perigee_parked_messages kind=timer", 0)
 
 	handler, err := r.client.Handle(r.ctx, perigee.HandlerConfig{ConsumerConfig: reading("billing", "orders", "paid"), MaxRetries: perigee.NoRetries},
 		func(context.Context, *perigee.Received) error { return errors.New("refused") })
-	must(t, err)
+	fixture.Must(t, err)
 	defer handler.Close(r.ctx)
 	leader.is(t, "perigee_group_dead_letters group=billing topic=orders", 70)
 	leader.is(t, "perigee_parked_messages kind=dead_letter", 70)
@@ -138,8 +139,8 @@ func overdue(t *testing.T, r *rig) {
 	leader := r.leader()
 	leader.await(t, "perigee_topic_stored_bytes topic=orders", 100_000, 110_000)
 	_, err := r.Admin(t).CreateTopic(r.ctx, admin.TopicSpec{Name: "clicks", Queues: 1, Retention: admin.Retention{Age: time.Second}})
-	must(t, err)
-	must(t, r.consumer(t, reading("slow", "clicks")).Close(r.ctx))
+	fixture.Must(t, err)
+	fixture.Must(t, r.consumer(t, reading("slow", "clicks")).Close(r.ctx))
 	r.send(t, "clicks", 20, 1000)
 	leader.is(t, "perigee_group_overdue_messages group=slow topic=clicks", 20)
 	leader.await(t, "perigee_group_overdue_bytes group=slow topic=clicks", 20_000, 22_000)
@@ -148,9 +149,9 @@ func overdue(t *testing.T, r *rig) {
 func dropped(t *testing.T, r *rig) {
 	operator := r.Admin(t)
 	topic, err := operator.Topic(r.ctx, "clicks")
-	must(t, err)
+	fixture.Must(t, err)
 	_, err = operator.SetRetention(r.ctx, topic, admin.RetentionChange{DropUnread: new(true)})
-	must(t, err)
+	fixture.Must(t, err)
 	r.leader().is(t, "perigee_group_dropped_messages_total group=slow topic=clicks cause=retention", 20)
 	r.leader().is(t, "perigee_topic_stored_bytes topic=clicks", 0)
 }
@@ -201,7 +202,7 @@ func TestFullDiskUnflushedBytesAndLostGroup(t *testing.T) {
 	r.leader().is(t, "perigee_disk_full", 1)
 	r.leader().is(t, "perigee_disk_short", 1)
 	// A full broker still takes this entry, and has no reason to flush it.
-	must(t, r.consumer(t, reading("billing", "orders")).Close(r.ctx))
+	fixture.Must(t, r.consumer(t, reading("billing", "orders")).Close(r.ctx))
 	r.leader().reaches(t, "perigee_log_unflushed_bytes", 1)
 
 	r.nameServer.is(t, "perigee_nameserver_has_leader broker_group=a", 1)
@@ -218,13 +219,13 @@ func TestManyTopicsAndGroupsMakeFewSeries(t *testing.T) {
 	for i := range topics {
 		name := fmt.Sprint("t", i)
 		_, err := operator.CreateTopic(r.ctx, admin.TopicSpec{Name: name, Queues: 1})
-		must(t, err)
+		fixture.Must(t, err)
 		r.send(t, name, i+1, 1)
 		config.Subscriptions = append(config.Subscriptions, perigee.Subscription{Topic: name})
 	}
 	for i := range groups {
 		config.Group = fmt.Sprint("g", i)
-		must(t, r.consumer(t, config).Close(r.ctx))
+		fixture.Must(t, r.consumer(t, config).Close(r.ctx))
 	}
 	scraped := r.leader().scrape(t)
 	if sum, series := scraped.sum("perigee_group_lag_messages"); series != metrics.MaxSeries+1 || sum != groups*topics*(topics+1)/2 {
@@ -241,7 +242,7 @@ func TestEachReplicaReportsItsArchiveAndItsDisk(t *testing.T) {
 	operator := r.Admin(t)
 	for name, age := range map[string]time.Duration{"ledger": admin.Forever, "clicks": time.Second} {
 		_, err := operator.CreateTopic(r.ctx, admin.TopicSpec{Name: name, Queues: 1, Retention: admin.Retention{Age: age}})
-		must(t, err)
+		fixture.Must(t, err)
 	}
 	r.send(t, "ledger", 10, 1000)
 	for range 6 {
@@ -253,7 +254,7 @@ func TestEachReplicaReportsItsArchiveAndItsDisk(t *testing.T) {
 		replica.reaches(t, "perigee_disk_lasts_seconds", 1)
 	}
 	status, err := operator.ClusterStatus(r.ctx)
-	must(t, err)
+	fixture.Must(t, err)
 	for _, replica := range status.Groups[0].Replicas {
 		if replica.ArchiveBytes < 10_000 || replica.DiskLasts < 0 {
 			t.Errorf("%s has %d bytes in its archive, and its disk lasts %v", replica.Node, replica.ArchiveBytes, replica.DiskLasts)

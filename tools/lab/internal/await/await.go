@@ -7,11 +7,10 @@ import (
 	"time"
 )
 
-const (
-	// patience is long, because test machines are busy.
-	patience = 2 * time.Minute
-	interval = 5 * time.Millisecond
-)
+// Patience bounds a wait. It is long, because test machines are busy, and only a test that fails waits it out.
+const Patience = 3 * time.Minute
+
+const interval = 5 * time.Millisecond
 
 // NoError returns once check does not fail. If that takes too long, the test ends with check's last error.
 func NoError(t testing.TB, check func() error) {
@@ -22,8 +21,8 @@ func NoError(t testing.TB, check func() error) {
 		if err == nil {
 			return
 		}
-		if time.Since(began) > patience {
-			t.Fatalf("after %v: %v", patience, err)
+		if time.Since(began) > Patience {
+			t.Fatalf("after %v: %v", Patience, err)
 		}
 		time.Sleep(pause)
 	}

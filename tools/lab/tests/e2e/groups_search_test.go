@@ -42,17 +42,16 @@ func TestOrderedGroupSoonStopsTakingARoundTripForEachMessageAfterADeath(t *testi
 
 	var (
 		seen deliveries
-		last time.Time
+		last atomic.Pointer[time.Time] // a call whose lease is lost may overlap the next
 		// waits counts the deliveries that came a round trip after the one before.
 		waits atomic.Int64
 	)
 	client := b.NewClient(perigee.Config{NameServers: []string{b.NameServer()}, Dial: dialFar})
 	config := perigee.HandlerConfig{ConsumerConfig: onT(perigee.ConsumerConfig{Group: "g", Ordered: true})}
 	b.Handle(client, config, func(ctx context.Context, m *perigee.Received) error {
-		if time.Since(last) >= farDelay {
+		if before := last.Swap(new(time.Now())); before == nil || time.Since(*before) >= farDelay {
 			waits.Add(1)
 		}
-		last = time.Now()
 		return seen.handle(ctx, m)
 	})
 	// About 50 are due. A busy machine may cost a lease, which is one death more.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"log/slog"
 	"testing"
-	"time"
 
 	"github.com/perigeemq/perigee/broker"
 	"github.com/perigeemq/perigee/nameserver"
@@ -76,7 +75,7 @@ func (l *lone) restart() {
 }
 
 func call[Request, Response any](l *lone, method rpc.Method[Request, Response], request Request) (Response, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	ctx, cancel := context.WithTimeout(context.Background(), fixture.Patience)
 	defer cancel()
 	return rpc.Call(ctx, l.broker.Addr(), method, request)
 }

@@ -89,7 +89,7 @@ func TestExpiredMessagesCannotBeReadThoughTheirSegmentIsOpen(t *testing.T) {
 	b.Create("t", 1)
 	b.createWith("kept", 1, admin.Retention{Age: admin.Forever})
 	old, kept := b.Send("t", "key", "old"), b.Send("kept", "key", "kept")
-	stored := b.Stored("t")[0].StoredAt
+	stored := old.StoredAt
 
 	b.Until("the message has expired", func() bool {
 		b.Send("kept", "", "trickle")

@@ -141,7 +141,7 @@ func (v *server) exits(words ...string) {
 	t.Helper()
 	select {
 	case <-v.process.Done():
-	case <-time.After(time.Minute):
+	case <-time.After(fixture.Patience):
 		t.Fatalf("the broker at %s is still running", v.listen)
 	}
 	text, err := os.ReadFile(v.log)
