@@ -306,7 +306,10 @@ addEventListener('submit', (event) => {
 // Leaves the empty fields of a search out of its address.
 addEventListener('formdata', (event) => {
   const { formData } = /** @type {FormDataEvent} */ (event);
-  for (const [name, value] of [...formData]) if (value === '') formData.delete(name);
+  const fields = [...formData];
+  // A name may stand several times, and can only be deleted with all its values.
+  for (const [name] of fields) formData.delete(name);
+  for (const [name, value] of fields) if (value !== '') formData.append(name, value);
 }, true);
 
 addEventListener('click', ({ target }) => {

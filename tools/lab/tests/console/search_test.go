@@ -246,6 +246,14 @@ func TestSearchInABrowser(t *testing.T) {
 	rows("new,6,5")
 	b.holds(`document.querySelector('#messages').dataset.source.includes('seen=') && !location.search.includes('seen=')`)
 
+	// A header that is cleared leaves the search, and the other one stays.
+	b.open("/topics/t/messages?header=n%3D1&header=region%3Deu")
+	b.see("#messages", "No retained message matches")
+	b.holds(`(document.querySelector('[name=header]').value = '') === ''`)
+	b.click(".search button", "Search")
+	b.see("#messages", "#new")
+	b.holds(`location.search === '?header=region%3Deu'`)
+
 	b.open(`/topics/t/messages?where=region+%3D+"eu"`)
 	b.see("main > [role=alert]", "quotes")
 }
