@@ -25,6 +25,7 @@ func Check(h *History) []Violation {
 	c.collectExpiries()
 	c.collectPolicies()
 	c.checkSightings()
+	c.checkFinal()
 	c.assembleLog()
 	c.checkLog()
 	c.checkExpiries()

@@ -133,8 +133,10 @@ func TestCheck(t *testing.T) {
 			slices.Reverse(h.Readers[0].Events[3:5])
 		}, []Kind{Reordered}},
 
-		"reader skips":     {func(h *History) { h.Readers[0].Events = slices.Delete(h.Readers[0].Events, 1, 2) }, []Kind{Skipped}},
-		"reader goes back": {func(h *History) { h.Readers[0].Events = append(h.Readers[0].Events, h.Readers[0].Events[3]) }, []Kind{Repeated}},
+		"last reading repeats":         {func(h *History) { h.Final = append(h.Final, h.Final[3]) }, []Kind{Repeated}},
+		"last reading is out of order": {func(h *History) { slices.Reverse(h.Final[1:3]) }, []Kind{Repeated}},
+		"reader skips":                 {func(h *History) { h.Readers[0].Events = slices.Delete(h.Readers[0].Events, 1, 2) }, []Kind{Skipped}},
+		"reader goes back":             {func(h *History) { h.Readers[0].Events = append(h.Readers[0].Events, h.Readers[0].Events[3]) }, []Kind{Repeated}},
 		"expired after it was read": {func(h *History) {
 			h.expire(2, 4)
 		}, nil},

@@ -138,7 +138,7 @@ type Send struct {
 	Name   Name
 	Sender string
 	Topic  string
-	Digest uint64 // of the body
+	Digest uint64 // of the body, the tag and the headers
 	// Tag and Amount are what filters go by.
 	Tag    string `json:",omitempty"`
 	Amount int    `json:",omitempty"`

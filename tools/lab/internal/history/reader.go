@@ -5,6 +5,19 @@ import (
 	"slices"
 )
 
+// checkFinal requires that the last reading went through each queue once, and in order. It may be the only one that
+// an archive has served.
+func (c *checker) checkFinal() {
+	next := make(map[Queue]int64)
+	for _, read := range c.Final {
+		at := read.Place.Offset
+		if at.Index < next[at.Queue] {
+			c.report(Repeated, "a new reader went back from offset %d to %s", next[at.Queue], at)
+		}
+		next[at.Queue] = at.Index + 1
+	}
+}
+
 // checkReader builds the reader's belief of what the queues hold, which must end up as the truth.
 func (c *checker) checkReader(r Reader) {
 	belief := make(map[Offset]*Read)

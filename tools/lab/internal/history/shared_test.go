@@ -200,7 +200,8 @@ func TestAQueueMovesPastASlowCall(t *testing.T) {
 				name.Key = "other"
 			}
 		}, nil},
-		"and takes it as well": {func(h *History) { h.unordered(); slow(h); h.crash("m", 9); h.retry(2, 5, 1) }, []Kind{TwoLeases}},
+		"ordered, without keys": {func(h *History) { slow(h); h.Sends[2].Keyless, h.Sends[3].Keyless = true, true }, []Kind{TwoOwners}},
+		"and takes it as well":  {func(h *History) { h.unordered(); slow(h); h.crash("m", 9); h.retry(2, 5, 1) }, []Kind{TwoLeases}},
 	})
 }
 

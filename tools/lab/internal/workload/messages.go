@@ -64,17 +64,23 @@ func (a *author) compose() (*perigee.Message, history.Send) {
 	}
 	body = body[:min(len(body), batch.DefaultMaxBody)]
 	record := history.Send{
-		Name: name, Sender: a.name, Topic: a.topic, Digest: digest(body), Size: len(body), Tag: tags[a.random.IntN(len(tags))], Amount: a.random.IntN(amounts),
+		Name: name, Sender: a.name, Topic: a.topic, Size: len(body), Tag: tags[a.random.IntN(len(tags))], Amount: a.random.IntN(amounts),
 		Fate: history.Unknown, Begun: time.Now(), Keyless: a.keyless,
 	}
 	m := &perigee.Message{Topic: a.topic, Key: name.Key, Tag: record.Tag, Headers: []perigee.Header{{Name: amountHeader, Value: strconv.Itoa(record.Amount)}}, Body: body}
 	if a.keyless {
 		m.Key, m.Headers = "", append(m.Headers, perigee.Header{Name: nameHeader, Value: name.Key})
 	}
+	record.Digest = digestOf(m)
 	return m, record
 }
 
 func digest(body []byte) uint64 { return uint64(len(body))<<32 | uint64(crc32.ChecksumIEEE(body)) }
+
+// digestOf covers the body, the tag and the headers. The key is in the Name.
+func digestOf(m *perigee.Message) uint64 {
+	return digest(m.Body) ^ digest(fmt.Appendf(nil, "%q %q", m.Tag, m.Headers))
+}
 
 // nameOf gives a body that no author wrote the Seq zero, which no message has. The name keeps no reply alive.
 func nameOf(m *perigee.Message) history.Name {
@@ -98,7 +104,7 @@ func (o origin) placeOf(topic string, r perigee.Receipt) history.Place {
 }
 
 func (o origin) readOf(m *perigee.Received) history.Read {
-	return history.Read{Name: nameOf(&m.Message), Digest: digest(m.Body), Place: o.placeOf(m.Topic, m.Receipt), StoredAt: m.StoredAt, At: time.Now()}
+	return history.Read{Name: nameOf(&m.Message), Digest: digestOf(&m.Message), Place: o.placeOf(m.Topic, m.Receipt), StoredAt: m.StoredAt, At: time.Now()}
 }
 
 func gapOf(g perigee.Gap) history.Gap {

@@ -80,7 +80,7 @@ func (w *Workload) History(ctx context.Context) (*history.History, error) {
 		}
 		for _, l := range letters {
 			g.Letters = append(g.Letters, history.Letter{
-				Name: nameOf(&l.Message), Digest: digest(l.Message.Body),
+				Name: nameOf(&l.Message), Digest: digestOf(&l.Message),
 				Since: l.Since, Attempts: l.Attempts, Unanswered: !strings.Contains(l.Error, errOnPurpose.Error()),
 			})
 		}
