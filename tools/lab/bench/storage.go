@@ -40,6 +40,11 @@ func sustained(ctx context.Context, r *run) error {
 	if err := r.settle(ctx); err != nil {
 		return err
 	}
+	if r.Touch {
+		if err := host.Touch(min(4*r.volume, maxTouched)); err != nil {
+			return err
+		}
+	}
 	took, err := host.TimeDisk(r.setup.Dir, traffic.Noise()[:1<<20], 4*r.volume)
 	if err != nil {
 		return err
@@ -63,6 +68,7 @@ func sustained(ctx context.Context, r *run) error {
 		return err
 	}
 	head.Messages, head.Cap, tail.Cap = 9*head.Messages, 0, 0
+	r.toWrite = 4 * r.volume * int64(r.setup.Replicas) // later segments take the memory of deleted ones
 	_, err = r.observe(ctx, report.Sustained, head, func(ctx context.Context, _ traffic.Job) (traffic.Outcome, error) {
 		start := time.Now()
 		for _, job := range []traffic.Job{head, tail} {
@@ -83,7 +89,7 @@ func sustained(ctx context.Context, r *run) error {
 	return errors.Join(err, r.checkCount(ctx, head), r.readBack(ctx, tail))
 }
 
-func cold(ctx context.Context, r *run) error {
+func cold(ctx context.Context, r *run) (err error) {
 	backlog, err1 := r.job(ctx, large, queues, traffic.Bulk)
 	padding, err2 := r.job(ctx, large, queues, traffic.Bulk)
 	quiet, leadIn, err3 := r.timedJob(ctx, small, interval)
@@ -98,10 +104,27 @@ func cold(ctx context.Context, r *run) error {
 		}
 	}
 	// The kernel does not evict what a running broker has mapped.
-	if _, err := r.perigee().Restart(ctx, evict); err != nil {
+	var held []func() error
+	defer func() {
+		for _, release := range held {
+			err = errors.Join(err, release())
+		}
+	}()
+	_, err = r.perigee().Restart(ctx, func(dir string) error {
+		if err := evict(dir); err != nil || !r.Touch {
+			return err
+		}
+		// Left free, the evicted memory would be handed to the machine's host all through both timings.
+		release, err := host.Hold(backlog.Messages * large)
+		if err == nil {
+			held = append(held, release)
+		}
+		return err
+	})
+	if err != nil {
 		return err
 	}
-	err := r.sendAndCheck(ctx, report.Quiet, quiet, after(leadIn, interval, r.perigee().Trickle))
+	err = r.sendAndCheck(ctx, report.Quiet, quiet, after(leadIn, interval, r.perigee().Trickle))
 	if err != nil {
 		return err
 	}

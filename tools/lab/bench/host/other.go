@@ -15,6 +15,7 @@ func NewTimer() (*Timer, error)                             { return nil, errNot
 func (*Timer) Sleep(time.Duration) error                    { return errNotLinux }
 func (*Timer) Close() error                                 { return errNotLinux }
 func Touch(int64) error                                     { return errNotLinux }
+func Hold(int64) (func() error, error)                      { return nil, errNotLinux }
 func CPU(...int) (time.Duration, error)                     { return 0, errNotLinux }
 func DeviceWritten(string) (int64, error)                   { return 0, errNotLinux }
 func Sync(string) error                                     { return errNotLinux }
