@@ -167,7 +167,7 @@ func TestFollowerNamesTheLeader(t *testing.T) {
 	if e, _ := errors.AsType[*errcode.Error](err); e == nil || e.Code != errcode.NotLeader || e.Leader != leader.config.ClientAddress {
 		t.Fatalf("got %#v", err)
 	}
-	if s := follower.Status(); s.Role != Follower || s.LeaderClientAddress != leader.config.ClientAddress {
+	if s := follower.Status(); s.Role != Follower || s.Leader != leader.config.Node {
 		t.Errorf("the follower's status is %+v", s)
 	}
 	for i, m := range leader.Status().Members {

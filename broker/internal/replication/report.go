@@ -142,7 +142,7 @@ func (r *reporter) status() Status {
 	r.inventory.review()
 	v := r.views.get()
 	s := Status{
-		Role: r.role(v), Term: v.term, Leader: v.leader, LeaderClientAddress: v.leaderAddress,
+		Role: r.role(v), Term: v.term, Leader: v.leader,
 		Applied: r.storage.applied().Index, LastIndex: r.storage.lastIndex(), Feature: r.storage.feature(), Highest: r.config.Highest,
 	}
 	for _, member := range v.members {

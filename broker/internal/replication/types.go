@@ -81,13 +81,12 @@ const (
 
 // Status is one node's view of its group.
 type Status struct {
-	Role                Role
-	Term                Term
-	Leader              string // node id; empty if none is known
-	LeaderClientAddress string
-	LastIndex, Applied  Index
-	Feature, Highest    feature.Version // the applied version, and the latest that this node understands
-	Members             []Member        // sorted by Node
+	Role               Role
+	Term               Term
+	Leader             string // node id; empty if none is known
+	LastIndex, Applied Index
+	Feature, Highest   feature.Version // the applied version, and the latest that this node understands
+	Members            []Member        // sorted by Node
 }
 
 // Voters counts the members that vote.

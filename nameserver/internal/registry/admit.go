@@ -34,7 +34,7 @@ func (r *Registry) admit(name brokerName, b *broker, takesOver bool) (rivals *wi
 		err = r.checkStray(name, b)
 	}
 	if err == nil && b.clusterID != 0 {
-		err = cmp.Or(r.checkHolder(name, b), r.checkMark(name, b))
+		err = cmp.Or(r.checkHolder(name, b), r.checkMark(name, b), checkSize(r.catalog.Group(name.group), b.info))
 	}
 	if err == nil && !safeguard.GroupIdentity.Off() {
 		rivals, err = r.admitToGroup(name, b, takesOver)

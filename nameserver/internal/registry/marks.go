@@ -87,16 +87,14 @@ func (r *Registry) groupReached(name brokerName, b *broker) *wire.LogMark {
 // One that has gone back in place has nothing better left, as after a power cut.
 func (r *Registry) checkMark(name brokerName, b *broker) error {
 	m, outdated := r.wentBack(name, b)
-	if !outdated || b.info.StartsAt.Voters > 1 {
-		return checkSize(r.catalog.Group(name.group), b.info)
+	if !outdated || b.info.StartsAt.Voters > 1 || m.Voters <= 1 && m.info.Place == b.info.Place {
+		return nil
 	}
 	const text = "this directory is an outdated copy: it ends at entry %d, and broker %s/%s had reached %d at %s. %s"
 	advice := "Start the broker on the later directory, and a further replica on an empty one with --join. " +
 		"If the later one is lost, restart the NameServers to go on from this copy"
 	if m.Voters > 1 {
 		advice = "The group has more replicas now; start this one on an empty directory with --join"
-	} else if m.info.Place == b.info.Place {
-		return checkSize(r.catalog.Group(name.group), b.info)
 	}
 	return errcode.New(errcode.Superseded, text, b.info.StartsAt.Index, name.group, name.node, m.Index, m.info.Address, advice)
 }

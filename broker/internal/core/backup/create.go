@@ -152,8 +152,9 @@ func (c *Copy) copy(ctx context.Context, to io.Writer) (_ *Manifest, _ int64, er
 		return nil, 0, err
 	}
 	defer func() {
-		if err != nil && !errors.Is(err, replication.ErrOvertaken) {
-			c.giveUp(ctx, m)
+		// Without objects, the last entries have ended the hold.
+		if (err != nil || m.GetObjects() > 0) && !errors.Is(err, replication.ErrOvertaken) {
+			c.endHold(ctx, m)
 		}
 	}()
 	w := newWriter(to, m)
@@ -179,10 +180,8 @@ func (c *Copy) copy(ctx context.Context, to io.Writer) (_ *Manifest, _ int64, er
 			c.Progress(last-m.BaseIndex, m.LastIndex-m.BaseIndex)
 		}
 	}
-	if m.GetObjects() > 0 {
-		if err := c.copyObjects(ctx, m, w); err != nil {
-			return nil, 0, err
-		}
+	if err := c.copyObjects(ctx, m, w); err != nil {
+		return nil, 0, err
 	}
 	err = w.end()
 	return m, w.size, err

@@ -88,7 +88,6 @@ func (s *Service) ReadBackupObject(ctx context.Context, req *backupwire.ReadBack
 	missing, isMissing := errors.AsType[*engine.MissingError](err)
 	switch {
 	case isMissing && (missing.Place != "" || slices.ContainsFunc(s.Log.Lack().Lost, func(o engine.Object) bool { return o.ID == id })):
-		s.Log.EndExport(req.Reader) // or it would hold up the purge that puts this right
 		return &backupwire.BackupPiece{Lost: new(err.Error())}, nil
 	case isMissing, errors.Is(err, engine.ErrPending):
 		return nil, errcode.New(errcode.Busy, "the leader has no copy of object %s yet", id)
@@ -103,11 +102,9 @@ func (c *Copy) copyObjects(ctx context.Context, m *Manifest, w *writer) error {
 	var after *string
 	var data []byte
 	var done int64
-	for left := m.GetObjects(); w.err == nil; {
+	for left := m.GetObjects(); left > 0 && w.err == nil; {
 		list, err := call(ctx, c, c.stub.ListBackupObjects, &backupwire.ReadBackupRequest{Reader: c.reader, Manifest: m, ObjectID: after})
 		switch {
-		case left == 0: // the call only ends the hold, which also lapses
-			return nil
 		case err != nil:
 			return err
 		case list.Remaining != left || len(list.Objects) == 0:
@@ -132,9 +129,9 @@ func (c *Copy) copyObjects(ctx context.Context, m *Manifest, w *writer) error {
 	return w.err
 }
 
-// giveUp ends the leader's hold at once, as any list that is empty does. Otherwise a failed backup would hold up
-// retention, and count against the limit, until the hold lapsed.
-func (c *Copy) giveUp(ctx context.Context, m *Manifest) {
+// endHold asks for the objects after the manifest's last, since an empty list ends the leader's hold. Otherwise the
+// backup would hold up retention, and count against the limit, until the hold lapsed.
+func (c *Copy) endHold(ctx context.Context, m *Manifest) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 	defer cancel()
 	beyond := engine.ObjectID{Term: uint64(m.LastTerm), Index: uint64(m.LastIndex) + 1}

@@ -55,21 +55,26 @@ func (s *objectSweeper) sweep(ctx context.Context) error {
 		return err
 	}
 	losses := s.losses()
-	if began := time.Now(); s.dropPace.due(losses) {
-		err = s.drop(ctx, store)
-		s.dropPace.done(began, dropInterval, disks.short())
+	dropDue, rewriteDue := s.dropPace.due(losses), s.rewritePace.due(losses)
+	if !dropDue && !rewriteDue {
+		return nil
 	}
-	if s.rewritePace.due(losses) {
-		err = cmp.Or(s.rewrite(ctx, store, disks), err)
-	}
-	return err
-}
-
-func (s *objectSweeper) drop(ctx context.Context, store *engine.Engine) error {
+	began := time.Now()
 	w, err := s.wantsNow(ctx)
 	if err != nil {
 		return err
 	}
+	if dropDue {
+		err = s.drop(ctx, store, w)
+		s.dropPace.done(began, dropInterval, disks.short())
+	}
+	if rewriteDue {
+		err = cmp.Or(s.rewrite(ctx, store, w, disks), err)
+	}
+	return err
+}
+
+func (s *objectSweeper) drop(ctx context.Context, store *engine.Engine, w *wants) error {
 	unwanted, unread := store.UnwantedObjects(ctx, w.of)
 	for ids := range slices.Chunk(unwanted, dropCount) {
 		if err := command.Commit(ctx, s.Log, archive.Drop(s.term, ids...)); err != nil {
@@ -81,12 +86,8 @@ func (s *objectSweeper) drop(ctx context.Context, store *engine.Engine) error {
 }
 
 // rewrite merges small objects, and cuts the unwanted bytes out of others. It leaves alone what is in a bucket.
-func (s *objectSweeper) rewrite(ctx context.Context, store *engine.Engine, disks rooms) error {
+func (s *objectSweeper) rewrite(ctx context.Context, store *engine.Engine, w *wants, disks rooms) error {
 	began := time.Now()
-	w, err := s.wantsNow(ctx)
-	if err != nil {
-		return err
-	}
 	missing := make(map[engine.ObjectID]bool)
 	for _, o := range store.MissingObjects() {
 		missing[o.ID] = true
