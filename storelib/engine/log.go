@@ -53,7 +53,17 @@ func (r Record) internal() commitlog.Record {
 
 // Append adds records with the next indexes, and does not keep their data. Readers see all of them
 // or none; a crash can keep the first few. ErrNoSpace and ErrInvalid leave the store usable.
-func (e *Engine) Append(records []Record) error {
+func (e *Engine) Append(records []Record) error { return e.add(records, e.log.Append) }
+
+// AppendAhead is Append without the flush of SyncFlush, for a caller that has another goroutine follow it with
+// FlushThrough. Then records are written while those before them are synced. A record with Sync is still flushed.
+func (e *Engine) AppendAhead(records []Record) error { return e.add(records, e.log.AppendAhead) }
+
+// FlushThrough makes durable the records through an index, and costs little if they are. While appends come at hundreds
+// of MiB a second, it may first wait up to 10 ms for more of them, so that no page is written twice.
+func (e *Engine) FlushThrough(index uint64) error { return e.log.FlushThrough(index) }
+
+func (e *Engine) add(records []Record, write func([]commitlog.Record) error) error {
 	e.appendMu.Lock()
 	defer e.appendMu.Unlock()
 	e.records = e.records[:0]
@@ -61,10 +71,10 @@ func (e *Engine) Append(records []Record) error {
 		e.records = append(e.records, r.internal())
 	}
 	defer clear(e.records)
-	err := e.log.Append(e.records)
+	err := write(e.records)
 	// Only a segment that has ended can be freed, so on a full disk the next one gets what this one has reserved.
 	if errors.Is(err, ErrNoSpace) && slices.ContainsFunc(records, func(r Record) bool { return r.Roll }) && e.log.GiveBack() {
-		err = e.log.Append(e.records)
+		err = write(e.records)
 	}
 	return err
 }

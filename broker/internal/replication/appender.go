@@ -20,6 +20,8 @@ type appender struct {
 
 	raft    *raftadapter.Raft
 	records []engine.Record // belongs to AppendOwn
+	// syncsAlone is set while the replica flushes every entry and is the only member.
+	syncsAlone bool
 }
 
 func (a *appender) BaseIndex() Index                                { return a.storage.baseIndex() }
@@ -37,7 +39,9 @@ func (a *appender) Header(index Index) (engine.Header, error) {
 // A membership entry is itself flushed, and with it all that came before, so nothing is left in one page cache
 // when a group shrinks to one voter.
 func (a *appender) UseMembers(m raftlog.Members) {
-	a.storage.store.SetSyncFlush(a.config.syncsUnder(m))
+	syncs := a.config.syncsUnder(m)
+	a.syncsAlone = syncs && len(m) == 1
+	a.storage.store.SetSyncFlush(syncs)
 }
 
 func (a *appender) AppendReceived(records []engine.Record) error {
@@ -76,12 +80,21 @@ func (a *appender) AppendOwn(entries []raftadapter.OwnEntry) (applied bool, err 
 		}
 		a.records = append(a.records, record)
 	}
-	switch err := a.storage.append(a.records); {
+	// An entry of the only member is seen by nobody until it is applied, so the applier can flush it while the next ones
+	// are written. A small one that finds the applier idle is quicker without that hand-off.
+	prev, small := entries[0].Index-1, size <= raftadapter.SmallAppend
+	ahead := a.syncsAlone && (!small || a.storage.applied().Index < prev)
+	if ahead {
+		err = a.storage.appendAhead(a.records)
+	} else {
+		err = a.storage.append(a.records)
+	}
+	switch {
 	case l == nil:
 		return false, err
 	case err == nil:
 		// This applies them only if the leader is its own majority.
-		return size <= raftadapter.SmallAppend && a.applier.applyInline(l, entries[0].Index-1, entries[len(entries)-1].Index), nil
+		return small && !ahead && a.applier.applyInline(l, prev, entries[len(entries)-1].Index), nil
 	case a.refusal(err) != nil:
 		return false, a.appendSingly(l)
 	default:

@@ -103,6 +103,9 @@ func (a *applier) applyLocked(rf *raftadapter.Raft, last Index) {
 
 // applyOne leaves the progress as it was if the record had to be repaired first.
 func (a *applier) applyOne(rf *raftadapter.Raft, index Index) error {
+	if err := a.storage.flushAhead(index); err != nil {
+		return err
+	}
 	read := false
 	err := a.storage.store.View(uint64(index), func(h engine.Header, position int64, data []byte) error {
 		read = true

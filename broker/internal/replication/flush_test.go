@@ -1,10 +1,15 @@
 package replication
 
 import (
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/perigeemq/perigee/broker/internal/replication/raftadapter"
 	"github.com/perigeemq/perigee/broker/internal/replication/raftlog"
+	"github.com/perigeemq/perigee/storelib/storetest"
+	"github.com/perigeemq/perigee/storelib/vfs"
 )
 
 // wantFlushed commits an entry, and checks whether the leader had flushed it when it answered.
@@ -56,4 +61,45 @@ func TestTheOnlyVoterFlushesBeforeItAnswers(t *testing.T) {
 	b.config.AsyncAlone = true
 	c.start(b)
 	c.wantFlushed(false)
+}
+
+func TestTheOnlyMemberWritesDuringAFlushButAppliesNothing(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t, "a")
+	a := c.members[0]
+	flushLate(&a.config)
+	var holding, held atomic.Bool
+	resumed := make(chan struct{})
+	resume := sync.OnceFunc(func() { close(resumed) })
+	defer resume()
+	a.config.Store.SegmentSize, a.config.ElectionTimeout = 8<<20, 5*time.Second
+	a.config.Store.FS = storetest.Watch(vfs.OS{}, func(op storetest.Operation) {
+		if op == (storetest.Operation{Verb: storetest.Sync, Dir: "commitlog"}) && holding.Load() {
+			held.Store(true)
+			<-resumed
+		}
+	})
+	c.start(a)
+	c.write(1)
+	applied, sizes := a.Status().Applied, []int{2 * raftadapter.SmallAppend, 100, 2 * raftadapter.SmallAppend}
+
+	holding.Store(true)
+	answers := make(chan error, len(sizes))
+	for i, size := range sizes {
+		go func() {
+			_, err := a.Propose(t.Context(), Proposal{Command: commandAdd, Data: payload("held", size)})
+			answers <- err
+		}()
+		c.eventually("the entry is written", func() bool { return held.Load() && a.Status().LastIndex > applied+Index(i) })
+	}
+	if now := a.Status().Applied; now != applied || len(answers) > 0 {
+		t.Fatalf("before any flush, %d entries were applied and %d answered", now-applied, len(answers))
+	}
+	resume()
+	for range sizes {
+		must(t, <-answers)
+	}
+	if usage, err := a.storage.store.Usage(); err != nil || usage.Unflushed != 0 {
+		t.Fatalf("after the answers the store has %+v, error %v", usage, err)
+	}
 }

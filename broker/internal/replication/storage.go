@@ -21,6 +21,7 @@ type storage struct {
 	disk           diskHealth
 	damage         chan *engine.DamageError // for the repairer
 	appliedFeature atomic.Int32
+	ahead          atomic.Uint64 // the last index that appendAhead was given
 
 	mu       sync.Mutex
 	progress raftlog.Progress // only the applier sets it
@@ -103,8 +104,23 @@ func (s *storage) agrees(e raftlog.EntryID) (bool, error) {
 	return false, errcode.Wrap(errcode.Damaged, err)
 }
 
-// append first saves the version that any raise among the records requires. Calls of it and of truncate never overlap.
-func (s *storage) append(records []engine.Record) error {
+func (s *storage) append(records []engine.Record) error { return s.add(records, s.store.Append) }
+
+// appendAhead leaves the flush to the applier, which must call flushAhead before it applies each record.
+func (s *storage) appendAhead(records []engine.Record) error {
+	s.ahead.Store(records[len(records)-1].Index)
+	return s.add(records, s.store.AppendAhead)
+}
+
+func (s *storage) flushAhead(index Index) error {
+	if uint64(index) > s.ahead.Load() {
+		return nil
+	}
+	return s.store.FlushThrough(uint64(index))
+}
+
+// add first saves the version that any raise among the records requires. Calls of it and of truncate never overlap.
+func (s *storage) add(records []engine.Record, write func([]engine.Record) error) error {
 	raises := false
 	for i := range records {
 		if !raftlog.IsRaise(records[i].Header) {
@@ -119,7 +135,7 @@ func (s *storage) append(records []engine.Record) error {
 		}
 		raises = true
 	}
-	err := s.store.Append(records)
+	err := write(records)
 	if err != nil && raises {
 		return errors.Join(err, s.reviewRequired())
 	}

@@ -36,7 +36,13 @@ type writer struct {
 }
 
 // Append adds records with the next indexes, all or none. ErrNoSpace and ErrInvalid leave the log usable.
-func (l *Log) Append(records []Record) error {
+func (l *Log) Append(records []Record) error { return l.add(records, false) }
+
+// AppendAhead is Append without the flush of SyncFlush. The caller follows it with FlushThrough, on another goroutine,
+// so that one group of records is written while the one before it is synced.
+func (l *Log) AppendAhead(records []Record) error { return l.add(records, true) }
+
+func (l *Log) add(records []Record, ahead bool) error {
 	l.appendMu.Lock()
 	defer l.appendMu.Unlock()
 	active, err := l.awaitRoom()
@@ -48,9 +54,14 @@ func (l *Log) Append(records []Record) error {
 	if err != nil {
 		return err
 	}
-	size := w.runs[len(w.runs)-1].end.position - active.end.position
+	durable = durable || !ahead && l.syncFlush.Load()
+	end := w.runs[len(w.runs)-1].end.position
+	size := end - active.end.position
 	l.mu.Lock()
-	l.pace.appending(size, durable)
+	l.pace.appending(size, durable || ahead)
+	if ahead {
+		l.pace.awaiting(end - l.flushed.position)
+	}
 	pace := l.pace
 	l.mu.Unlock()
 	if err := l.reserve(pace); err != nil {
@@ -124,7 +135,7 @@ func (l *Log) plan(active *segment, records []Record) (durable bool, err error) 
 		w.headers = append(w.headers, h)
 		durable = durable || r.Sync
 	}
-	return durable || l.syncFlush.Load(), nil
+	return durable, nil
 }
 
 // SetSyncFlush replaces Options.SyncFlush for the appends that follow.
@@ -332,6 +343,7 @@ func (l *Log) publish() {
 		if r.segment.empty() {
 			r.segment.firstTime = w.headers[r.from].Time
 		}
+		l.notePages(r.segment, w.headers[r.from:r.to])
 		wasNearlyFull := l.nearlyFull(r.segment)
 		if r.segment.end = r.end; !wasNearlyFull && l.nearlyFull(r.segment) {
 			l.wakeWarmer()

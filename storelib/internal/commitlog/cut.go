@@ -95,6 +95,9 @@ func (l *Log) hideFrom(last *segment, end point) []*segment {
 	if l.flushed.position > end.position {
 		l.flushed = end
 	}
+	if l.paged.position > end.position {
+		l.paged = point{}
+	}
 	if l.written.position > end.position {
 		l.written = end.cursor
 	}
@@ -198,7 +201,7 @@ func (l *Log) Reset(origin Origin) error {
 	gone := slices.Concat(l.kept, l.segments)
 	l.retire(gone)
 	l.segments, l.open, l.kept, l.stops = []*segment{s}, []*segment{s}, nil, nil
-	l.flushed, l.written = s.start, s.start.cursor
+	l.flushed, l.paged, l.written = s.start, point{}, s.start.cursor
 	l.forgetCursors()
 	l.mu.Unlock()
 

@@ -12,6 +12,8 @@ const (
 	maxFlushStep = 32 << 20
 	// maxStops bounds the steps that are waiting, and with them the open files when segments are small.
 	maxStops = 256
+	// pagePatience is how long FlushThrough waits in a bulk load for the huge page at the tail to fill.
+	pagePatience = 10 * time.Millisecond
 )
 
 func (l *Log) flushStep() int64 {
@@ -94,17 +96,60 @@ func (l *Log) Sync() error {
 
 // flush makes durable every record appended so far. It leaves the mark in the page cache: a mark
 // that lags only makes recovery check more.
-func (l *Log) flush() error {
-	target := l.Extent().End
+func (l *Log) flush() error { return l.flushBefore(l.Extent().Next) }
+
+// FlushThrough makes durable the records through an index. In a bulk load it first gives the appender a moment to
+// fill their last page.
+func (l *Log) FlushThrough(index uint64) error {
+	if l.awaitPage(index) {
+		return nil
+	}
+	return l.flushBefore(index + 1)
+}
+
+func (l *Log) awaitPage(index uint64) (flushed bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	filling := func() bool { return l.pace.bulk && max(l.flushed.index, l.paged.index) <= index }
+	if filling() {
+		late := false
+		defer time.AfterFunc(pagePatience, func() {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			late = true
+			l.changed.Broadcast()
+		}).Stop()
+		for filling() && !late {
+			l.changed.Wait()
+		}
+	}
+	return l.flushed.index > index
+}
+
+// notePages moves paged over records that are about to be added to the end of s.
+func (l *Log) notePages(s *segment, headers []stored) {
+	start := s.end
+	for _, h := range headers {
+		end := h.end()
+		if start == s.start || hugeFloor(s.offset(end.position)) > s.offset(start.position) {
+			l.paged = start
+			l.changed.Broadcast()
+		}
+		start = end
+	}
+}
+
+func (l *Log) flushBefore(next uint64) error {
 	for {
-		if done, err := l.flushOnce(target); done || err != nil {
+		if done, err := l.flushOnce(next); done || err != nil {
 			return err
 		}
 	}
 }
 
 // flushOnce flushes up to the next stop, which is never beyond the end of a segment, or to that end if it is near.
-func (l *Log) flushOnce(target int64) (done bool, err error) {
+// It leaves out a huge page that is being filled, if the records before next allow.
+func (l *Log) flushOnce(next uint64) (done bool, err error) {
 	l.flushMu.Lock()
 	defer l.flushMu.Unlock()
 	if err := l.writable(); err != nil {
@@ -112,7 +157,7 @@ func (l *Log) flushOnce(target int64) (done bool, err error) {
 	}
 	l.mu.Lock()
 	from, to := l.flushed, l.active().end
-	if from.position >= min(target, to.position) {
+	if from.index >= min(next, to.index) {
 		l.mu.Unlock()
 		return true, nil
 	}
@@ -125,7 +170,11 @@ func (l *Log) flushOnce(target int64) (done bool, err error) {
 		to = s.end
 	}
 	if to == l.active().end {
-		l.pace.synced()
+		if l.pace.bulk && l.paged.index >= next {
+			to = l.paged
+		} else {
+			l.pace.synced()
+		}
 	}
 	p, err := l.pinLocked(s, 0, -1)
 	l.mu.Unlock()
@@ -145,7 +194,7 @@ func (l *Log) flushOnce(target int64) (done bool, err error) {
 	l.changed.Broadcast()
 	l.mu.Unlock()
 	l.markDirty = true
-	return to.position >= target, l.o.Failure.Trip(l.markFile.Put(l.mark().encode()))
+	return to.index >= next, l.o.Failure.Trip(l.markFile.Put(l.mark().encode()))
 }
 
 func (l *Log) syncRange(p pin, from, to int64) error {
@@ -162,10 +211,7 @@ func (l *Log) syncRange(p pin, from, to int64) error {
 	// The next steps are on their way meanwhile, or the disk would stand idle between two. The page that is being
 	// filled is left out, so that it is written once.
 	p.file.StartWriting(p.offset(from), min(p.offset(to)+2*l.flushStep(), hugeFloor(p.offset(p.end.position))))
-	if err := p.file.SyncRange(p.offset(from), to-from); err != nil {
-		return err
-	}
-	return p.file.SyncRange(0, p.offset(p.start.position))
+	return p.file.SyncRange(0, p.offset(to)) // from the start, for the locator table
 }
 
 func (l *Log) mark() mark {

@@ -65,12 +65,13 @@ type Log struct {
 	counts    counters
 
 	mu       sync.Mutex
-	changed  sync.Cond  // a flush advanced, or a reader left during Truncate
+	changed  sync.Cond  // a flush advanced, a page filled, or a reader left during Truncate
 	segments []*segment // never empty; only a sole segment can be without records
 	kept     []*segment // trimmed, but with files still; oldest first
 	open     []*segment // those with a file, oldest opened first
 	dropped  []*mapping // taken from their segments, and not yet released
 	flushed  point
+	paged    point    // the records before it lie in huge pages that are full, or would if pages were huge
 	stops    []point  // ascending boundaries beyond flushed at which a flush pauses to report progress
 	readers  []uint64 // for each pin, the highest index it may read
 	cuts     uint64   // counts the calls that made cursors invalid
