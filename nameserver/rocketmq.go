@@ -45,7 +45,9 @@ func (s *Server) serveRocketMQ(config *Config, service *service) error {
 			{Code: remoting.GetBrokerClusterInfo, Needs: remoting.AnyUser, Handle: building.Take(r.clusterInfo)},
 			{Code: remoting.GetAllTopicList, Needs: remoting.AnyUser, Handle: listing.Take(r.topicList)},
 			{Code: remoting.DeleteTopicInNameServer, Needs: remoting.OnTopic(auth.Admin, "topic"), Handle: building.Take(r.confirmDeleted), GoIgnoresStatus: true},
-			{Code: remoting.DeleteKVConfig, Needs: remoting.OnTopic(auth.Admin, "key"), Handle: deleteOrderConfig},
+			{Code: remoting.PutKVConfig, Needs: remoting.OnTopic(auth.Admin, "key"), Handle: ignoreOrderConfig},
+			{Code: remoting.GetKVConfig, Needs: remoting.OnTopic(auth.Admin, "key"), Handle: ignoreOrderConfig},
+			{Code: remoting.DeleteKVConfig, Needs: remoting.OnTopic(auth.Admin, "key"), Handle: ignoreOrderConfig},
 		},
 	})
 	return err
@@ -145,7 +147,11 @@ func (r rocketMQRoutes) confirmDeleted(ctx context.Context, req *remoting.Reques
 	return remoting.Response{}, err
 }
 
-// deleteOrderConfig is the last step of a tool's deletion of a topic. No such setting can be stored, so it is gone.
-func deleteOrderConfig(context.Context, *remoting.Request) (remoting.Response, error) {
+// ignoreOrderConfig answers the steps with which a tool makes an ordered topic, and deletes any. A RocketMQ NameServer
+// leaves that setting out of its routes by default, and a topic's queues keep their order without it.
+func ignoreOrderConfig(_ context.Context, r *remoting.Request) (remoting.Response, error) {
+	if r.Text("namespace") != "ORDER_TOPIC_CONFIG" {
+		return remoting.Response{}, remoting.Errorf(remoting.NotSupported, "a NameServer stores no settings")
+	}
 	return remoting.Response{}, nil
 }

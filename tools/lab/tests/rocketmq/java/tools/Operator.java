@@ -48,7 +48,8 @@ public final class Operator extends Assertions {
     }
 
     static void topics() throws Exception {
-        Tool.run("updateTopic -t made -r 2 -w 2 -a +message.type=FIFO" + EVERYWHERE, "create topic to .* success.");
+        Tool.run("updateTopic -t made -r 2 -w 2 -o true -a +message.type=FIFO" + EVERYWHERE, "create topic to .* success.");
+        Tool.refused("updateKvConfig -s other -k made -v 1", "stores no settings");
         Tool.refused("updateTopic -t made -r 2 -w 2 -a +cleanup.policy=COMPACTION" + EVERYWHERE, "no attribute but");
         Tool.until("topicStatus -t made", "a 0 0 0", "a 1 0 0", "b 0 0 0", "b 1 0 0");
         Tool.run("clusterList", CLUSTER + " a 0 \\S+ Perigee_.* true", CLUSTER + " b 0 \\S+ Perigee_.* true");
