@@ -61,12 +61,11 @@ func ParseHeartbeat(r *Request) (*Heartbeat, error) {
 
 // Unregister is how the Java client leaves a group. The Go client only closes its connection.
 type Unregister struct {
-	ClientID string
 	// Either may be empty.
 	ProducerGroup, ConsumerGroup string
 }
 
 // ParseUnregister reads an UnregisterClient.
 func ParseUnregister(f *Frame) Unregister {
-	return Unregister{f.Text("clientID"), f.Text("producerGroup"), f.Text("consumerGroup")}
+	return Unregister{f.Text("producerGroup"), f.Text("consumerGroup")}
 }
