@@ -190,7 +190,7 @@ func (p *Producer) settle(sent *parcel, err error, own bool) {
 		q.trouble = err
 	}
 	if own {
-		p.noteRefusal(q, err)
+		p.noteRefusal(q, sent.batch, err)
 	}
 	verdict := q.sequencer.fail(&q.link.session, sent.envelope.Sequence, errcode.Of(err), own)
 	q.findUnfixed()

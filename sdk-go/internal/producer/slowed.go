@@ -16,6 +16,8 @@ import (
 const (
 	// slowedFor is how long after the last refusal a topic counts as slowed.
 	slowedFor = 3 * time.Second
+	// longestTurn is how long a queue waits for the topic's others, and so how late it sees that a quota is lifted.
+	longestTurn = 400 * time.Millisecond
 	// A slowed topic's batches hold slowedBatch of its rate, so that it flows evenly and a refusal wastes little, and
 	// its part of the buffer holds slowedBuffer. The least ones are in bytes.
 	slowedBatch, leastSlowedBatch   = time.Second / 32, 4 << 10
@@ -30,6 +32,8 @@ type slowdown struct {
 	heard time.Time
 	// spells counts the times that it has become slowed.
 	spells int
+	// nextTurn is when the quota will have let through the batches of all its resting queues.
+	nextTurn time.Time
 
 	// These are zero while it is not slowed. Its senders wait while buffered is at limit, which is on its way to target.
 	batchBytes, limit, target int
@@ -76,12 +80,22 @@ func (s *slowdown) stored(b *pending) {
 	}
 }
 
+// turn returns when a refused batch is to be sent again. The topic's queues take turns at the quota's rate: if they
+// all came back together, nearly all would be refused again.
+func (s *slowdown) turn(size int, refusal *errcode.Error, now time.Time) time.Time {
+	at := now.Add(max(min(refusal.RetryAfter, slowedFor/2), min(s.nextTurn.Sub(now), longestTurn)))
+	s.nextTurn = at.Add(time.Duration(min(size, s.batchBytes)) * time.Second / time.Duration(max(refusal.Rate, 1)))
+	return at
+}
+
 // noteRefusal has q rest if err, which is a batch's own result, is that of a quota.
-func (p *Producer) noteRefusal(q *queue, err error) {
+func (p *Producer) noteRefusal(q *queue, b *pending, err error) {
 	if refusal, ok := errors.AsType[*errcode.Error](err); ok && refusal.RetryAfter > 0 {
-		now := time.Now()
-		q.topic.slow.hear(refusal.Rate, &p.config, now)
-		q.resting, q.singly, q.restUntil = true, true, now.Add(min(refusal.RetryAfter, slowedFor/2))
+		now, slow := time.Now(), q.topic.slow
+		if slow.hear(refusal.Rate, &p.config, now); !now.Before(q.restUntil) {
+			q.restUntil = slow.turn(b.size(), refusal, now)
+		}
+		q.resting, q.singly = true, true
 	}
 }
 
