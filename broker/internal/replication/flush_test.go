@@ -103,3 +103,23 @@ func TestTheOnlyMemberWritesDuringAFlushButAppliesNothing(t *testing.T) {
 		t.Fatalf("after the answers the store has %+v, error %v", usage, err)
 	}
 }
+
+func TestTheOnlyMemberAppliesNothingThatItFailedToFlush(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t, "a")
+	a, disk := c.members[0], storetest.NewDisk()
+	flushLate(&a.config)
+	a.config.Store.FS, a.config.Store.SegmentSize = disk.FS(), 8<<20
+	c.start(a)
+	c.write(1)
+	applied := a.Status().Applied
+
+	disk.FailSyncs(true)
+	_, err := a.Propose(t.Context(), Proposal{Command: commandAdd, Data: payload("unsynced", 2*raftadapter.SmallAppend)})
+	if now := a.Status().Applied; err == nil || now != applied {
+		t.Fatalf("after a failed flush, %d entries were applied and the proposer got %v", now-applied, err)
+	}
+	<-a.Failed()
+	_ = a.Close() // it repeats the failure
+	a.Node = nil
+}

@@ -59,7 +59,8 @@ func (l *Log) add(records []Record, ahead bool) error {
 	size := end - active.end.position
 	l.mu.Lock()
 	l.pace.appending(size, durable || ahead)
-	if ahead {
+	// The sender of a record that waits alone may send no more until it is flushed, however large it is.
+	if ahead && (len(records) > 1 || l.flushed.position < active.end.position) {
 		l.pace.awaiting(end - l.flushed.position)
 	}
 	pace := l.pace

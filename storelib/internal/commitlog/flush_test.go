@@ -83,3 +83,18 @@ func TestOnlyABulkLoadWaitsForItsPageToFill(t *testing.T) {
 		}
 	})
 }
+
+func TestOneLargeRecordAtATimeNeverWaits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, began := openSynced(t, memfs.New()), time.Now()
+		defer l.Close()
+		data := make([]byte, 2*hugePage)
+		for index := uint64(1); index <= 8; index++ {
+			must(t, l.AppendAhead([]Record{{Header: Header{Index: index}, Data: data}}))
+			must(t, l.FlushThrough(index))
+		}
+		if waited := time.Since(began); waited > 0 {
+			t.Errorf("the flushes waited %v for records that could only come after them", waited)
+		}
+	})
+}
