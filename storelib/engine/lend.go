@@ -6,7 +6,7 @@ import (
 	"github.com/perigeemq/perigee/storelib/internal/commitlog"
 )
 
-// Loan keeps the bytes from [Engine.LendBatch] or [Engine.LendRecord] readable, from any goroutine, until
+// Loan keeps the bytes from [Engine.LendBatch] or [Engine.LendRecordUnverified] readable, from any goroutine, until
 // Release. Appends, retention, Install, Truncate and Close do not wait for it. A file that retention
 // removes keeps its disk space until its last loan ends.
 //
@@ -37,22 +37,16 @@ func (e *Engine) lendBatch(en Entry, verify bool) (data []byte, loan Loan, err e
 	return data, loan, export(err)
 }
 
-// LendRecord is Read without a copy: it verifies the data where it lies. checksum is the stored CRC-32C of
-// the data. If the data is not in memory it returns the header and the checksum with nil data and no error,
-// and the caller uses Read.
-func (e *Engine) LendRecord(index uint64) (h Header, checksum uint32, data []byte, loan Loan, err error) {
-	r, err := e.log.Lend(index, true)
-	return Header(r.Header), r.Checksum, r.Data, Loan{r.Loan}, export(err)
-}
-
 // LendBatchUnverified is LendBatch for a receiver that checks the batch's checksum itself. It does not read
 // the bytes, and so finds no damage. To have damage named for Repair, read the batch again with ReadBatch.
 func (e *Engine) LendBatchUnverified(en Entry) (data []byte, loan Loan, err error) {
 	return e.lendBatch(en, false)
 }
 
-// LendRecordUnverified is LendRecord for a receiver that holds the data against the checksum itself.
+// LendRecordUnverified is Read without a copy, for a receiver that checks the data itself against checksum, its stored
+// CRC-32C. If the data is not in memory it returns the header and the checksum with nil data and no error, and the
+// caller uses Read.
 func (e *Engine) LendRecordUnverified(index uint64) (h Header, checksum uint32, data []byte, loan Loan, err error) {
-	r, err := e.log.Lend(index, false)
+	r, err := e.log.Lend(index)
 	return Header(r.Header), r.Checksum, r.Data, Loan{r.Loan}, export(err)
 }

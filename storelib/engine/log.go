@@ -42,7 +42,7 @@ func KnownChecksum(data []byte, crc uint32) Checksum {
 	return Checksum{crc, unsafe.SliceData(data), len(data)}
 }
 
-// Equal reports whether both vouch for the same of the same slice.
+// Equal reports whether both vouch for the same checksum of the same slice. It lets go-cmp compare Records.
 func (c Checksum) Equal(other Checksum) bool { return c == other }
 
 func (r Record) internal() commitlog.Record {

@@ -90,7 +90,7 @@ func TestOnlyWhatIsInMemoryIsLent(t *testing.T) {
 	f, err := os.Open(firstSegment(dir))
 	must(t, err)
 	must(t, errors.Join(unix.Fadvise(int(f.Fd()), 0, 8<<20, unix.FADV_DONTNEED), f.Close()))
-	if _, _, record, _, err := e.LendRecord(2); lent(old) != nil || record != nil || err != nil {
+	if _, _, record, _, err := e.LendRecordUnverified(2); lent(old) != nil || record != nil || err != nil {
 		t.Fatalf("evicted bytes were lent; error %v", err)
 	}
 	if data, err := e.ReadBatch(old, nil); err != nil || !bytes.Equal(data, want) || e.LogTraffic().Copied != 100_000 {

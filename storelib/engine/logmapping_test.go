@@ -102,7 +102,6 @@ func TestAFaultOnReadingIsDamage(t *testing.T) {
 		return nil
 	})}
 	_, _, calls["LendBatch"] = e.LendBatch(entry)
-	_, _, _, _, calls["LendRecord"] = e.LendRecord(1)
 	_, calls["ReadBatch"] = e.ReadBatch(entry, nil)
 	_, _, calls["Read"] = e.Read(1, nil)
 	for name, err := range calls {

@@ -10,7 +10,7 @@ func (e *Engine) ObserveFlushes(fn func(took time.Duration)) { e.log.ObserveFlus
 type LogTraffic struct {
 	Mapped uint64 // appended through a mapping
 	Warmed uint64 // brought into memory ahead of the appends
-	Lent   uint64 // given out by LendBatch and LendRecord
+	Lent   uint64 // given out by the Lend methods
 	Copied uint64 // read with pread by Read, ReadBatch and View
 }
 

@@ -87,8 +87,8 @@ type Lent struct {
 	Loan     Loan
 }
 
-// Lend is Read without a copy. Unless it is to verify, it does not read the data.
-func (l *Log) Lend(index uint64, verify bool) (Lent, error) {
+// Lend is Read without a copy. It does not read the data.
+func (l *Log) Lend(index uint64) (Lent, error) {
 	f, err := l.locate(index)
 	if err != nil {
 		return Lent{}, err
@@ -99,10 +99,10 @@ func (l *Log) Lend(index uint64, verify bool) (Lent, error) {
 	if !f.inMemory(position, int(h.size)) {
 		return r, nil
 	}
-	if r.Data, r.Loan, err = l.lend(f.pin, position, int(h.size), func(b []byte) bool { return !verify || f.checksum(b) == h.crc }); err == nil {
+	if r.Data, r.Loan, err = l.lend(f.pin, position, int(h.size), func([]byte) bool { return true }); err == nil {
 		return r, nil
 	}
-	if errors.Is(err, errChecksum) || errors.Is(err, mapped.ErrFault) {
+	if errors.Is(err, mapped.ErrFault) {
 		err = f.damaged()
 	}
 	return Lent{}, err

@@ -61,7 +61,7 @@ func TestOpenWarmsTheTail(t *testing.T) {
 	must(t, err)
 	defer l.Close()
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); runtime.Gosched() {
-		r, err := l.Lend(1, true)
+		r, err := l.Lend(1)
 		r.Loan.Release()
 		if must(t, err); r.Data != nil {
 			return
