@@ -86,7 +86,9 @@ func (c *conn) serve() {
 		err = c.readFrames()
 	}
 	if fault, ok := errors.AsType[http2.ConnectionError](err); ok {
+		c.mu.Lock()
 		c.dismiss(http2.ErrCode(fault))
+		c.mu.Unlock()
 		<-c.closed
 	}
 	if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
@@ -199,7 +201,7 @@ func (c *conn) takeHeaders(id uint32, fragment []byte, whole bool) error {
 	case st != nil: // trailers
 		st.take(nil, true)
 		c.heed(st)
-	case id <= c.lastStream:
+	case id <= c.lastStream, c.last: // a client that has been dismissed makes the call again on another connection
 	case len(c.streams) >= 2*maxConnectionCalls: // the second half is for calls that were cancelled and have yet to end
 		c.lastStream = id
 		c.writeReset(id, http2.ErrCodeRefusedStream)

@@ -239,6 +239,43 @@ func TestIdleConnectionIsDismissed(t *testing.T) {
 	})
 }
 
+// A client repeats the calls that its dismissal does not name, so a send among them would be stored twice.
+func TestCallThatCrossesADismissalIsNotServed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, dial := startEcho(t)
+		turn := make(chan struct{}, 1)
+		p := newPeer(slowReader{dial(), turn})
+		p.begin(1, "Echo", true)
+		for range (s.limits.IdleTimeout - time.Second) / time.Second {
+			time.Sleep(time.Second)
+			_ = p.WritePing(true, [8]byte{})
+		}
+		synctest.Wait()
+		turn <- struct{}{}
+		defer func() { <-turn }()
+		time.Sleep(2*time.Second + pingPatience)
+		if err := p.WritePing(true, [8]byte{}); err != nil {
+			t.Fatalf("the dismissal is not under way: %v", err)
+		}
+		p.begin(3, "Wait", true)
+		if synctest.Wait(); !s.held.TryAcquire(maxCalls) {
+			t.Error("the call is being served")
+		}
+	})
+}
+
+// slowReader takes a byte at a time, and none while another has the turn.
+type slowReader struct {
+	net.Conn
+	turn chan struct{}
+}
+
+func (r slowReader) Read(p []byte) (int, error) {
+	r.turn <- struct{}{}
+	<-r.turn
+	return r.Conn.Read(p[:1])
+}
+
 // FuzzFrames checks that no frames stop the server, or outlive their connection.
 func FuzzFrames(f *testing.F) {
 	var seed bytes.Buffer

@@ -71,10 +71,8 @@ func (o *output) writeReset(id uint32, code http2.ErrCode) {
 	o.flush()
 }
 
-// dismiss tells the client why its connection is about to close.
+// dismiss tells the client why its connection is about to close. It needs the lock.
 func (c *conn) dismiss(code http2.ErrCode) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	_ = c.framer.WriteGoAway(c.lastStream, code, nil)
 	c.last = true
 	c.flush()
@@ -121,6 +119,7 @@ func (w *watch) look(c *conn) (alive bool) {
 		w.heard, w.pinged = now, time.Time{}
 	}
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	if len(c.streams) > 0 || c.lastStream != w.lastStream {
 		w.called, w.lastStream = now, c.lastStream
 	}
@@ -133,7 +132,6 @@ func (w *watch) look(c *conn) (alive bool) {
 		_ = c.framer.WritePing(false, [8]byte{})
 		w.pinged = now
 	}
-	c.mu.Unlock()
 	if now.Sub(w.called) >= c.server.limits.IdleTimeout {
 		c.dismiss(http2.ErrCodeNo)
 	}
