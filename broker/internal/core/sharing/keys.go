@@ -81,6 +81,30 @@ func (k *keys) finish(first, end int64) {
 	}
 }
 
+// drop forgets the messages before start, which are deleted, but for those that are still open, which are given as pairs
+// of offsets. So one that a worker has goes on holding its key, which could not be read again.
+func (k *keys) drop(start int64, open []int64) {
+	gone := func(offset int64) bool {
+		if offset >= start {
+			return false
+		}
+		boundsUpTo, _ := slices.BinarySearch(open, offset+1)
+		return boundsUpTo%2 == 0
+	}
+	for key, c := range k.chains {
+		if len(c.later) > 0 && c.later[0] < start {
+			c.later = slices.DeleteFunc(c.later, gone)
+			k.chains[key] = c
+		}
+	}
+	k.freed = slices.DeleteFunc(k.freed, gone)
+	for _, offset := range slices.Sorted(maps.Keys(k.heads)) {
+		if gone(offset) {
+			k.finish(offset, offset+1)
+		}
+	}
+}
+
 // letGo ends the holds of the overruled messages but for those that still are, which are given as pairs of offsets.
 func (k *keys) letGo(still []int64) {
 	for _, offset := range slices.Sorted(maps.Keys(k.overruled)) {

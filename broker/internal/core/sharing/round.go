@@ -146,6 +146,9 @@ func (d *dispatcher) follow(r *round, result *consumers.Round) {
 				t.forgetKeys() // the message's holder may yet be at work on it
 			}
 		case t == nil:
+		case !void && step.Kind == groupstate.StepKind_Drop && t.keys != nil:
+			t.keys.drop(step.End, d.group.Open(t.id))
+			d.mark(t)
 		case void, step.Kind == groupstate.StepKind_Drop:
 			t.forgetKeys()
 			d.mark(t)

@@ -43,6 +43,8 @@ type scan struct {
 	ranges, overruled []int64
 	limit             int64
 	progress          *wire.Progress
+	// start is where indexing begins. No worker has a message before it.
+	start uint64
 
 	// next is how far it came, or how much has survived. matches and attempts are as in a step, and count is their messages.
 	next, count int64
@@ -112,11 +114,10 @@ func errNoMessage(q *topics.Queue, offset int64) error {
 	return errcode.New(errcode.MessageNotFound, "queue %d holds no message at offset %d", q.ID, offset)
 }
 
-// visit hands over the retained messages of some ranges.
+// visit hands over the messages of some ranges from s.start on. It fails if one has been deleted since.
 func (s *scan) visit(ctx context.Context, reader *reading.Reader, ranges []int64, take func(keyed)) error {
-	start, _ := s.source.Stored.Bounds()
 	for pair := range slices.Chunk(ranges, 2) {
-		for from, end := max(uint64(pair[0]), start), uint64(pair[1]); from < end; {
+		for from, end := max(uint64(pair[0]), s.start), uint64(pair[1]); from < end; {
 			next, err := reader.Scan(s.source, from, end, nil, func(m reading.Message) bool {
 				take(keyOf(m))
 				return true

@@ -138,7 +138,7 @@ func (d *dispatcher) supply(r *round, t *track, wanted int64) (count int64, agai
 		step.End, t.feed.working = int64(start), true
 		r.addStep(step, t)
 		return 0, true
-	case d.kind.Ordered && !d.knowKeys(r, t, q):
+	case d.kind.Ordered && !d.knowKeys(r, t, q, start):
 		return stock.Ready, true
 	}
 	count = stock.Ready
@@ -212,11 +212,15 @@ func (d *dispatcher) unblock(r *round, t *track) int64 {
 	return int64(len(freed))
 }
 
-// knowKeys reports whether the keys of a track's open messages are known, and has them read if not.
-func (d *dispatcher) knowKeys(r *round, t *track, q *topics.Queue) bool {
+// knowKeys reports whether the keys of a track's open messages are known, and has them read if not. The queue begins at
+// start. A deleted message may have had any key, so none is known for as long as a worker has one.
+func (d *dispatcher) knowKeys(r *round, t *track, q *topics.Queue, start uint64) bool {
 	if t.keys == nil {
-		job := &scan{purpose: indexing}
+		job := &scan{purpose: indexing, start: start}
 		if !t.scanning && t.scanned == nil {
+			if t.stock.Held < int64(start) {
+				return false
+			}
 			job.ranges, job.overruled = d.group.Open(t.id), d.group.Overruled(t.id)
 		}
 		found := d.scan(r, t, q, job)

@@ -106,6 +106,8 @@ type Stock struct {
 	Placed int64
 	// Offset is the committed one, and Waiting the lowest that has yet to be leased or passed over.
 	Offset, Waiting, Frontier int64
+	// Held is the lowest that a worker has, under a live or an overruled lease, or else the frontier.
+	Held int64
 	// These count messages. Room is how many more may be taken in.
 	Ready, Suspects, Overruled, Room int64
 	// Unchecked, if set, is progress that may speak of a lost tail. A Rewind must come before any Admit.
@@ -127,7 +129,7 @@ func (s Sharing) Stock(topic *topics.Topic, id TrackID) (stock Stock, found bool
 		track, open := trackOf(q, id.Retry), int64(0)
 		offset := track.Progress.Offset
 		stock = Stock{
-			Placed: g.placed(sub, q, id.Retry), Offset: offset, Waiting: offset, Frontier: offset,
+			Placed: g.placed(sub, q, id.Retry), Offset: offset, Waiting: offset, Frontier: offset, Held: offset,
 			Withheld: g.withholding(topic, sub).withheld(id.Queue) != wire.Hold_None, Told: orElse(q.Told, wire.Told{}), PurgedRetries: q.GetPurgedRetries(),
 		}
 		if unchecked(track.Progress) || len(track.Skipped) > 0 {
@@ -135,6 +137,7 @@ func (s Sharing) Stock(topic *topics.Topic, id TrackID) (stock Stock, found bool
 		}
 		if l := g.ledgers[track]; l != nil {
 			stock.Waiting, stock.Frontier, open = l.firstOf(ready, blocked, suspect, delayed), l.frontier, l.open()
+			stock.Held = l.firstOf(leased, overruled)
 			stock.Ready, stock.Suspects, stock.Overruled = l.in[ready].messages, l.in[suspect].messages, l.in[overruled].messages
 		}
 		roomUnder := func(bound int64) int64 { return max(2*(bound-s.table.openMessages)-open, 0) / 3 }
