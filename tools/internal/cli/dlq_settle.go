@@ -116,6 +116,7 @@ func (a *app) settleLetters(ctx context.Context, client *admin.Client, box admin
 				fmt.Fprintf(a.out, "%s  %s\n", r.ID, line.Result)
 			}
 		}
+		_ = a.out.Flush() // a second signal may end the process during the next page
 	}
 	if done < len(ids) {
 		return fmt.Errorf("%s %d of %s", action.done, done, count(len(ids), letterNoun(box)))

@@ -6,11 +6,15 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 
 	perigee "github.com/perigeemq/perigee/sdk-go"
 )
+
+// receiptDelay is how long a receipt waits for others to share its write.
+const receiptDelay = 10 * time.Millisecond
 
 // sender sends what a feed submits, and accounts for every message.
 type sender struct {
@@ -35,6 +39,8 @@ type sender struct {
 	failure lineError
 	// only describes the message, if the input was one body.
 	only string
+	// flusher is set while receipts wait in app.out.
+	flusher *time.Timer
 }
 
 func newSender(a *app, producer *perigee.Producer, options sendOptions) *sender {
@@ -119,11 +125,31 @@ func (s *sender) settle(line int, err error, describe func() (receiptJSON, strin
 	case s.json:
 		receipt, _ := describe()
 		receipt.Topic = s.options.template.Topic
-		if s.printJSON(receipt) == nil && last {
-			_ = s.out.Flush()
+		if _ = s.printJSON(receipt); last {
+			s.flush()
+		} else if s.flusher == nil {
+			s.flusher = time.AfterFunc(receiptDelay, s.flushWaiting)
 		}
 	case line == 0:
 		_, s.only = describe()
+	}
+}
+
+// flush writes out the receipts so far. The caller holds mu.
+func (s *sender) flush() {
+	if s.flusher != nil {
+		s.flusher.Stop()
+		s.flusher = nil
+	}
+	_ = s.out.Flush()
+}
+
+// flushWaiting leaves app.out alone unless receipts wait, since Main has it once the sender has concluded.
+func (s *sender) flushWaiting() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.flusher != nil {
+		s.flush()
 	}
 }
 
@@ -131,6 +157,7 @@ func (s *sender) settle(line int, err error, describe func() (receiptJSON, strin
 func (s *sender) conclude(err error) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.flush()
 	switch topic := s.options.template.Topic; {
 	case s.unknown > 0 && s.failure.line == 0:
 		return fmt.Errorf("%w\nthe message may or may not be stored", s.failure.err)
