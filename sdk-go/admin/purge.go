@@ -50,6 +50,8 @@ type PurgePlan struct {
 	Topic      string
 	Generation int64
 	Deletion
+	// HasCopies is set if Deleted includes the copies that retries and resent dead letters have made, finished or not.
+	HasCopies bool
 	// Scope is what Purge takes. It names the cluster, the topic's generation and an offset in each queue, so no
 	// message that is stored after the plan lies within it. Its form is private.
 	Scope string
@@ -128,11 +130,13 @@ func (c *Client) PlanPurge(ctx context.Context, topic string, before time.Time) 
 	if err != nil {
 		return PurgePlan{}, err
 	}
-	parts := []string{scopeHead(route)}
+	parts, hasCopies := []string{scopeHead(route)}, false
 	for i, share := range shares {
-		parts = append(parts, hosts[i]+":"+base64.RawURLEncoding.EncodeToString(frame.Marshal(cmp.Or(share.Scope, &wire.PurgeScope{}))))
+		scope := cmp.Or(share.Scope, &wire.PurgeScope{})
+		parts = append(parts, hosts[i]+":"+base64.RawURLEncoding.EncodeToString(frame.Marshal(scope)))
+		hasCopies = hasCopies || slices.ContainsFunc(scope.Cuts, func(cut *wire.PurgeCut) bool { return cut.Lane != "" })
 	}
-	return PurgePlan{Topic: topic, Generation: route.Topic.ID, Deletion: deletionFrom(topic, shares), Scope: strings.Join(parts, ",")}, nil
+	return PurgePlan{Topic: topic, Generation: route.Topic.ID, Deletion: deletionFrom(topic, shares), HasCopies: hasCopies, Scope: strings.Join(parts, ",")}, nil
 }
 
 func scopeHead(route *cluster.Route) string {

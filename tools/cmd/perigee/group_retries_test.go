@@ -29,3 +29,30 @@ func TestAGroupWithWaitingRetriesDoesNotLookFinished(t *testing.T) {
 		t.Errorf("the description is\n%s", got)
 	}
 }
+
+func TestSeekSkipAndPurgeSayWhatTheyDoAboutRetries(t *testing.T) {
+	t.Parallel()
+	cluster := perigeetest.Start(t, perigeetest.Config{})
+	cluster.CreateTopic(t, "jobs", 1)
+	c, client := cli{t, cluster.NameServer()}, cluster.Connect(t)
+	c.run("a\nb\nc\n", "send", "jobs")
+	jobs, err := client.Receive(t.Context(), perigee.ReceiveRequest{Group: "g", Subscription: perigee.Subscription{Topic: "jobs"}, Max: 3, Wait: time.Minute, Invisible: time.Hour})
+	if must(t, err); len(jobs) != 3 {
+		t.Fatalf("got %d jobs", len(jobs))
+	}
+	seek := strings.Fields("group seek g --topic jobs --to latest")
+	if r := c.try("", append(seek, "--dry-run")...).expect(t, 0); strings.Contains(r.stderr, "retries") {
+		t.Errorf("without retries, the seek says: %s", r.stderr)
+	}
+	for i, delay := range []time.Duration{time.Hour, time.Hour, time.Millisecond} {
+		_, err := client.Fail(t.Context(), perigee.RetryAfter(delay, errors.New("declined")), jobs[i].Token)
+		must(t, err)
+	}
+	c.until(func(r result) bool {
+		return strings.Contains(r.stdout, `"retry_lag":1`) && strings.Contains(r.stdout, `"offset":3`)
+	}, "group", "describe", "g", "--json")
+
+	c.try("", strings.Fields("group skip g --topic jobs --queue 0 --offset 0")...).expect(t, 1, "or made a retry of it")
+	c.try("", seek...).expect(t, 0, "passes over 0 messages", "still arrive: 1 retry due, and 2 not yet due.")
+	c.try("", "topic", "purge", "jobs", "--yes").expect(t, 0, "Deleted 4 messages", "2 waiting retries", "each copy that a retry")
+}

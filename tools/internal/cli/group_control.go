@@ -42,6 +42,9 @@ func (a *app) groupSeekCommand() *cobra.Command {
 			}
 			again, skipped := countMoves(plan.Moves)
 			action := fmt.Sprintf("make %s read %s of topic %s again, and pass over %s", readerText(spec.Group, spec.Reader), again, spec.Topic, skipped)
+			if retries := retriesThatStay(ctx, client, spec); retries != "" {
+				action += ". " + retries
+			}
 			if err := a.confirm(cmd.Context(), false, action); err != nil {
 				return err
 			}
@@ -54,7 +57,11 @@ func (a *app) groupSeekCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return a.printMoves(spec, moves)
+		err = a.printMoves(spec, moves)
+		if retries := retriesThatStay(ctx, client, spec); retries != "" {
+			a.note("%s.", retries)
+		}
+		return err
 	})
 	flags := cmd.Flags()
 	flags.StringVar(&spec.Topic, "topic", "", "the `TOPIC` in which to move")
@@ -73,6 +80,28 @@ func countMoves(moves []admin.OffsetMove) (again, skipped string) {
 		back, on = back+m.Replayed(), on+m.Skipped()
 	}
 	return count(back, "message"), count(on, "message")
+}
+
+// retriesThatStay returns a sentence, without its full stop, about the retries that a seek leaves. It is empty if there are none.
+func retriesThatStay(ctx context.Context, client *admin.Client, spec admin.SeekSpec) string {
+	const stay = "A seek leaves retries alone, so "
+	d, err := client.DescribeGroup(ctx, spec.Group)
+	if err != nil || d.WaitingRetries == nil {
+		return stay + "any that are under way still arrive"
+	}
+	var due int64
+	whose := ""
+	for _, q := range d.Queues {
+		if q.Topic != spec.Topic {
+			whose = " in all of the group's topics"
+		} else if spec.Reader == "" || q.Reader == spec.Reader {
+			due += q.RetryLag
+		}
+	}
+	if due+*d.WaitingRetries == 0 {
+		return ""
+	}
+	return fmt.Sprintf(stay+"these still arrive: %s due, and %d not yet due%s", count(due, "retry"), *d.WaitingRetries, whose)
 }
 
 func (a *app) printMoves(spec admin.SeekSpec, moves []admin.OffsetMove) error {

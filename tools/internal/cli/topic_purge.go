@@ -26,9 +26,9 @@ func (a *app) topicPurgeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "purge TOPIC",
 		Short: "Delete a topic's messages, and keep the topic and its groups",
-		Long: "Deletes messages, read or not. Without --yes it shows what would be deleted. Whatever arrives after that count stays,\n" +
+		Long: "Deletes messages, read or not. It counts them, and asks first. Whatever arrives after that count stays,\n" +
 			"and so do delayed messages that are not yet due, open transactions and dead letters.",
-		Example: "  perigee topic purge orders\n  perigee topic purge orders --before 7d --yes",
+		Example: "  perigee topic purge orders --dry-run\n  perigee topic purge orders --before 7d --yes",
 		Args:    arguments(names.Topic),
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
 			if cmd.Flags().Changed("before") && before.Unix() <= 0 {
@@ -38,7 +38,7 @@ func (a *app) topicPurgeCommand() *cobra.Command {
 		},
 	}
 	timeFlag(cmd.Flags(), &before, "before", "delete only the messages that were stored before this time, or this long ago")
-	yes := yesFlag(cmd)
+	dryRun, yes := cmd.Flags().Bool("dry-run", false, "only show what would be deleted"), yesFlag(cmd)
 	cmd.RunE = a.withAdmin(func(ctx context.Context, client *admin.Client, args []string) error {
 		plan, err := client.PlanPurge(ctx, args[0], before)
 		if err != nil {
@@ -48,7 +48,20 @@ func (a *app) topicPurgeCommand() *cobra.Command {
 		report := func(d admin.Deletion, purged bool) error {
 			return a.printJSON(purgeJSON{plan.Topic, plan.Generation, purged, deletionToJSON(d), d.Timers, d.Transactions, d.DeadLetters})
 		}
-		if err := a.confirm(cmd.Context(), *yes, "delete "+deletionText(plan.Deletion, plan.Topic, plan.Generation)); err != nil {
+		text := func(d admin.Deletion) string {
+			if plan.HasCopies {
+				return deletionText(d, plan.Topic, plan.Generation) + " (each copy that a retry or a resent dead letter made counts as a message)"
+			}
+			return deletionText(d, plan.Topic, plan.Generation)
+		}
+		switch {
+		case *dryRun && a.json:
+			return report(plan.Deletion, false)
+		case *dryRun:
+			a.note("Nothing was deleted. Without --dry-run, this deletes %s.", text(plan.Deletion))
+			return nil
+		}
+		if err := a.confirm(cmd.Context(), *yes, "delete "+text(plan.Deletion)); err != nil {
 			if a.json {
 				_ = report(plan.Deletion, false) // a.out keeps its error for Main
 			}
@@ -66,7 +79,7 @@ func (a *app) topicPurgeCommand() *cobra.Command {
 		case a.json:
 			return report(done, true)
 		}
-		a.note("Deleted %s.", deletionText(done, plan.Topic, plan.Generation))
+		a.note("Deleted %s.", text(done))
 		if done.Timers+done.Transactions+done.DeadLetters > 0 {
 			a.note("It keeps %s, %s and %s.", count(done.Timers, "delayed message"), count(done.Transactions, "open transaction"), count(done.DeadLetters, "dead letter"))
 		}

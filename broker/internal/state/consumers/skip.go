@@ -106,6 +106,10 @@ func (t *Table) errNoneFailing(target SkipTarget) error {
 }
 
 func errFinished(g *group, offset int64, queue int32) error {
+	if !g.Ordered && !g.Broadcast { // its failed messages leave their queue
+		return errcode.New(errcode.MessageNotFound, "group %s has already finished offset %d of queue %d or made a retry of it, so this skip made no dead letter; "+
+			"a retry still arrives, and can be skipped only while `perigee group describe` shows it as failing", g.Name, offset, queue)
+	}
 	return errcode.New(errcode.MessageNotFound, "group %s has already finished offset %d of queue %d, so this skip made no dead letter", g.Name, offset, queue)
 }
 
