@@ -98,7 +98,8 @@ func TestLostObjectHoldsNothingUp(t *testing.T) {
 		t.Error("the other object was not fetched")
 	}
 	must(t, c.leader().TransferLeadership(t.Context(), wiped.id))
-	must(t, c.leader().RemoveReplica(t.Context(), other.id))
+	// A new leader refuses that until it has heard from the voter that stays.
+	c.eventually("the removal", func() bool { return wiped.RemoveReplica(t.Context(), other.id) == nil })
 	c.commit(wiped, Proposal{Command: commandDrop, Data: []byte(lost.ID.String())})
 	if lack := wiped.Lack(); len(lack.Lost)+len(lack.Sought) > 0 {
 		t.Errorf("after the drop the leader lacks %+v", lack)

@@ -14,9 +14,13 @@ import (
 	"github.com/perigeemq/perigee/tools/perigeetest"
 )
 
+// problems returns those of the cluster, or why they are unknown, as while no broker has registered yet.
 func (b *bed) problems() string {
-	b.Helper()
-	return fmt.Sprint(fixture.Get(b.Operator.ClusterStatus(b.Ctx))(b).Problems)
+	status, err := b.Operator.ClusterStatus(b.Ctx)
+	if err != nil {
+		return err.Error()
+	}
+	return fmt.Sprint(status.Problems)
 }
 
 // objectsOf returns the names of the whole objects of a broker.
