@@ -151,7 +151,7 @@ func TestALossIsLoggedOnlyIfItHappened(t *testing.T) {
 	var logged strings.Builder
 	r.Logger = slog.New(slog.NewTextHandler(&logged, nil))
 	r.park(half("h"))
-	id := uint64(r.Store.Rows().First)
+	id := r.Store.Rows().First
 	record, err := r.Store.ReadIf(id, func(*parked.Label) bool { return false })
 	r.must(err)
 	first, second := r.newPlan(), r.newPlan()
