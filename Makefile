@@ -81,7 +81,7 @@ fuzz: ## Run every fuzz target for FUZZTIME (default 10s)
 simulate: ## Run clusters under faults in virtual time, for five minutes; see docs/simulator.md for ARGS
 	@go run -tags faults ./tools/lab/cmd/simulate $(ARGS)
 
-chaos: ## The long fault runs (Linux; about 10 minutes on two cores)
+chaos: ## The long fault runs (Linux; about 15 minutes on two cores)
 	go test -tags faults -count=1 -timeout 30m -run TestLoneBrokerSurvivesKills ./tools/lab/tests/failures -v -kills 100
 	cd tools/lab && go run ./cmd/chaos run
 	cd tools/lab && go run ./cmd/chaos run -seed 17 -seeds 6
